@@ -1,0 +1,1 @@
+"""Check any kernel against the reference."""
