@@ -1,0 +1,117 @@
+"""The one door through which kernels are launched, and what they are launched on."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, ParamSpec
+
+import numpy as np
+import torch
+import triton
+
+_P = ParamSpec("_P")
+_INTERPRETED: bool = triton.knobs.runtime.interpret
+
+
+@dataclass(frozen=True)
+class Target:
+    """`Target("cuda", 90)`, `Target("hip", "gfx942")` or `Target("interpreter", 0)`."""
+
+    backend: str
+    arch: int | str
+    processors: int = 132
+
+    @property
+    def interpreted(self) -> bool:
+        return self.backend == "interpreter"
+
+    @property
+    def sm(self) -> int:
+        """The compute capability, or 0 where PTX does not run."""
+        return int(self.arch) if self.backend == "cuda" else 0
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: Any
+    grid: tuple[int, ...]
+    args: tuple[Any, ...]
+    constants: dict[str, Any]
+
+
+_INTERPRETER = Target("interpreter", 0, processors=2)
+_recording: ContextVar[tuple[Target, list[Launch]] | None] = ContextVar("recording", default=None)
+
+
+@contextmanager
+def recording(target: Target) -> Iterator[list[Launch]]:
+    """Collect the launches that `target` would get, and run none of them."""
+    launches: list[Launch] = []
+    token = _recording.set((target, launches))
+    try:
+        yield launches
+    finally:
+        _recording.reset(token)
+
+
+@functools.cache
+def _gpu_target(index: int) -> Target:
+    card = torch.cuda.get_device_properties(index)
+    if torch.version.hip:
+        return Target("hip", card.gcnArchName.split(":")[0], card.multi_processor_count)
+    return Target("cuda", 10 * card.major + card.minor, card.multi_processor_count)
+
+
+def target_of(tensor: torch.Tensor) -> Target:
+    if recorder := _recording.get():
+        return recorder[0]
+    if _INTERPRETED:
+        return _INTERPRETER
+    if not tensor.is_cuda:
+        raise ValueError(
+            f"expected tensors on a GPU, got one on {tensor.device}; "
+            "to run the kernels on the CPU, set TRITON_INTERPRET=1 before Triton is imported"
+        )
+    return _gpu_target(tensor.get_device())
+
+
+def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
+    """Run `kernel` on the device of its first argument, a tensor or a tensor descriptor."""
+    if 0 in grid:
+        return
+    if recorder := _recording.get():
+        recorder[1].append(Launch(kernel, grid, args, constants))
+    elif _INTERPRETED:
+        # The interpreter computes with NumPy, which warns of the overflows and NaNs that are meant here.
+        with np.errstate(all="ignore"):
+            kernel[grid](*args, **constants)
+    else:
+        first = args[0] if isinstance(args[0], torch.Tensor) else args[0].base
+        with torch.cuda.device(first.get_device()):
+            kernel[grid](*args, **constants)
+
+
+def operation(*writes: str) -> Callable[[Callable[_P, None]], Callable[_P, None]]:
+    """Make a function that fills the tensors named in `writes` opaque to `torch.compile`.
+
+    Eager calls skip the dispatcher, which costs more than the launch.
+    """
+
+    def register(function: Callable[_P, None]) -> Callable[_P, None]:
+        opaque = torch.library.custom_op(f"mxgpu::{function.__name__.lstrip('_')}", function, mutates_args=writes)
+
+        def call(*args: _P.args, **kwargs: _P.kwargs) -> None:
+            if torch.compiler.is_compiling():
+                opaque(*args, **kwargs)
+            else:
+                function(*args, **kwargs)
+
+        return call
+
+    return register
+
+
+def ceil_div(numerator: int, denominator: int) -> int:
+    return -(-numerator // denominator)
