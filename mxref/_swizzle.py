@@ -1,0 +1,122 @@
+"""Moves bytes into and out of a layout, by reordering the axes that its digits describe."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from mxref.layouts import Digit, Layout, _Geometry, _geometry
+
+_Bytes = NDArray[np.uint8]
+
+
+def swizzle(
+    data: ArrayLike,
+    layout: str | Layout,
+    *,
+    axis: int = -1,
+    pad_to: int | Sequence[int] = 1,
+    offsets: ArrayLike | None = None,
+) -> _Bytes:
+    """Rearrange plain bytes into `layout`, padding with zeros. Leading axes are batches.
+
+    Blocks run along `axis`, one of the last two. `pad_to` pads both to a multiple of it as well as to whole tiles.
+    `offsets`, from 0 to the number of rows, cuts the rows into groups that each start on a new tile.
+    """
+    plain = _as_bytes(data)
+    geometry, places = _plan(layout, plain.shape, axis, pad_to, offsets)
+    padded = np.zeros((*geometry.batch, geometry.padded_rows, geometry.padded_columns), np.uint8)
+    padded[..., places, : geometry.columns] = plain.mT if geometry.transposed else plain
+    sizes, order = _digit_axes(geometry)
+    moved = padded.reshape(sizes).transpose(order).ravel()
+    if geometry.layout.word_bits:
+        moved = _move_bits(moved, range(32), geometry.layout.word_bits)
+    moved = moved.reshape(geometry.stored_shape)
+    return np.ascontiguousarray(moved.mT) if geometry.transposes_back else moved
+
+
+def unswizzle(
+    data: ArrayLike,
+    layout: str | Layout,
+    shape: Sequence[int],
+    *,
+    axis: int = -1,
+    pad_to: int | Sequence[int] = 1,
+    offsets: ArrayLike | None = None,
+) -> _Bytes:
+    """Undo `swizzle`. `shape` is the plain shape; the keywords are those it was swizzled with."""
+    swizzled = _as_bytes(data)
+    geometry, places = _plan(layout, shape, axis, pad_to, offsets)
+    geometry.check_swizzled(swizzled.shape)
+    swizzled = swizzled.reshape(geometry.shape)
+    moved = (swizzled.mT if geometry.transposes_back else swizzled).flatten()
+    if geometry.layout.word_bits:
+        moved = _move_bits(moved, geometry.layout.word_bits, range(32))
+    sizes, order = _digit_axes(geometry)
+    padded = moved.reshape([sizes[i] for i in order]).transpose(np.argsort(order))
+    padded = padded.reshape(*geometry.batch, geometry.padded_rows, geometry.padded_columns)
+    plain = padded[..., places, : geometry.columns]
+    return np.ascontiguousarray(plain.mT if geometry.transposed else plain)
+
+
+def padding_mask(
+    layout: str | Layout,
+    shape: Sequence[int],
+    *,
+    axis: int = -1,
+    pad_to: int | Sequence[int] = 1,
+    offsets: ArrayLike | None = None,
+) -> NDArray[np.bool_]:
+    """True for each swizzled byte that holds no bit of a plain array of this shape."""
+    _plan(layout, shape, axis, pad_to, offsets)
+    ones = np.full(shape, 0xFF, np.uint8)
+    return np.logical_not(swizzle(ones, layout, axis=axis, pad_to=pad_to, offsets=offsets))
+
+
+def _as_bytes(data: ArrayLike) -> _Bytes:
+    array = np.asarray(data)
+    if array.dtype.itemsize != 1 or array.dtype == np.bool_:
+        raise TypeError(f"data: a layout moves bytes, so expected uint8 or another one-byte dtype, got {array.dtype}")
+    return array.view(np.uint8)
+
+
+def _plan(
+    layout: str | Layout, shape: Sequence[int], axis: int, pad_to: int | Sequence[int], offsets: ArrayLike | None
+) -> tuple[_Geometry, slice | NDArray[np.int64]]:
+    """The sizes, and which padded row each plain row becomes."""
+    if offsets is None:
+        geometry = _geometry(layout, shape, axis, pad_to, None)
+        return geometry, slice(geometry.rows)
+    bounds = np.asarray(offsets)
+    if bounds.ndim != 1 or bounds.dtype.kind not in "iu":
+        raise ValueError(f"offsets: expected one axis of integers, got {bounds.dtype} of shape {bounds.shape}")
+    geometry = _geometry(layout, shape, axis, pad_to, len(bounds) - 1)
+    bounds = bounds.astype(np.int64)
+    counts = np.diff(bounds)
+    if bounds[0] != 0 or bounds[-1] != geometry.rows or (counts < 0).any():
+        raise ValueError(f"offsets: must run from 0 to the number of rows, {geometry.rows}, without falling")
+    padding = -counts % geometry.group_multiple
+    return geometry, np.arange(geometry.rows) + np.repeat(np.cumsum(padding) - padding, counts)
+
+
+def _digit_axes(geometry: _Geometry) -> tuple[list[int], list[int]]:
+    """A shape that gives each digit of the padded array an axis, and the order of those axes in the result."""
+    layout = geometry.layout
+    height, width = layout.tile
+    # Batches follow one another as whole rows of tiles do.
+    tile_row = Digit("r", height, math.prod(geometry.batch) * geometry.padded_rows // height)
+    tile_column = Digit("c", width, geometry.padded_columns // width)
+    result = [tile_row, *layout.row_digits, tile_column, *layout.column_digits]
+    plain = sorted(range(len(result)), key=lambda i: (result[i].axis == "c", -result[i].step))
+    return [result[i].size for i in plain], [plain.index(i) for i in range(len(result))]
+
+
+def _move_bits(data: _Bytes, sources: Sequence[int], destinations: Sequence[int]) -> _Bytes:
+    tables = np.zeros((4, 256), "<u4")
+    for source, destination in zip(sources, destinations, strict=True):
+        tables[source // 8] |= (np.arange(256, dtype=np.uint32) >> source % 8 & 1) << destination
+    words = np.zeros(data.size // 4, "<u4")
+    for byte, table in enumerate(tables):
+        words |= table[data[byte::4]]
+    return words.view(np.uint8)

@@ -1,0 +1,190 @@
+"""Descriptions of hardware layouts, and the shapes that follow from them. No data is moved here."""
+
+import math
+import operator
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from mxref.formats import _look_up
+
+__all__ = ["LAYOUTS", "Digit", "Layout", "get_layout", "swizzled_shape"]
+
+
+class Digit(NamedTuple):
+    """`index // step % size`, of a plain byte's row index (axis "r") or column index ("c")."""
+
+    axis: Literal["r", "c"]
+    step: int
+    size: int
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where each byte of a (rows, columns) array goes. Blocks run along the columns.
+
+    The digits cut up the position inside a tile, and are listed most significant first. A byte's row in the result is
+    its tile's row followed by `row_digits`; its column is its tile's column followed by `column_digits`. Afterwards bit
+    i of each little-endian 32-bit word moves to bit `word_bits[i]`. A `flat` layout's result has one axis.
+    """
+
+    name: str
+    holds: Literal["scales", "e2m1"]
+    row_digits: tuple[Digit, ...]
+    column_digits: tuple[Digit, ...]
+    word_bits: tuple[int, ...] | None = None
+    flat: bool = False
+
+    def __post_init__(self) -> None:
+        for axis in "rc":
+            reached = 1
+            for _, step, size in sorted(digit for digit in self.digits if digit.axis == axis):
+                if step != reached or size < 1 or size & (size - 1):
+                    raise ValueError(f"layout {self.name}: the digits of {axis} must be adjoining powers of two")
+                reached *= size
+        if self.word_bits is not None and (sorted(self.word_bits) != list(range(32)) or self.run < 4):
+            raise ValueError(f"layout {self.name}: word_bits must reorder the 32 bits of whole words")
+
+    @property
+    def digits(self) -> tuple[Digit, ...]:
+        return self.row_digits + self.column_digits
+
+    @property
+    def tile(self) -> tuple[int, int]:
+        """The plain rows and columns of one tile."""
+        return (
+            math.prod([digit.size for digit in self.digits if digit.axis == "r"]),
+            math.prod([digit.size for digit in self.digits if digit.axis == "c"]),
+        )
+
+    @property
+    def bands(self) -> int:
+        """How many rows of the result one tile is spread over."""
+        return math.prod([digit.size for digit in self.row_digits])
+
+    @property
+    def run(self) -> int:
+        """How many adjacent bytes a tile takes in each of those rows."""
+        return math.prod([digit.size for digit in self.column_digits])
+
+
+def _r(step: int, size: int) -> Digit:
+    return Digit("r", step, size)
+
+
+def _c(step: int, size: int) -> Digit:
+    return Digit("c", step, size)
+
+
+# For each byte of a word: where a nibble's mantissa, low exponent, high exponent and sign bits go within a half word.
+_HOPPER_HALF_BITS = ((6, 7, 8, 15), (3, 4, 5, 12), (0, 1, 2, 9), (13, 10, 11, 14))
+_HOPPER_WORD_BITS = tuple(half + bit for bits in _HOPPER_HALF_BITS for half in (0, 16) for bit in bits)
+
+
+def _hopper_value(mma: int, width: int) -> Layout:
+    columns = (_r(1, 2), _c(width, 4), _c(4 * width, 8 // width), _r(8, 2), _c(1, width))
+    return Layout(f"hopper_value_mma{mma}", "e2m1", (_r(2, 4),), columns, _HOPPER_WORD_BITS)
+
+
+def _hopper_scale(warps: int) -> Layout:
+    return Layout(
+        f"hopper_scale_w{warps}", "scales", (_r(16, warps),), (_r(16 * warps, 2), _r(1, 8), _c(1, 2), _r(8, 2))
+    )
+
+
+LAYOUTS: Mapping[str, Layout] = {
+    layout.name: layout
+    for layout in (
+        _hopper_value(mma=2, width=4),
+        _hopper_value(mma=3, width=1),
+        _hopper_scale(warps=4),
+        _hopper_scale(warps=8),
+        Layout("blackwell_scale", "scales", (), (_r(1, 32), _r(32, 4), _c(1, 4)), flat=True),
+        Layout("cdna4_scale", "scales", (), (_c(1, 4), _r(1, 16), _c(4, 2), _r(16, 2))),
+    )
+}
+
+
+def get_layout(layout: str | Layout) -> Layout:
+    return layout if isinstance(layout, Layout) else _look_up(layout, LAYOUTS, "layout")
+
+
+class _Geometry(NamedTuple):
+    """The sizes of one swizzle. Rows and columns are counted with the blocks along the columns."""
+
+    layout: Layout
+    batch: tuple[int, ...]
+    rows: int
+    columns: int
+    padded_rows: int
+    padded_columns: int
+    group_multiple: int
+    transposed: bool
+
+    @property
+    def stored_shape(self) -> tuple[int, ...]:
+        """The result's shape before it is transposed back."""
+        if self.layout.flat:
+            return (*self.batch, self.padded_rows * self.padded_columns)
+        tile_rows, tile_columns = self.layout.tile
+        height = self.padded_rows // tile_rows * self.layout.bands
+        return (*self.batch, height, self.padded_columns // tile_columns * self.layout.run)
+
+    @property
+    def transposes_back(self) -> bool:
+        return self.transposed and not self.layout.flat
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        stored = self.stored_shape
+        return (*stored[:-2], stored[-1], stored[-2]) if self.transposes_back else stored
+
+    def check_swizzled(self, found: Sequence[int]) -> None:
+        """Swizzled bytes come in their own shape or flat; a flat layout's may be folded in any way."""
+        flat = self.layout.flat or len(found) == 1
+        if tuple(found) != self.shape and not (flat and math.prod(found) == math.prod(self.shape)):
+            raise ValueError(
+                f"data: expected shape {self.shape} in {self.layout.name}, got {tuple(found)}; "
+                "give the shape, axis, pad_to and offsets that it was swizzled with"
+            )
+
+
+def _multiples(pad_to: int | Sequence[int]) -> tuple[int, int]:
+    pair = tuple(pad_to) if isinstance(pad_to, Sequence) else (pad_to, pad_to)
+    if len(pair) != 2 or not all(hasattr(n, "__index__") and n > 0 for n in pair):
+        raise ValueError(f"pad_to: expected a positive integer or a pair of them, got {pad_to!r}")
+    return operator.index(pair[0]), operator.index(pair[1])
+
+
+def _geometry(
+    layout: str | Layout, shape: Sequence[int], axis: int, pad_to: int | Sequence[int], groups: int | None
+) -> _Geometry:
+    layout = get_layout(layout)
+    if not isinstance(shape, Sequence) or len(shape) < 2 or not all(hasattr(n, "__index__") and n >= 0 for n in shape):
+        raise ValueError(f"shape: a layout needs at least two axes, rows and columns; got {shape!r}")
+    if axis not in (-1, -2, len(shape) - 1, len(shape) - 2):
+        raise ValueError(f"axis: blocks must run along one of the last two axes of {tuple(shape)}, got {axis!r}")
+    transposed = axis % len(shape) == len(shape) - 2
+    across, along = (-1, -2) if transposed else (-2, -1)
+    rows, columns, multiples = shape[across], shape[along], _multiples(pad_to)
+    row_multiple = math.lcm(layout.tile[0], multiples[across])
+    column_multiple = math.lcm(layout.tile[1], multiples[along])
+    if groups is not None and (groups < 1 or len(shape) != 2):
+        raise ValueError(f"offsets: groups need one matrix and at least two offsets; got shape {tuple(shape)}")
+    # Room for the worst split into groups, so that the size is known without reading the offsets.
+    spare = (row_multiple - 1) * (groups or 1) if rows else 0
+    padded_rows = (rows + spare) // row_multiple * row_multiple
+    padded_columns = (columns + column_multiple - 1) // column_multiple * column_multiple
+    return _Geometry(layout, tuple(shape[:-2]), rows, columns, padded_rows, padded_columns, row_multiple, transposed)
+
+
+def swizzled_shape(
+    layout: str | Layout,
+    shape: Sequence[int],
+    *,
+    axis: int = -1,
+    pad_to: int | Sequence[int] = 1,
+    groups: int | None = None,
+) -> tuple[int, ...]:
+    """The shape that `swizzle` gives plain bytes of this shape. `groups` is `len(offsets) - 1`."""
+    return _geometry(layout, shape, axis, pad_to, groups).shape
