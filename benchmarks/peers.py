@@ -1,0 +1,115 @@
+"""Other libraries' kernels as calls to time. Each imports its library itself, so one failure costs one figure.
+
+Formats go by mxcheck's names. Packed data and scales are uint8, and weights are (N, K) or (groups, N, K).
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from conformance.adapters._triton_compat import supply_newer_attributes
+
+Cast = Callable[[], tuple[torch.Tensor, torch.Tensor]]
+Call = Callable[[], torch.Tensor]
+
+_STORAGE = {"mxfp4": torch.uint8, "mxfp8_e4m3": torch.float8_e4m3fn, "mxfp8_e5m2": torch.float8_e5m2}
+
+
+def triton_kernels_quantize(x: torch.Tensor, format: str, axis: int = -1) -> Cast:
+    """Its scale rule is `round_up`. Along the first axis it writes the result transposed in memory."""
+    supply_newer_attributes()
+    from triton_kernels.numerics_details.mxfp import downcast_to_mxfp
+
+    def call() -> tuple[torch.Tensor, torch.Tensor]:
+        data, scales = downcast_to_mxfp(x, _STORAGE[format], axis)
+        return data.view(torch.uint8), scales
+
+    return call
+
+
+def triton_kernels_dequantize(
+    data: torch.Tensor, scales: torch.Tensor, format: str, dtype: torch.dtype = torch.bfloat16, axis: int = -1
+) -> Call:
+    supply_newer_attributes()
+    from triton_kernels.numerics_details.mxfp import upcast_from_mxfp
+
+    elements = data.view(_STORAGE[format])
+    return lambda: upcast_from_mxfp(elements, scales, dtype, axis)
+
+
+def triton_kernels_hopper_swizzle(data: torch.Tensor) -> Call:
+    """Packed e2m1 to `hopper_value_mma3`, padded to 64 × 64 bytes."""
+    supply_newer_attributes()
+    from triton_kernels.tensor_details.layout import HopperMXValueLayout
+
+    layout = HopperMXValueLayout(mx_axis=-1, mma_version=3)
+    transformation = layout.make_transformation([data.shape[0], 2 * data.shape[1]], True)
+    return lambda: transformation.swizzle_data(data)
+
+
+def triton_kernels_gemm(
+    a: torch.Tensor, data: torch.Tensor, scales: torch.Tensor, offsets: torch.Tensor | None = None, warps: int = 8
+) -> Call:
+    """bf16 × mxfp4 in its Hopper layouts, ragged when `offsets` is given. `warps` is 4 or 8; time both.
+
+    The ragged schedule is built outside the call. Split-K is off on Triton 3.6, which cannot compile its reduction.
+    """
+    supply_newer_attributes()
+    import triton
+    from triton_kernels.matmul import PrecisionConfig, matmul, scoped_opt_flags_constraints
+    from triton_kernels.tensor import FP4, convert_layout, make_ragged_tensor_metadata, wrap_torch_tensor
+    from triton_kernels.tensor_details.layout import HopperMXScaleLayout, HopperMXValueLayout
+
+    weight = convert_layout(wrap_torch_tensor(data.mT, dtype=FP4), HopperMXValueLayout(mx_axis=-2, mma_version=3))
+    weight_scales = convert_layout(wrap_torch_tensor(scales.mT), HopperMXScaleLayout(mx_axis=-2, num_warps=warps))
+    precision = PrecisionConfig(b_mx_scale=weight_scales, b_microblock_size=32, out_dtype=torch.bfloat16)
+    ragged = None if offsets is None else make_ragged_tensor_metadata(offsets.diff().int(), len(a))
+    constraints = {"split_k": 1} if triton.__version__.startswith("3.6.") else {}
+
+    def call() -> Any:
+        with scoped_opt_flags_constraints(constraints):
+            return matmul(a, weight, None, a_ragged_metadata=ragged, precision_config=precision)
+
+    return call
+
+
+def torchao_quantize(x: torch.Tensor, format: str) -> Cast:
+    """`to_mx` under `torch.compile`, with the `floor` scale rule. It takes bf16 and float32."""
+    from torchao.prototype.mx_formats.mx_tensor import to_mx
+
+    element = torch.float4_e2m1fn_x2 if format == "mxfp4" else _STORAGE[format]
+    compiled = torch.compile(to_mx, dynamic=False)
+
+    def call() -> tuple[torch.Tensor, torch.Tensor]:
+        scales, data = compiled(x, element, 32)
+        return data.view(torch.uint8), scales.view(torch.uint8)
+
+    return call
+
+
+def torchao_blackwell_swizzle(scales: torch.Tensor) -> Call:
+    from torchao.prototype.mx_formats.utils import to_blocked
+
+    return lambda: to_blocked(scales, use_triton_kernel=True)
+
+
+def humming_layer(data: torch.Tensor, scales: torch.Tensor) -> Callable[[torch.Tensor], torch.Tensor]:
+    """A function of bf16 activations. Its first call compiles the kernels for every M, so keep one per weight."""
+    from humming.layer import HummingLayer
+
+    layer = HummingLayer(
+        shape_n=data.shape[0],
+        shape_k=2 * data.shape[1],
+        weight_config={"dtype": "float4e2m1", "group_size": 32, "scale_dtype": "float8e8m0"},
+        torch_dtype=torch.bfloat16,
+    ).to(data.device)
+    layer.load_from_tensors({"weight": data.view(torch.int32), "weight_scale": scales.view(torch.float8_e8m0fnu)})
+    layer.transform()
+    return lambda a: layer(a)
+
+
+def torch_grouped_gemm(a: torch.Tensor, weights: torch.Tensor, offsets: torch.Tensor) -> Call:
+    """`torch._grouped_mm` on bf16 weights."""
+    ends = offsets[1:].int().clone()
+    return lambda: torch._grouped_mm(a, weights.mT, offs=ends)
