@@ -1,6 +1,57 @@
 """A bit-exact NumPy reference for microscaling formats."""
 
+from mxref._array import MXArray
+from mxref._dequantize import dequantize
+from mxref._dtypes import from_ml_dtypes, to_ml_dtypes
+from mxref._elements import decode, encode
+from mxref._packing import pack, unpack
+from mxref._quantize import quantize
+from mxref._rounding import round_to
 from mxref._swizzle import padding_mask, swizzle, unswizzle
+from mxref.formats import (
+    ELEMENTS,
+    FORMATS,
+    NVFP4_ORDERS,
+    OPERANDS,
+    ROUNDINGS,
+    SCALE_RULES,
+    Element,
+    Format,
+    get_element,
+    get_format,
+    get_operand,
+    get_scale_rule,
+)
 from mxref.layouts import LAYOUTS, Layout, get_layout, swizzled_shape
 
-__all__ = ["LAYOUTS", "Layout", "get_layout", "padding_mask", "swizzle", "swizzled_shape", "unswizzle"]
+__all__ = [
+    "ELEMENTS",
+    "FORMATS",
+    "LAYOUTS",
+    "NVFP4_ORDERS",
+    "OPERANDS",
+    "ROUNDINGS",
+    "SCALE_RULES",
+    "Element",
+    "Format",
+    "Layout",
+    "MXArray",
+    "decode",
+    "dequantize",
+    "encode",
+    "from_ml_dtypes",
+    "get_element",
+    "get_format",
+    "get_layout",
+    "get_operand",
+    "get_scale_rule",
+    "pack",
+    "padding_mask",
+    "quantize",
+    "round_to",
+    "swizzle",
+    "swizzled_shape",
+    "to_ml_dtypes",
+    "unpack",
+    "unswizzle",
+]

@@ -1,12 +1,13 @@
 """Descriptions of elements, block formats and scale rules. No arithmetic on data lives here."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Real
 from typing import Literal, TypeVar
 
 __all__ = [
-    "ELEMENTS", "FORMATS", "OPERANDS", "SCALE_RULES",
+    "ELEMENTS", "FORMATS", "NVFP4_ORDERS", "OPERANDS", "ROUNDINGS", "SCALE_RULES",
     "Element", "Format", "get_element", "get_format", "get_operand", "get_scale_rule",
 ]  # fmt: skip
 
@@ -47,6 +48,33 @@ class Element:
         steps = 1 << self.mantissa_bits
         return math.ldexp(1 + self.max_code % steps / steps, self.emax)
 
+    @property
+    def has_zero(self) -> bool:
+        """False for e8m0, whose exponent field 0 is one more power of two."""
+        return self.mantissa_bits > 0
+
+    @property
+    def emin(self) -> int:
+        """The exponent of the least normal value. Below it, and for all integers, the spacing is constant."""
+        return self.emax if self.is_integer else self.has_zero - self.bias
+
+    @property
+    def fraction_bits(self) -> int:
+        """The bits after the leading one of the largest value."""
+        return self.mantissa_bits - self.is_integer
+
+    @property
+    def least(self) -> float:
+        """The least positive value."""
+        return math.ldexp(1, self.emin - self.fraction_bits)
+
+    @property
+    def nan_code(self) -> int | None:
+        """The positive NaN that encoding produces."""
+        if self.nonfinite == "ieee":
+            return self.max_code + 1 + (1 << (self.mantissa_bits - 1))
+        return self.max_code + 1 if self.nonfinite == "nan" else None
+
 
 @dataclass(frozen=True)
 class Format:
@@ -66,6 +94,25 @@ class Format:
     @property
     def max(self) -> float:
         return math.ldexp(self.element.max, self.element_exponent)
+
+    def threshold(self, scale_rule: str | float) -> float:
+        """The least float64 significand of a block's largest magnitude at which `scale_rule` doubles the scale."""
+        if isinstance(scale_rule, Real):
+            if not 1 < float(scale_rule) <= 2:
+                raise ValueError(f"scale_rule: a threshold lies above 1 and at most at 2; got {scale_rule}")
+            return float(scale_rule)
+        return {
+            "floor": 2.0,
+            "even": 2 - math.ldexp(1, -self.element.fraction_bits - 1),
+            "round_up": math.nextafter(math.ldexp(self.max, -self.emax), 2),
+            "ceil": math.nextafter(1, 2),
+        }[_look_up(scale_rule, _named(SCALE_RULES), "scale_rule")]
+
+    def scales_shape(self, shape: Sequence[int], axis: int = -1) -> tuple[int, ...]:
+        """The shape of the scales for elements of `shape` with blocks along `axis`."""
+        sizes = list(shape)
+        sizes[axis] = -(-sizes[axis] // self.block_size)
+        return tuple(sizes)
 
 
 ELEMENTS: Mapping[str, Element] = {
@@ -98,6 +145,8 @@ FORMATS: Mapping[str, Format] = {
 
 OPERANDS = ("bf16", "fp16", "e4m3", "e5m2", "int8", "uint8")
 SCALE_RULES = ("floor", "even", "round_up", "ceil")
+ROUNDINGS = ("nearest_even", "nearest_away", "nearest_toward_zero", "toward_zero", "away", "up", "down")
+NVFP4_ORDERS = ("modelopt", "torchao", "compressed_tensors")
 
 _SPELLINGS = {
     "e2m1": ("fp4", "fp4_e2m1", "float4_e2m1", "float4_e2m1fn", "float4_e2m1fn_x2"),
@@ -139,6 +188,10 @@ def _look_up(name: object, known: Mapping[str, _T], argument: str) -> _T:
     raise ValueError(f"{argument}: unknown name {name!r}; expected one of {', '.join(known)}")
 
 
+def _named(names: Sequence[str]) -> dict[str, str]:
+    return {name: name for name in names}
+
+
 def get_element(element: str | Element) -> Element:
     return element if isinstance(element, Element) else _look_up(element, ELEMENTS, "element")
 
@@ -149,8 +202,8 @@ def get_format(format: str | Format) -> Format:
 
 def get_operand(operand: str) -> str:
     """The canonical name of a GEMM operand's format, block-scaled or not."""
-    return _look_up(operand, {name: name for name in (*FORMATS, *OPERANDS)}, "operand format")
+    return _look_up(operand, _named((*FORMATS, *OPERANDS)), "operand format")
 
 
 def get_scale_rule(scale_rule: str) -> str:
-    return _look_up(scale_rule, {name: name for name in SCALE_RULES}, "scale_rule")
+    return _look_up(scale_rule, _named(SCALE_RULES), "scale_rule")
