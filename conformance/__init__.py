@@ -1,1 +1,5 @@
 """Check any kernel against the reference."""
+
+from conformance._subject import subject
+
+__all__ = ["subject"]

@@ -1,0 +1,54 @@
+"""The `mxcheck` command. Each subcommand is one module, which imports what is heavy only when it runs."""
+
+import importlib
+import sys
+
+import typer
+
+from conformance._io import InputError, printable
+from conformance._version import VERSION
+
+__all__ = ["app", "main"]
+
+# name -> settings for `app.command`. The module `conformance.cli._NAME` defines the function `NAME`.
+_COMMANDS: dict[str, dict[str, bool]] = {
+}  # fmt: skip
+
+app = typer.Typer(
+    name="mxcheck",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"mxcheck {VERSION}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: bool = typer.Option(False, "--version", callback=_print_version, is_eager=True, help="Print the version."),
+) -> None:
+    """Bit-exact verification of MXFP4, MXFP8 and NVFP4 kernels."""
+
+
+for _name, _settings in _COMMANDS.items():
+    app.command(_name, context_settings=_settings)(getattr(importlib.import_module(f"{__name__}._{_name}"), _name))
+
+
+def main() -> None:
+    """Run the command line. Exit 0: nothing new was found. Exit 1: findings. Exit 2: it could not run."""
+    try:
+        app(prog_name="mxcheck")
+    except InputError as error:
+        print(f"mxcheck: {printable(error)}", file=sys.stderr)
+        sys.exit(2)
+    except Exception as error:
+        # Left alone, Python would exit 1, which CI reads as findings.
+        sys.excepthook(type(error), error, error.__traceback__)
+        sys.exit(2)
