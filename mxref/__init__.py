@@ -4,10 +4,12 @@ from mxref._array import MXArray
 from mxref._dequantize import dequantize
 from mxref._dtypes import from_ml_dtypes, to_ml_dtypes
 from mxref._elements import decode, encode
+from mxref._gemm import error_bound, gemm, grouped_gemm
 from mxref._packing import pack, unpack
 from mxref._quantize import quantize
 from mxref._rounding import round_to
 from mxref._swizzle import padding_mask, swizzle, unswizzle
+from mxref.accumulators import ACCUMULATORS, Accumulator, get_accumulator
 from mxref.formats import (
     ELEMENTS,
     FORMATS,
@@ -25,6 +27,7 @@ from mxref.formats import (
 from mxref.layouts import LAYOUTS, Layout, get_layout, swizzled_shape
 
 __all__ = [
+    "ACCUMULATORS",
     "ELEMENTS",
     "FORMATS",
     "LAYOUTS",
@@ -32,6 +35,7 @@ __all__ = [
     "OPERANDS",
     "ROUNDINGS",
     "SCALE_RULES",
+    "Accumulator",
     "Element",
     "Format",
     "Layout",
@@ -39,12 +43,16 @@ __all__ = [
     "decode",
     "dequantize",
     "encode",
+    "error_bound",
     "from_ml_dtypes",
+    "gemm",
+    "get_accumulator",
     "get_element",
     "get_format",
     "get_layout",
     "get_operand",
     "get_scale_rule",
+    "grouped_gemm",
     "pack",
     "padding_mask",
     "quantize",
