@@ -1,0 +1,73 @@
+"""The two overviews: formats against operations, and compiled kernels against targets."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from . import _wording
+from ._model import Compilation, Subject
+
+_T = TypeVar("_T")
+
+# Operations that take the same kind of format share a grid; one grid for all would be mostly empty.
+_FAMILIES = {
+    "Element": ("encode", "decode"),
+    "Block format": ("quantize", "dequantize"),
+    "Layout": ("swizzle",),
+    "Operands": ("gemm", "grouped_gemm"),
+}
+
+
+@dataclass(frozen=True)
+class Grid(Generic[_T]):
+    corner: str
+    columns: list[str]
+    rows: dict[str, list[list[_T]]]
+
+
+def _grid(corner: str, columns: list[str], items: Iterable[_T], key: Callable[[_T], tuple[str, str]]) -> Grid[_T]:
+    rows: dict[str, list[list[_T]]] = {}
+    for item in items:
+        row, column = key(item)
+        if column in columns:
+            rows.setdefault(row, [[] for _ in columns])[columns.index(column)].append(item)
+    return Grid(corner, columns, rows)
+
+
+def subject_grids(subjects: Sequence[Subject]) -> list[Grid[Subject]]:
+    present = dict.fromkeys(subject.op for subject in subjects)
+    families = {corner: [op for op in ops if op in present] for corner, ops in _FAMILIES.items()}
+    families["Format"] = [op for op in present if not any(op in ops for ops in _FAMILIES.values())]
+    return [
+        _grid(corner, ops, subjects, lambda subject: (_wording.times(subject.formats) or "any", subject.op))
+        for corner, ops in families.items()
+        if ops
+    ]
+
+
+def compile_grid(entries: Sequence[Compilation]) -> Grid[Compilation]:
+    targets = list(dict.fromkeys(entry.target for entry in entries))
+    return _grid("Kernel", targets, entries, lambda entry: (entry.kernel, entry.target))
+
+
+def compile_status(entries: Sequence[Compilation]) -> tuple[str, str]:
+    """The worst status among one kernel's configurations on one target, and a few words for it."""
+    failed, built = (sum(entry.status == status for entry in entries) for status in ("fail", "ok"))
+    if failed:
+        return "fail", "failed" if len(entries) == 1 else f"{failed}/{len(entries)} failed"
+    if built:
+        return "ok", "compiled" if len(entries) == 1 else f"{built}/{len(entries)} compiled"
+    return "unsupported", "unsupported" if entries else ""
+
+
+def resources(entry: Compilation) -> str:
+    limit = f" of {entry.shared_limit:,}" if entry.shared_limit else ""
+    stated = [
+        entry.registers is not None and _wording.count(entry.registers, "register"),
+        entry.spills and f"{entry.spills:,} spilled",
+        entry.shared and f"{entry.shared:,}{limit} B shared",
+        entry.load_bits and f"{entry.load_bits}-bit loads",
+        entry.store_bits and f"{entry.store_bits}-bit stores",
+        entry.matrix,
+    ]
+    return ", ".join(str(part) for part in stated if part)

@@ -1,0 +1,159 @@
+"""The HTML report: one file that needs no network."""
+
+import base64
+import hashlib
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache, partial
+from importlib.resources import files
+from itertools import groupby
+from typing import Any
+
+import jinja2
+from markupsafe import Markup, escape
+
+from . import _blocks, _grids, _pictures, _wording
+from ._comparison import compare
+from ._model import Cell, Finding, Results, Subject, read_results
+
+# With the rest of the page, these keep a run of hundreds of failing subjects under 5 MB.
+_FINDINGS_BYTES = 3_300_000
+_COVERAGE_BYTES = 700_000
+_OPEN_FINDINGS = 4
+
+
+@dataclass(frozen=True)
+class _Detail:
+    """How much of a finding to show."""
+
+    rows: int
+    extra_rows: bool = False
+    pictures: bool = False
+    script: bool = False
+
+
+_DETAILS = (
+    _Detail(8, extra_rows=True, pictures=True, script=True),
+    _Detail(8, pictures=True, script=True),
+    _Detail(4, pictures=True),
+    _Detail(2),
+    _Detail(0),
+)
+
+
+def render_html(results: Mapping[str, Any], baseline: Mapping[str, Any] | None = None) -> str:
+    """The report as one self-contained page. With `baseline`, it also says which findings are new or fixed."""
+    run = read_results(results)
+    comparison = None if baseline is None else compare(run, read_results(baseline, "baseline"))
+    states = {id(change.finding): change.state for change in comparison.changes} if comparison else {}
+    findings = sorted(run.findings, key=lambda pair: states.get(id(pair[1])) != "new")
+    anchors = _anchors(run)
+    opened = _first_of_each_cause(findings)
+    cards = [
+        partial(
+            _render_finding,
+            subject=subject,
+            finding=finding,
+            anchors=anchors,
+            state=states.get(id(finding)),
+            opened=id(finding) in opened,
+        )
+        for subject, finding in findings
+    ]
+    coverage = [partial(_render_coverage, subject=subject) for subject in run.subjects]
+    script = _asset("report.js")
+    return (
+        _templates()
+        .get_template("page.html")
+        .render(
+            results=run,
+            outcome=_wording.outcome(run),
+            comparison=comparison,
+            anchor=lambda item: anchors.get(id(item)),
+            findings=_fit(cards, _DETAILS, _FINDINGS_BYTES),
+            coverage=_fit(coverage, (True, False), _COVERAGE_BYTES),
+            style=Markup(_asset("report.css")),
+            script=Markup(script),
+            script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        )
+    )
+
+
+def _fit(renderers: Sequence[Callable[[Any], str]], details: Sequence[Any], budget: int) -> list[Markup]:
+    """Render each part in the most detail that the budget allows, the earliest parts first."""
+    parts = []
+    reserve = budget // (2 * len(renderers) or 1)
+    for index, render in enumerate(renderers):
+        allowance = budget - reserve * (len(renderers) - index - 1)
+        for detail in details:
+            part = render(detail)
+            if (size := len(part.encode())) <= min(allowance, max(budget // 8, reserve)):
+                break
+        budget -= size
+        parts.append(Markup(part))
+    return parts
+
+
+def _render_finding(detail: _Detail, *, anchors: Mapping[int, str], **context: Any) -> str:
+    template = _templates().get_template("finding.html")
+    return template.render(context, detail=detail, whole=detail is _DETAILS[0], anchor=lambda item: anchors[id(item)])
+
+
+def _render_coverage(drawn: bool, *, subject: Subject) -> str:
+    return _templates().get_template("coverage.html").render(coverage=subject.coverage, drawn=drawn)
+
+
+def _first_of_each_cause(findings: Iterable[tuple[Subject, Finding]]) -> set[int]:
+    first: dict[str, int] = {}
+    for subject, finding in findings:
+        if not subject.accepts(finding):
+            first.setdefault(finding.cause, id(finding))
+    return set(list(first.values())[:_OPEN_FINDINGS])
+
+
+def _anchors(results: Results) -> dict[int, str]:
+    """Fragment names by object. They come from names, not positions, so a link still holds after a rerun."""
+    anchors: dict[int, str] = {}
+    taken: dict[str, int] = {}
+
+    def claim(item: object, *words: str) -> None:
+        name = "-".join(re.findall(r"[a-z0-9_]+", " ".join(word[:80] for word in words).lower()))
+        taken[name] = taken.get(name, 0) + 1
+        anchors[id(item)] = name if taken[name] == 1 else f"{name}--{taken[name]}"
+
+    for subject in results.subjects:
+        claim(subject, "subject", subject.name)
+        for finding in subject.findings:
+            claim(finding, "finding", subject.name, finding.cause)
+    return anchors
+
+
+def _bits(cell: Cell, other: Cell | None) -> Markup:
+    """The cell's bits by field, with those that differ from `other` marked."""
+    reference = other.bits if other and len(other.bits) == len(cell.bits) else cell.bits
+    html = ""
+    for name, start, stop in _blocks.fields(cell):
+        html += f'<i class="{name}">'
+        for differs, indices in groupby(range(start, stop), key=lambda i: cell.bits[i] != reference[i]):
+            run = escape("".join(cell.bits[i] for i in indices))
+            html += f"<u>{run}</u>" if differs else str(run)
+        html += "</i>"
+    return Markup(html)
+
+
+def _asset(name: str) -> str:
+    return (files(__package__) / "templates" / name).read_text(encoding="utf-8")
+
+
+@cache
+def _templates() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        # Indentation is for whoever edits a template; the page need not carry it.
+        loader=jinja2.FunctionLoader(lambda name: re.sub(r"(?m)^ +", "", _asset(name))),
+        autoescape=True,
+        trim_blocks=True,
+        undefined=jinja2.StrictUndefined,
+    )
+    environment.globals.update(say=_wording, blocks=_blocks, grids=_grids, pictures=_pictures, bits=_bits)
+    return environment

@@ -1,0 +1,171 @@
+"""The geometry of the pictures. Coordinates are percentages, so that labels keep their size on a narrow screen."""
+
+import base64
+import math
+import struct
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from . import _wording
+from ._model import Move, Picture
+
+_LARGEST_MAP = 256
+# Not checked, right, some wrong, all wrong. They differ in lightness on a light and on a dark page.
+_STATES = {" ": 0, ".": 1, "x": 2, "X": 3}
+_PALETTE = bytes.fromhex("000000 808a99 f0a030 d92d3c")
+_OPACITY = bytes((0, 56, 255, 255))
+
+
+@dataclass(frozen=True)
+class Map:
+    image: str
+    height: int
+    rows: int
+    columns: int
+    row_ticks: list[tuple[float, int]]
+    column_ticks: list[tuple[float, int]]
+    tile_edges: str
+    rings: list[tuple[float, float]]
+    states: set[str]
+    caption: str
+
+
+def draw_map(picture: Picture) -> Map | None:
+    """A bitmap, since 65,536 cells of noise would take a megabyte as shapes."""
+    cells = [row[:_LARGEST_MAP] for row in picture.cells[:_LARGEST_MAP]]
+    width = max(map(len, cells), default=0)
+    if not width:
+        return None
+    cells = [row.ljust(width) for row in cells]
+    step_down, step_across = _pair(picture.cell) or (1, 1)
+    rows, columns = len(cells) * step_down, width * step_across
+    wrong = [(r, c) for r, row in enumerate(cells) if "x" in row.lower() for c, s in enumerate(row) if s in "xX"]
+    tile = _pair(picture.tile)
+    said = []
+    if wrong:
+        down = _spans({r for r, _ in wrong}, step_down, picture.rows or rows)
+        across = _spans({c for _, c in wrong}, step_across, picture.columns or columns)
+        said.append(f"Wrong at {picture.row_label} {down}; {picture.column_label} {across}.")
+    if (step_down, step_across) != (1, 1):
+        said.append(f"A cell covers {step_down} × {step_across} values.")
+    if tile:
+        said.append(f"Lines mark tiles of {_wording.times(tile)}.")
+    # A few cells of a large map are a pixel each, and easy to miss.
+    ringed = wrong if len(wrong) <= 16 and max(width, len(cells)) > 64 else []
+    return Map(
+        image=_png(cells),
+        height=round(min(max(600 * len(cells) / width, min(10 * len(cells), 160)), 24 * len(cells), 320)),
+        rows=rows,
+        columns=columns,
+        row_ticks=_ticks(rows, min(picture.rows or rows, rows)),
+        column_ticks=_ticks(columns, min(picture.columns or columns, columns)),
+        tile_edges=_tile_edges(rows, columns, tile) if tile else "",
+        rings=[(_percent(c + 0.5, width), _percent(r + 0.5, len(cells))) for r, c in ringed],
+        states=set("".join(cells)),
+        caption=" ".join(said),
+    )
+
+
+def _pair(numbers: Sequence[int]) -> tuple[int, int] | None:
+    return (numbers[0], numbers[1]) if len(numbers) == 2 and min(numbers) > 0 else None
+
+
+def _percent(part: float, whole: float) -> float:
+    return round(100 * part / whole, 2)
+
+
+def _spans(indices: set[int], step: int, size: int) -> str:
+    return _wording.ranges((i * step, min((i + 1) * step, size) - 1) for i in sorted(indices))
+
+
+def _ticks(extent: int, size: int) -> list[tuple[float, int]]:
+    """Round indices, and the last one."""
+    step = 1 << max((size - 1).bit_length() - 2, 0)
+    indices = [i for i in range(0, size, step) if size - 1 - i >= step / 2] + [size - 1]
+    return [(_percent(index + 0.5, extent), index) for index in indices]
+
+
+def _tile_edges(rows: int, columns: int, tile: tuple[int, int]) -> str:
+    """An SVG path, without the lines of an axis where they would be too dense to tell apart."""
+    down = range(tile[0], rows, tile[0]) if rows <= 64 * tile[0] else ()
+    across = range(tile[1], columns, tile[1]) if columns <= 64 * tile[1] else ()
+    return "".join([*(f"M0 {r}H{columns}" for r in down), *(f"M{c} 0V{rows}" for c in across)])
+
+
+def _png(cells: Sequence[str]) -> str:
+    def chunk(kind: bytes, data: bytes) -> bytes:
+        return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+
+    pixels = b"".join(bytes([0, *(_STATES.get(state, 0) for state in row)]) for row in cells)
+    image = b"\x89PNG\r\n\x1a\n" + b"".join(
+        (
+            chunk(b"IHDR", struct.pack(">IIBBBBB", len(cells[0]), len(cells), 8, 3, 0, 0, 0)),
+            chunk(b"PLTE", _PALETTE),
+            chunk(b"tRNS", _OPACITY),
+            chunk(b"IDAT", zlib.compress(pixels, 3)),
+            chunk(b"IEND", b""),
+        )
+    )
+    return "data:image/png;base64," + base64.b64encode(image).decode()
+
+
+@dataclass(frozen=True)
+class NumberLine:
+    x: float
+    anchor: str
+    ends: list[tuple[int, str, bool, bool]]
+    caption: str
+
+
+def draw_number_line(picture: Picture) -> NumberLine:
+    """Each end is its x, its value, and whether it is the expected and the actual result."""
+    position = min(max(picture.position, 0.0), 1.0)
+    ends = [
+        (x, value, _same(value, picture.expected), _same(value, picture.actual))
+        for x, value in ((14, picture.below), (86, picture.above))
+    ]
+    caption = f"{picture.input} should become {picture.expected} and became {picture.actual}"
+    caption += "." if any(actual for *_, actual in ends) else ", which is neither neighbour."
+    anchor = "start" if position < 0.2 else "end" if position > 0.8 else "middle"
+    return NumberLine(round(14 + 72 * position, 2), anchor, ends, caption)
+
+
+def _same(left: str, right: str) -> bool:
+    try:
+        return left == right or float(left) == float(right)
+    except ValueError:
+        return False
+
+
+@dataclass(frozen=True)
+class Moves:
+    extent: int
+    right: str
+    wrong: str
+    lost: str
+    misplaced: list[Move]
+
+
+def draw_moves(picture: Picture) -> Moves:
+    """SVG paths from each byte's expected offset (y = 0) to its actual one (y = 10). A lost byte stops short."""
+    moves = picture.moves[:512]
+    misplaced = [move for move in moves if move.actual != move.expected]
+    return Moves(
+        extent=max((max(move.expected, move.actual or 0, 1) for move in moves), default=1),
+        right="".join(f"M{move.expected} 0V10" for move in moves if move.actual == move.expected),
+        wrong="".join(f"M{move.expected} 0L{move.actual} 10" for move in misplaced if move.actual is not None),
+        lost="".join(f"M{move.expected} 0V4" for move in misplaced if move.actual is None),
+        misplaced=misplaced,
+    )
+
+
+def histogram(counts: Sequence[int]) -> str:
+    """An SVG outline 9 high. Heights are logarithmic, so a value met once still shows."""
+    top = math.log(max([*counts, 2]))
+    path, height = "M0 9", 0
+    for index, number in enumerate(counts):
+        if (level := 2 + round(7 * math.log(number) / top) if number > 0 else 0) != height:
+            path += f"H{index}V{9 - level}"
+            height = level
+    return f"{path}H{len(counts)}V9z"

@@ -1,0 +1,123 @@
+"""The summary that ends a run. Everything is printed as `Text`, which rich never reads as markup."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from . import _blocks, _grids, _wording
+from ._comparison import compare
+from ._model import Finding, Results, Subject, read_results
+
+_STYLES = {"pass": "green", "fail": "bold red", "error": "bold yellow", "known": "cyan", "unsupported": "dim", "ok": ""}
+_ASCII = str.maketrans({"×": "x", "–": "-", "…": "...", "≥": ">=", "≤": "<=", "→": "->", "·": "*"})
+_DETAILED_FINDINGS = 8
+
+
+def print_summary(results: Mapping[str, Any], console: Console, baseline: Mapping[str, Any] | None = None) -> None:
+    """Print the subjects, the findings and, last, the verdict. With `baseline`, also what is new or fixed."""
+    run, printer = read_results(results), _Printer(console)
+    if run.subjects:
+        printer.subjects(run)
+    printer.findings(run)
+    if run.compile:
+        printer.compilations(run)
+    if baseline is not None:
+        comparison = compare(run, read_results(baseline, "baseline"))
+        printer.line(f"\nAgainst the baseline: {comparison.sentence}.", "bold")
+        for change in comparison.changes:
+            if change.state != "unchanged":
+                printer.line(f"  {change.state}: {change.finding.cause} in {change.subject.name}")
+    console.print()
+    for notice in _wording.notices(run):
+        printer.line(notice, "yellow")
+    outcome = _wording.outcome(run)
+    title = printer.text(f"{outcome.title}.", f"bold {_STYLES[outcome.tone]}")
+    console.print(title, printer.text(f"{outcome.detail} {_wording.where_it_ran(run)}".strip()), soft_wrap=True)
+
+
+class _Printer:
+    def __init__(self, console: Console) -> None:
+        self.console = console
+
+    def text(self, text: str, style: str = "") -> Text:
+        """Text that the console's encoding can carry."""
+        encoding = self.console.encoding
+        if not encoding.startswith("utf"):
+            text = text.translate(_ASCII).encode(encoding, "backslashreplace").decode(encoding)
+        return Text(text, style)
+
+    def line(self, text: str, style: str = "") -> None:
+        """Print without inserting line breaks, so that a command can be copied and a log searched."""
+        self.console.print(self.text(text, style), soft_wrap=True)
+
+    def table(self, *columns: str) -> Table:
+        table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+        for column in columns:
+            table.add_column(self.text(column), overflow="fold", justify="right" if column == "Cases" else "left")
+        return table
+
+    def subjects(self, results: Results) -> None:
+        """One line a subject: a table would fold long names at the 80 columns of a CI log."""
+        mixed = len(_wording.places(results)) > 1
+        rows = [(s.verdict, s.name, _wording.operation(s), _wording.count(s.cases, "case")) for s in results.subjects]
+        widths = [min(max(map(len, column)), 48) for column in zip(*rows, strict=True)]
+        for subject, (verdict, name, operation, cases) in zip(results.subjects, rows, strict=True):
+            remarks = (
+                f"{subject.unsupported_cases:,} unsupported" if subject.unsupported_cases else "",
+                _wording.place(subject.ran_on) if mixed and subject.cases else "",
+                _wording.dialect(subject),
+            )
+            line = Text.assemble(
+                self.text(verdict.ljust(widths[0]), _STYLES[verdict]),
+                self.text(f"  {name:{widths[1]}}  {operation:{widths[2]}}  {cases:>{widths[3]}}  "),
+                self.text("; ".join(filter(None, remarks)), "dim"),
+            )
+            line.rstrip()
+            self.console.print(line, soft_wrap=True)
+            for remark in [*subject.reason.splitlines()[-12:], *subject.notes]:
+                self.line(f"{'':{widths[0]}}    {remark}", "yellow" if verdict == "error" else "dim")
+
+    def findings(self, results: Results) -> None:
+        """The first finding of each cause in detail, its other subjects by name."""
+        by_cause: dict[tuple[str, bool], list[tuple[Subject, Finding]]] = {}
+        for subject, finding in results.findings:
+            by_cause.setdefault((finding.cause, subject.accepts(finding)), []).append((subject, finding))
+        for index, ((cause, known), pairs) in enumerate(by_cause.items()):
+            self.console.print()
+            for position, (subject, finding) in enumerate(pairs):
+                title = self.text(f"{cause}{' (known)' if known else ''}", _STYLES["known" if known else "fail"])
+                self.console.print(title, self.text(f"in {subject.name}", "bold"), soft_wrap=True)
+                if position == 0 or finding.summary != pairs[position - 1][1].summary:
+                    self.line(f"  {finding.summary}")
+                if position == 0 and not known and index < _DETAILED_FINDINGS:
+                    self.evidence(finding)
+                if not known and (finding.replay or finding.case):
+                    self.line(f"  {finding.replay or finding.case}", "cyan")
+
+    def evidence(self, finding: Finding) -> None:
+        for label, text in _wording.facts(finding):
+            self.line(f"  {label}: {text}", "dim")
+        for table in finding.tables[:2]:
+            for row in _blocks.text_table(table, 4).splitlines():
+                self.line(f"    {row}")
+        for row in finding.log.splitlines()[-6:]:
+            self.line(f"    {row}", "dim")
+
+    def compilations(self, results: Results) -> None:
+        grid = _grids.compile_grid(results.compile)
+        table = self.table(grid.corner, *grid.columns)
+        for kernel, cells in grid.rows.items():
+            statuses = map(_grids.compile_status, cells)
+            brief = ((words.replace("compiled", "ok").replace("unsupported", "n/a"), s) for s, words in statuses)
+            table.add_row(self.text(kernel), *(self.text(words, _STYLES[status]) for words, status in brief))
+        self.line("\nCompiled, not run (n/a: unsupported on that target)", "bold")
+        self.console.print(table)
+        for entry in results.compile:
+            if entry.status == "fail":
+                self.line(f"\n{entry.kernel} for {entry.target} {entry.config}".rstrip(), _STYLES["fail"])
+                self.console.print(Padding(self.text("\n".join(entry.reason.splitlines()[-12:])), (0, 2), expand=False))

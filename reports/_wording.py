@@ -1,0 +1,166 @@
+"""The phrases that every view shares, so that they all say the same thing."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from ._model import VERDICTS, Finding, Place, Results, Subject
+
+GLYPHS = {"pass": "✓", "fail": "✗", "known": "≈", "unsupported": "–", "error": "!", "ok": "○"}
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """The answer to "did it pass". `tone` is the verdict whose colour and glyph it takes."""
+
+    tone: str
+    title: str
+    detail: str
+
+
+def count(number: int, noun: str, plural: str = "") -> str:
+    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
+
+
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return ""
+    if seconds < 60:
+        return f"{seconds:.1f} s"
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
+
+
+def times(parts: Iterable[object]) -> str:
+    return " × ".join(map(str, parts))
+
+
+def ranges(spans: Iterable[tuple[int, int]], most: int = 6) -> str:
+    """Ascending inclusive spans, joined where they touch: "0–3, 8"."""
+    joined: list[list[int]] = []
+    for first, last in spans:
+        if joined and first <= joined[-1][1] + 1:
+            joined[-1][1] = last
+        else:
+            joined.append([first, last])
+    text = ", ".join(str(first) if first == last else f"{first}–{last}" for first, last in joined[:most])
+    return text if len(joined) <= most else f"{text}, … {joined[-1][1]}"
+
+
+def operation(subject: Subject) -> str:
+    return f"{subject.op} {times(subject.formats)}".strip()
+
+
+def dialect(subject: Subject) -> str:
+    return ", ".join(f"{key}={value}" for key, value in subject.dialect.items())
+
+
+def cases(subject: Subject) -> str:
+    return f"{subject.cases:,}" + (f" ({subject.unsupported_cases:,} unsupported)" if subject.unsupported_cases else "")
+
+
+def place(where: Place) -> str:
+    if where.kind == "gpu":
+        return f"GPU: {where.name}" if where.name else "GPU"
+    return {"interpreter": "Triton interpreter", "cpu": "CPU"}.get(where.kind, where.name or "not recorded")
+
+
+def places(results: Results) -> dict[str, Place]:
+    """Where cases really ran, by description."""
+    return {place(s.ran_on): s.ran_on for s in results.subjects if s.cases and s.ran_on.kind}
+
+
+def where_it_ran(results: Results) -> str:
+    found = places(results)
+    if not found:
+        return ""
+    on_gpu = [where.kind == "gpu" for where in found.values()]
+    caveat = "" if all(on_gpu) else " Not every result is from a GPU." if any(on_gpu) else " No result is from a GPU."
+    return f"Ran on {'; '.join(found)}.{caveat}"
+
+
+def tally(subjects: Sequence[Subject]) -> dict[str, int]:
+    counts = Counter(subject.verdict for subject in subjects)
+    return {verdict: counts[verdict] for verdict in VERDICTS if counts[verdict]}
+
+
+def outcome(results: Results) -> Outcome:
+    verdicts = Counter(subject.verdict for subject in results.subjects)
+    statuses = Counter(entry.status for entry in results.compile)
+    subjects = count(len(results.subjects), "subject")
+    ran = count(sum(subject.cases for subject in results.subjects), "case")
+    if verdicts["fail"]:
+        causes = [finding.cause for subject, finding in results.findings if not subject.accepts(finding)]
+        found = count(len(causes), "finding")
+        if len(set(causes)) < len(causes):
+            found += f" with {count(len(set(causes)), 'cause')}"
+        return Outcome("fail", "Failed", f"{found} in {verdicts['fail']:,} of {subjects}, after {ran}.")
+    if statuses["fail"]:
+        builds = count(len(results.compile), "compilation")
+        return Outcome("fail", "Failed", f"{statuses['fail']:,} of {builds} failed.")
+    if verdicts["error"]:
+        return Outcome("error", "Could not finish", f"{verdicts['error']:,} of {subjects} could not be checked.")
+    if results.partial:
+        return Outcome("error", "Incomplete", f"Nothing new in {ran}, but part of the run is missing.")
+    if verdicts["pass"] or verdicts["known"]:
+        rest = f" {count(verdicts['unsupported'], 'subject')} unsupported." if verdicts["unsupported"] else ""
+        if verdicts["known"]:
+            known = count(len(results.findings), "known finding")
+            return Outcome("known", "Nothing new", f"Only {known} in {ran} of {subjects}.{rest}")
+        return Outcome("pass", "Passed", f"No discrepancy in {ran} of {count(verdicts['pass'], 'subject')}.{rest}")
+    if statuses["ok"]:
+        built = count(statuses["ok"], "compilation")
+        return Outcome("ok", "Compiled, not run", f"{built} succeeded. No kernel was run, so no result was checked.")
+    return Outcome("error", "Nothing was checked", "No subject ran a case.")
+
+
+def notices(results: Results) -> list[str]:
+    """What a reader must know before trusting the verdict."""
+    run, said = results.run, []
+    if run.missing_shards:
+        missing = ranges(((index, index) for index in sorted(run.missing_shards)), most=20)
+        said.append(f"Missing {'shard' if len(run.missing_shards) == 1 else 'shards'}: {missing}.")
+    elif not run.complete:
+        said.append("The run stopped early, so these results are partial.")
+    if run.shard and run.shard.count > 1 and not run.missing_shards:
+        said.append(f"This is shard {run.shard.index} of {run.shard.count}; mxcheck report merges the shards.")
+    said += [
+        f"The known finding {entry.cause} of {entry.subject} no longer fails: remove its entry."
+        for entry in results.stale_known
+    ]
+    return said
+
+
+def facts(finding: Finding) -> list[tuple[str, str]]:
+    """The short labelled statements about a finding, less those it has nothing for."""
+    rate, wrong = finding.rate, f"{finding.mismatches:,}"
+    if finding.compared:
+        wrong += f" of {count(finding.compared, 'value')}"
+    stated = [
+        ("Rule", finding.rule),
+        ("Known", finding.known or ""),
+        ("Rate", f"{rate.failed:,} of {count(rate.runs, 'call')}" if rate and rate.failed < rate.runs else ""),
+        ("Pattern", "; ".join(finding.pattern)),
+        ("Shape", times(finding.shape)),
+        ("Passes at", ", ".join(times(shape) for shape in finding.passing_shapes[:8])),
+        ("Wrong", wrong if finding.mismatches else ""),
+    ]
+    return [(label, text) for label, text in stated if text]
+
+
+def environment(results: Results) -> list[tuple[str, str]]:
+    run, machine = results.run, results.environment
+    libraries = {s.library.name: s.library.version for s in results.subjects if s.library}
+    stated = [
+        ("Command", run.command),
+        ("Level", run.level),
+        ("Seed", "" if run.seed is None else str(run.seed)),
+        ("Started", run.started),
+        ("Took", duration(run.seconds)),
+        ("Devices", ", ".join(machine.devices)),
+        ("Packages", ", ".join(f"{name} {version}" for name, version in (machine.packages | libraries).items())),
+        ("Python", machine.python),
+        ("Platform", machine.platform),
+        ("mxcheck", results.version),
+    ]
+    return [(label, text) for label, text in stated if text]
