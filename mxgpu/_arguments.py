@@ -1,0 +1,74 @@
+"""Checks that name the argument at fault and what was expected of it."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from mxref.formats import Format
+from mxref.layouts import get_layout
+
+FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+
+
+def check_dtype(argument: str, dtype: torch.dtype, allowed: Sequence[torch.dtype]) -> None:
+    if dtype not in allowed:
+        raise TypeError(f"{argument}: expected {' or '.join([str(each) for each in allowed])}; got {dtype}")
+
+
+def check_tensor(argument: str, tensor: torch.Tensor) -> None:
+    if not isinstance(tensor, torch.Tensor):
+        raise TypeError(f"{argument}: expected a torch.Tensor; got {type(tensor).__name__}")
+
+
+def check_device(argument: str, tensor: torch.Tensor, other: str, device: torch.device) -> None:
+    if tensor.device != device:
+        raise ValueError(f"{argument}: expected the device of {other}, {device}; got {tensor.device}")
+
+
+def as_axis(axis: int, shape: Sequence[int], argument: str) -> int:
+    """`axis` counted from the front."""
+    if len(shape) == 0:
+        raise ValueError(f"{argument}: expected at least one axis; got a scalar")
+    if not isinstance(axis, int) or not -len(shape) <= axis < len(shape):
+        raise ValueError(f"axis: expected {-len(shape)} to {len(shape) - 1} for shape {tuple(shape)}; got {axis!r}")
+    return axis % len(shape)
+
+
+def as_bytes(argument: str, tensor: torch.Tensor) -> torch.Tensor:
+    check_tensor(argument, tensor)
+    if tensor.dtype.itemsize != 1 or tensor.dtype == torch.bool:
+        raise TypeError(f"{argument}: expected torch.uint8 or another one-byte dtype; got {tensor.dtype}")
+    return tensor if tensor.dtype == torch.uint8 else tensor.view(torch.uint8)
+
+
+def as_layout(argument: str, layout: str | None, holds: str) -> str | None:
+    if layout is None:
+        return None
+    found = get_layout(layout)
+    if found.holds != holds:
+        raise ValueError(f"{argument}: expected a layout of {holds}; {found.name} holds {found.holds}")
+    return found.name
+
+
+def as_tensor_scale(
+    scale: float | torch.Tensor | None, format: Format, shape: Sequence[int], axis: int, device: torch.device
+) -> torch.Tensor | None:
+    """One float32, or one for each matrix of a stack. A tensor's values go unchecked: reading them would wait."""
+    if scale is None:
+        return None
+    if not format.has_tensor_scale:
+        raise ValueError(f"tensor_scale: expected None, because {format.name} has no tensor scale")
+    if not isinstance(scale, torch.Tensor):
+        if not 2.0**-150 < float(scale) <= torch.finfo(torch.float32).max:
+            raise ValueError(f"tensor_scale: expected a positive, finite float32; got {scale}")
+        return torch.full((), float(scale), dtype=torch.float32, device=device)
+    check_dtype("tensor_scale", scale.dtype, [torch.float32])
+    check_device("tensor_scale", scale, "the data", device)
+    if scale.numel() == 1:
+        return scale.reshape(())
+    if axis < len(shape) - 2 or scale.numel() != math.prod(shape[:-2]):
+        raise ValueError(
+            f"tensor_scale: expected one value, or one for each matrix of {tuple(shape)}; got {tuple(scale.shape)}"
+        )
+    return scale.reshape(shape[:-2])

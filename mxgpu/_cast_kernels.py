@@ -1,0 +1,158 @@
+"""The kernels behind `quantize` and `dequantize`. `_tiling` explains their coordinates."""
+
+import triton
+import triton.language as tl
+
+from mxgpu import _native, codecs
+from mxgpu._describe import element_fact, element_of, format_fact
+from mxgpu._swizzle_kernels import swizzled_offset
+from mxgpu._tiling import UNSPECIALIZED, locate, place
+
+
+@triton.jit
+def _quantize_pairs(
+    even: tl.tensor,
+    odd: tl.tensor,
+    carry: tl.tensor,
+    tensor_scale: tl.tensor,
+    FORMAT: tl.constexpr,
+    NATIVE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The two halves of one block a row, as the bytes to store and a column of scales."""
+    element: tl.constexpr = element_of(FORMAT)
+    paired: tl.constexpr = NATIVE and even.dtype != tl.float32
+    if paired:
+        magnitudes = codecs._magnitude_bits(_native.larger_magnitude(even, odd))
+    else:
+        magnitudes = tl.maximum(codecs._magnitude_bits(even), codecs._magnitude_bits(odd))
+    amax = tl.max(magnitudes, axis=1, keep_dims=True)
+    if tensor_scale is None:
+        scales = codecs._e8m0_for(amax, FORMAT, carry)
+    else:
+        scales = codecs._e4m3_for(amax, tensor_scale)
+
+    if paired and FORMAT == "mxfp4":
+        data = _native.quantize_e2m1(even, odd, scales)
+    else:
+        x = tl.reshape(tl.join(even, odd), (even.shape[0], 2 * even.shape[1]))
+        data = _encode_blocks(x, scales, tensor_scale, FORMAT, NATIVE)
+        if element_fact(element, "bits") == 4:
+            data = codecs.pack(data)
+    return data, scales
+
+
+@triton.jit
+def _encode_blocks(
+    x: tl.tensor, scales: tl.tensor, tensor_scale: tl.tensor, FORMAT: tl.constexpr, NATIVE: tl.constexpr
+) -> tl.tensor:
+    element: tl.constexpr = element_of(FORMAT)
+    if tensor_scale is None:
+        quotient = codecs._divide_by_e8m0(x, scales, FORMAT)
+    else:
+        quotient = codecs._divide_by_e4m3(x, scales, tensor_scale)
+    if NATIVE and element_fact(element, "nonfinite") != "none":
+        return _native.encode_fp8(quotient, element)
+    else:
+        return codecs._encode_number(quotient, element)
+
+
+@triton.jit(do_not_specialize=UNSPECIALIZED)
+def quantize_kernel(
+    values: tl.tensor, values_batch: tl.tensor, values_line: tl.tensor, values_step: tl.tensor,
+    data: tl.tensor, data_batch: tl.tensor, data_line: tl.tensor, data_step: tl.tensor,
+    scales: tl.tensor, scales_batch: tl.tensor, scales_line: tl.tensor, scales_step: tl.tensor,
+    tensor_scales: tl.tensor, tensor_scales_batch: tl.tensor,
+    lines: tl.tensor, length: tl.tensor, line_tiles: tl.tensor, length_tiles: tl.tensor, carry: tl.tensor,
+    FORMAT: tl.constexpr, LINES: tl.constexpr, BLOCKS: tl.constexpr, ACROSS: tl.constexpr, NATIVE: tl.constexpr,
+    VALUES_ALIGN: tl.constexpr, DATA_ALIGN: tl.constexpr, SCALES_ALIGN: tl.constexpr, PLACEMENT: tl.constexpr,
+) -> None:  # fmt: skip
+    """With a PLACEMENT the scales are swizzled, and `scales_line` and `scales_step` are the padded sizes."""
+    size: tl.constexpr = format_fact(FORMAT, "block_size")
+    per_byte: tl.constexpr = 8 // element_fact(element_of(FORMAT), "bits")
+    batch, line, block = place(line_tiles, length_tiles, LINES, BLOCKS, ACROSS)
+
+    strides = (values_batch, values_line, values_step)
+    if ACROSS and per_byte == 2:
+        # Two loads put both elements of a byte in one thread.
+        index = block * size + 2 * tl.arange(0, BLOCKS * size // 2)
+        even = tl.load(*locate(values, strides, batch, line, index, lines, length, VALUES_ALIGN), other=0.0)
+        odd = tl.load(*locate(values, strides, batch, line, index + 1, lines, length, VALUES_ALIGN), other=0.0)
+        even, odd = tl.reshape(even, (LINES * BLOCKS, size // 2)), tl.reshape(odd, (LINES * BLOCKS, size // 2))
+    else:
+        index = block * size + tl.arange(0, BLOCKS * size)
+        x = tl.load(*locate(values, strides, batch, line, index, lines, length, VALUES_ALIGN), other=0.0)
+        even, odd = tl.split(tl.reshape(x, (LINES * BLOCKS, size // 2, 2)))
+
+    tensor_scale = None if tensor_scales is None else tl.load(tensor_scales + batch * tensor_scales_batch)
+    codes, scale = _quantize_pairs(even, odd, carry, tensor_scale, FORMAT, NATIVE)
+
+    index = block * (size // per_byte) + tl.arange(0, BLOCKS * size // per_byte)
+    strides = (data_batch, data_line, data_step)
+    where, inside = locate(data, strides, batch, line, index, lines, tl.cdiv(length, per_byte), DATA_ALIGN)
+    tl.store(where, tl.reshape(codes, (LINES, BLOCKS * size // per_byte)), inside)
+
+    index = block + tl.arange(0, BLOCKS)
+    scale = tl.reshape(scale, (LINES, BLOCKS)).to(tl.uint8)
+    strides = (scales_batch, scales_line, scales_step)
+    where, inside = locate(scales, strides, batch, line, index, lines, tl.cdiv(length, size), SCALES_ALIGN)
+    if PLACEMENT is None:
+        tl.store(where, scale, inside)
+    else:
+        offset = batch * scales_batch + swizzled_offset(line[:, None], index[None, :], scales_step, PLACEMENT)
+        padded = (line < scales_line)[:, None] & (index < scales_step)[None, :]
+        tl.store(scales + offset, tl.where(inside, scale, 0), padded)
+
+
+@triton.jit(do_not_specialize=UNSPECIALIZED)
+def dequantize_kernel(
+    values: tl.tensor, values_batch: tl.tensor, values_line: tl.tensor, values_step: tl.tensor,
+    data: tl.tensor, data_batch: tl.tensor, data_line: tl.tensor, data_step: tl.tensor,
+    scales: tl.tensor, scales_batch: tl.tensor, scales_line: tl.tensor, scales_step: tl.tensor,
+    tensor_scales: tl.tensor, tensor_scales_batch: tl.tensor,
+    lines: tl.tensor, length: tl.tensor, line_tiles: tl.tensor, length_tiles: tl.tensor,
+    FORMAT: tl.constexpr, LINES: tl.constexpr, BLOCKS: tl.constexpr, ACROSS: tl.constexpr,
+    VALUES_ALIGN: tl.constexpr, DATA_ALIGN: tl.constexpr, SCALES_ALIGN: tl.constexpr,
+) -> None:  # fmt: skip
+    size: tl.constexpr = format_fact(FORMAT, "block_size")
+    per_byte: tl.constexpr = 8 // element_fact(element_of(FORMAT), "bits")
+    batch, line, block = place(line_tiles, length_tiles, LINES, BLOCKS, ACROSS)
+
+    index = block * (size // per_byte) + tl.arange(0, BLOCKS * size // per_byte)
+    strides = (data_batch, data_line, data_step)
+    codes = tl.load(*locate(data, strides, batch, line, index, lines, tl.cdiv(length, per_byte), DATA_ALIGN))
+    if per_byte == 2:
+        codes = codecs.unpack(codes)
+    index = block + tl.arange(0, BLOCKS)
+    strides = (scales_batch, scales_line, scales_step)
+    scale = tl.load(*locate(scales, strides, batch, line, index, lines, tl.cdiv(length, size), SCALES_ALIGN))
+    tensor_scale = None if tensor_scales is None else tl.load(tensor_scales + batch * tensor_scales_batch)
+
+    codes = tl.reshape(codes, (LINES, BLOCKS, size))
+    x = codecs.dequantize(codes, scale[:, :, None], FORMAT, values.dtype.element_ty, tensor_scale)
+    index = block * size + tl.arange(0, BLOCKS * size)
+    strides = (values_batch, values_line, values_step)
+    where, inside = locate(values, strides, batch, line, index, lines, length, VALUES_ALIGN)
+    tl.store(where, tl.reshape(x, (LINES, BLOCKS * size)), inside)
+
+
+@triton.jit(do_not_specialize=UNSPECIALIZED)
+def finite_amax_kernel(
+    values: tl.tensor, values_batch: tl.tensor, values_line: tl.tensor, values_step: tl.tensor,
+    amax: tl.tensor, lines: tl.tensor, length: tl.tensor, line_tiles: tl.tensor, length_tiles: tl.tensor,
+    SIZE: tl.constexpr, LINES: tl.constexpr, BLOCKS: tl.constexpr, ACROSS: tl.constexpr, VALUES_ALIGN: tl.constexpr,
+) -> None:  # fmt: skip
+    """Raise the float32 bits at `amax` to this tile's largest finite magnitude."""
+    batch, line, block = place(line_tiles, length_tiles, LINES, BLOCKS, ACROSS)
+    index = block * SIZE + tl.arange(0, BLOCKS * SIZE)
+    strides = (values_batch, values_line, values_step)
+    x = tl.load(*locate(values, strides, batch, line, index, lines, length, VALUES_ALIGN), other=0.0)
+    magnitudes = codecs._magnitude_bits(x)
+    tl.atomic_max(amax, tl.max(tl.where(magnitudes < codecs._INF, magnitudes, 0)), sem="relaxed")
+
+
+@triton.jit
+def tensor_scale_kernel(amax: tl.tensor) -> None:
+    """Replace the bits of a tensor's amax by those of its nvfp4 tensor scale, which is never zero."""
+    bits = tl.load(amax)
+    quotient = tl.div_rn(bits.to(tl.float32, bitcast=True), 6.0 * 448.0).to(tl.int32, bitcast=True)
+    tl.store(amax, tl.where(bits == 0, 0x3F800000, tl.maximum(quotient, 1)))

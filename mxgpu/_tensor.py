@@ -1,0 +1,129 @@
+"""`MXTensor`: packed elements, their scales, and how both are laid out."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from mxgpu._arguments import as_axis, as_bytes, as_layout, as_tensor_scale, check_device
+from mxgpu._launch import ceil_div
+from mxgpu._swizzle import swizzle, unswizzle
+from mxref.formats import Format, get_format
+from mxref.layouts import swizzled_shape
+
+
+def resized(shape: Sequence[int], axis: int, length: int) -> tuple[int, ...]:
+    return (*shape[:axis], length, *shape[axis + 1 :])
+
+
+def elements_per_byte(format: Format) -> int:
+    return 8 // format.element.bits
+
+
+def plain_shapes(format: Format, shape: Sequence[int], axis: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The shapes of the data and of the scales."""
+    data = resized(shape, axis, ceil_div(shape[axis], elements_per_byte(format)))
+    return data, resized(shape, axis, ceil_div(shape[axis], format.block_size))
+
+
+class MXTensor:
+    """Block-scaled numbers on a device. It wraps the given bytes and copies nothing.
+
+    `data` holds two 4-bit codes a byte along `axis`, the even index in the low nibble, and other codes one a byte.
+    `shape` counts elements; it is needed for an odd length of 4-bit codes and for swizzled data.
+    """
+
+    def __init__(
+        self,
+        data: torch.Tensor,
+        scales: torch.Tensor,
+        format: str,
+        *,
+        axis: int = -1,
+        shape: Sequence[int] | None = None,
+        tensor_scale: float | torch.Tensor | None = None,
+        data_layout: str | None = None,
+        scale_layout: str | None = None,
+    ) -> None:
+        description = get_format(format)
+        data, scales = as_bytes("data", data), as_bytes("scales", scales)
+        check_device("scales", scales, "data", data.device)
+        self.format = description.name
+        self.data_layout = as_layout("data_layout", data_layout, description.element.name)
+        self.scale_layout = as_layout("scale_layout", scale_layout, "scales")
+        self.axis = as_axis(axis, data.shape if shape is None else shape, "data")
+        if shape is None:
+            if data_layout is not None:
+                raise ValueError("shape: expected the shape in elements, which swizzled data does not show")
+            shape = resized(data.shape, self.axis, data.shape[self.axis] * elements_per_byte(description))
+        self.shape = tuple(shape)
+        data_shape, scales_shape = plain_shapes(description, self.shape, self.axis)
+        self.data = self._fitted("data", data, data_shape, self.data_layout)
+        self.scales = self._fitted("scales", scales, scales_shape, self.scale_layout)
+        if tensor_scale is None and description.has_tensor_scale:
+            tensor_scale = 1.0
+        self.tensor_scale = as_tensor_scale(tensor_scale, description, self.shape, self.axis, data.device)
+
+    def _fitted(self, argument: str, found: torch.Tensor, plain: tuple[int, ...], layout: str | None) -> torch.Tensor:
+        expected = plain if layout is None else swizzled_shape(layout, plain, axis=self.axis)
+        if found.shape == expected:
+            return found
+        folded = found.ndim == 1 or len(expected) < len(plain)
+        if layout is not None and folded and found.numel() == math.prod(expected):
+            return found.reshape(expected)
+        raise ValueError(
+            f"{argument}: expected shape {expected} for {self.format} elements of shape {self.shape} with blocks along "
+            f"axis {self.axis}{'' if layout is None else ' in ' + layout}; got {tuple(found.shape)}"
+        )
+
+    @property
+    def device(self) -> torch.device:
+        return self.data.device
+
+    def to(self, device: torch.device | str | int) -> "MXTensor":
+        tensor_scale = None if self.tensor_scale is None else self.tensor_scale.to(device)
+        return self._with(
+            self.data.to(device), self.scales.to(device), tensor_scale, self.data_layout, self.scale_layout
+        )
+
+    def to_layout(self, data_layout: str | None = None, scale_layout: str | None = None) -> "MXTensor":
+        """The same numbers in these layouts. None is the plain layout."""
+        description = get_format(self.format)
+        data_layout = as_layout("data_layout", data_layout, description.element.name)
+        scale_layout = as_layout("scale_layout", scale_layout, "scales")
+        if data_layout == self.data_layout and scale_layout == self.scale_layout:
+            return self
+        data_shape, scales_shape = plain_shapes(description, self.shape, self.axis)
+        data = self._moved(self.data, data_shape, self.data_layout, data_layout)
+        scales = self._moved(self.scales, scales_shape, self.scale_layout, scale_layout)
+        return self._with(data, scales, self.tensor_scale, data_layout, scale_layout)
+
+    def _moved(self, part: torch.Tensor, plain: tuple[int, ...], source: str | None, goal: str | None) -> torch.Tensor:
+        if source == goal:
+            return part
+        if source is not None:
+            part = unswizzle(part, source, plain, axis=self.axis)
+        return part if goal is None else swizzle(part, goal, axis=self.axis)
+
+    def _with(
+        self,
+        data: torch.Tensor,
+        scales: torch.Tensor,
+        tensor_scale: torch.Tensor | None,
+        data_layout: str | None,
+        scale_layout: str | None,
+    ) -> "MXTensor":
+        return MXTensor(
+            data,
+            scales,
+            self.format,
+            axis=self.axis,
+            shape=self.shape,
+            tensor_scale=tensor_scale,
+            data_layout=data_layout,
+            scale_layout=scale_layout,
+        )
+
+    def __repr__(self) -> str:
+        layouts = "".join(f", {layout}" for layout in (self.data_layout, self.scale_layout) if layout)
+        return f"MXTensor({self.format}, shape={self.shape}, axis={self.axis}{layouts}, device={self.device})"

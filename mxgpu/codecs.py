@@ -1,0 +1,188 @@
+"""Device functions that convert elements and blocks in registers, for use inside any Triton kernel.
+
+They use integer and float32 operations alone, so they give the same bits on every GPU and under the interpreter,
+whose own bfloat16 and FP8 casts are wrong.
+"""
+
+import triton
+import triton.language as tl
+
+from mxgpu._describe import carry_of, element_fact, element_of, format_fact
+
+__all__ = ["decode", "decode_scale", "dequantize", "encode", "narrow", "pack", "quantize", "unpack", "widen"]
+
+_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+_INF = tl.constexpr(0x7F800000)
+_NAN = tl.constexpr(0x7FC00000)
+
+
+@triton.jit
+def widen(x: tl.tensor) -> tl.tensor:
+    """float32, float16 or bfloat16 as float32."""
+    if x.dtype == tl.bfloat16:
+        return (x.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+    else:
+        return x.to(tl.float32)
+
+
+@triton.jit
+def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """float32 rounded to nearest even in float32, float16 or bfloat16."""
+    if _INTERPRETED and dtype == tl.bfloat16:
+        bits = x.to(tl.int32, bitcast=True)
+        rounded = tl.where((bits & 0x7FFFFFFF) > _INF, _NAN, bits + 0x7FFF + ((bits >> 16) & 1))
+        return (rounded >> 16).to(tl.int16).to(tl.bfloat16, bitcast=True)
+    else:
+        return x.to(dtype)
+
+
+@triton.jit
+def pack(codes: tl.tensor) -> tl.tensor:
+    """(rows, 2n) 4-bit codes as (rows, n) bytes, the even index in the low nibble."""
+    even, odd = tl.split(tl.reshape(codes, (codes.shape[0], codes.shape[1] // 2, 2)))
+    return even | (odd << 4)
+
+
+@triton.jit
+def unpack(data: tl.tensor) -> tl.tensor:
+    """(rows, n) bytes as (rows, 2n) 4-bit codes."""
+    return tl.reshape(tl.join(data & 15, data >> 4), (data.shape[0], 2 * data.shape[1]))
+
+
+@triton.jit
+def _encode_number(x: tl.tensor, element: tl.constexpr) -> tl.tensor:
+    """Adding a large power of two makes float32 do the rounding, and leaves the significand in the low bits."""
+    bits: tl.constexpr = element_fact(element, "bits")
+    largest: tl.constexpr = element_fact(element, "max")
+    if element_fact(element, "is_integer"):
+        least: tl.constexpr = -largest - 1 if element_fact(element, "signed") else 0.0
+        code = (tl.minimum(tl.maximum(x, least), largest) + 12582912.0).to(tl.int32, bitcast=True) & (2**bits - 1)
+    else:
+        dropped: tl.constexpr = 23 - element_fact(element, "mantissa_bits")
+        least_normal: tl.constexpr = (127 + element_fact(element, "emin")) << 23
+        magnitude = tl.minimum(tl.abs(x), largest)
+        binade = tl.maximum(magnitude.to(tl.int32, bitcast=True) & _INF, least_normal)
+        rounded = magnitude + binade.to(tl.float32, bitcast=True) * 2.0**dropped
+        code = rounded.to(tl.int32, bitcast=True) + (binade >> dropped) - (least_normal >> dropped)
+        code |= (x.to(tl.int32, bitcast=True) >> (32 - bits)) & (1 << (bits - 1))
+    return code.to(tl.uint8)
+
+
+@triton.jit
+def encode(x: tl.tensor, element: tl.constexpr) -> tl.tensor:
+    """The uint8 codes nearest to `x`, ties to even, saturating. NaN gives the NaN code, or 0 where there is none."""
+    tl.static_assert(element_fact(element, "has_zero"), "element: a scale rule chooses e8m0 bytes; see quantize")
+    x = widen(x)
+    nan: tl.constexpr = 0 if element_fact(element, "nonfinite") == "none" else element_fact(element, "nan_code")
+    return tl.where(x == x, _encode_number(x, element), nan).to(tl.uint8)
+
+
+@triton.jit
+def decode(codes: tl.tensor, element: tl.constexpr) -> tl.tensor:
+    """uint8 codes as float32."""
+    bits: tl.constexpr = element_fact(element, "bits")
+    if not element_fact(element, "has_zero"):
+        return decode_scale(codes)
+    elif element_fact(element, "nonfinite") == "ieee":
+        return (codes.to(tl.uint16) << 8).to(tl.float16, bitcast=True).to(tl.float32)
+    elif not element_fact(element, "signed"):
+        return (codes & (2**bits - 1)).to(tl.float32)
+    else:
+        topmost = codes.to(tl.int32) << (32 - bits)
+        if element_fact(element, "is_integer"):
+            value = (topmost >> (32 - bits)).to(tl.float32)
+        else:
+            # With the fields at the bottom of float32's own, subnormals line up too, and only the bias differs.
+            gap: tl.constexpr = 8 - element_fact(element, "exponent_bits")
+            fields = (topmost >> gap) & ~((2**gap - 1) << (31 - gap))
+            value = fields.to(tl.float32, bitcast=True) * 2.0 ** (127 - element_fact(element, "bias"))
+            if element_fact(element, "nonfinite") == "nan":
+                value = tl.where(tl.abs(value) > element_fact(element, "max"), float("nan"), value)
+        return value
+
+
+@triton.jit
+def decode_scale(scales: tl.tensor) -> tl.tensor:
+    """e8m0 bytes as float32: byte 0 is 2^-127 and byte 255 is NaN."""
+    byte = scales.to(tl.int32)
+    return tl.where(byte == 255, _NAN, tl.maximum(byte << 23, 1 << 22)).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _magnitude_bits(x: tl.tensor) -> tl.tensor:
+    """Ordered like the magnitudes, with NaN on top: `tl.max` of floats would drop it."""
+    return widen(x).to(tl.int32, bitcast=True) & 0x7FFFFFFF
+
+
+@triton.jit
+def _e8m0_for(amax: tl.tensor, format: tl.constexpr, carry: tl.tensor) -> tl.tensor:
+    """The scale bytes, as int32, for blocks whose largest magnitudes have the float32 bits `amax`."""
+    emax: tl.constexpr = format_fact(format, "emax")
+    finite = amax < _INF
+    if emax == 0:
+        # Only here can a subnormal amax reach byte 1, so it needs its leading one removed.
+        amax = tl.where(amax < (1 << 23), tl.maximum(2 * amax - (1 << 23), 0), amax)
+    return tl.where(finite, tl.minimum(tl.maximum(((amax + carry) >> 23) - emax, 0), 254), 255)
+
+
+@triton.jit
+def _divide_by_e8m0(x: tl.tensor, scales: tl.tensor, format: tl.constexpr) -> tl.tensor:
+    """What `_encode_number` is to round. Exact, but for quotients far below the least element."""
+    quotient = widen(x) * tl.maximum((254 - scales) << 23, 1 << 22).to(tl.float32, bitcast=True)
+    if format_fact(format, "element_exponent") != 0:
+        largest: tl.constexpr = element_fact(element_of(format), "max")
+        quotient = tl.maximum(quotient * 2.0 ** -format_fact(format, "element_exponent"), -largest)
+    return tl.where(scales == 255, 0.0, quotient)
+
+
+@triton.jit
+def _e4m3_for(amax: tl.tensor, tensor_scale: tl.tensor) -> tl.tensor:
+    scales = _encode_number(tl.div_rn(amax.to(tl.float32, bitcast=True), 6.0 * tensor_scale), "e4m3")
+    return tl.where(amax < _INF, tl.where(amax == 0, 0x38, scales.to(tl.int32)), 0x7F)
+
+
+@triton.jit
+def _divide_by_e4m3(x: tl.tensor, scales: tl.tensor, tensor_scale: tl.tensor) -> tl.tensor:
+    divisor = decode(scales, "e4m3") * tensor_scale
+    # A divisor that underflowed leaves zeros with their signs.
+    quotient = tl.div_rn(widen(x), tl.where(divisor == 0, float("inf"), divisor))
+    return tl.where(scales == 0x7F, 0.0, quotient)
+
+
+@triton.jit
+def quantize(
+    x: tl.tensor, format: tl.constexpr, scale_rule: tl.constexpr = "floor", tensor_scale: tl.tensor = 1.0
+) -> tuple[tl.tensor, tl.tensor]:
+    """(blocks, block size) values as uint8 codes of that shape, and (blocks,) uint8 scales."""
+    tl.static_assert(x.shape[1] == format_fact(format, "block_size"), "x: expected one block in each row")
+    amax = tl.max(_magnitude_bits(x), axis=1, keep_dims=True)
+    if format_fact(format, "has_tensor_scale"):
+        scales = _e4m3_for(amax, tensor_scale)
+        quotient = _divide_by_e4m3(x, scales, tensor_scale)
+    else:
+        scales = _e8m0_for(amax, format, carry_of(format, scale_rule))
+        quotient = _divide_by_e8m0(x, scales, format)
+    return _encode_number(quotient, element_of(format)), tl.reshape(scales, (x.shape[0],)).to(tl.uint8)
+
+
+@triton.jit
+def dequantize(
+    codes: tl.tensor, scales: tl.tensor, format: tl.constexpr, dtype: tl.constexpr, tensor_scale: tl.tensor = None
+) -> tl.tensor:
+    """Codes times the scales that broadcast against them, rounded once to `dtype`."""
+    value = decode(codes, element_of(format))
+    if format_fact(format, "element_exponent") != 0:
+        value *= 2.0 ** format_fact(format, "element_exponent")
+    if format_fact(format, "has_tensor_scale"):
+        value *= decode(scales, "e4m3")
+    else:
+        value *= decode_scale(scales)
+    if tensor_scale is not None:
+        if dtype == tl.float32:
+            value *= tensor_scale
+        else:
+            # Rounding the exact product to odd at 13 bits makes the trip through float32 harmless.
+            below: tl.constexpr = 2**40 - 1
+            exact = (value.to(tl.float64) * tl.cast(tensor_scale, tl.float64)).to(tl.int64, bitcast=True)
+            value = ((exact | ((exact & below) + below)) & ~below).to(tl.float64, bitcast=True).to(tl.float32)
+    return narrow(value, dtype)
