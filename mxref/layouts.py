@@ -4,7 +4,7 @@ import math
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from mxref.formats import _look_up
 
@@ -149,9 +149,14 @@ class _Geometry(NamedTuple):
             )
 
 
+def _is_count(n: Any) -> bool:
+    # torch.compile traces this, and can answer only the first question about a symbolic size.
+    return (isinstance(n, int) or hasattr(n, "__index__")) and n >= 0
+
+
 def _multiples(pad_to: int | Sequence[int]) -> tuple[int, int]:
     pair = tuple(pad_to) if isinstance(pad_to, Sequence) else (pad_to, pad_to)
-    if len(pair) != 2 or not all(hasattr(n, "__index__") and n > 0 for n in pair):
+    if len(pair) != 2 or not all(_is_count(n) and n > 0 for n in pair):
         raise ValueError(f"pad_to: expected a positive integer or a pair of them, got {pad_to!r}")
     return operator.index(pair[0]), operator.index(pair[1])
 
@@ -160,7 +165,7 @@ def _geometry(
     layout: str | Layout, shape: Sequence[int], axis: int, pad_to: int | Sequence[int], groups: int | None
 ) -> _Geometry:
     layout = get_layout(layout)
-    if not isinstance(shape, Sequence) or len(shape) < 2 or not all(hasattr(n, "__index__") and n >= 0 for n in shape):
+    if not isinstance(shape, Sequence) or len(shape) < 2 or not all(_is_count(n) for n in shape):
         raise ValueError(f"shape: a layout needs at least two axes, rows and columns; got {shape!r}")
     if axis not in (-1, -2, len(shape) - 1, len(shape) - 2):
         raise ValueError(f"axis: blocks must run along one of the last two axes of {tuple(shape)}, got {axis!r}")
