@@ -4,7 +4,7 @@ import importlib.util
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-__all__ = ["ADAPTERS", "Adapter", "get_adapter"]
+__all__ = ["ADAPTERS", "Adapter", "missing"]
 
 
 @dataclass(frozen=True)
@@ -17,14 +17,6 @@ class Adapter:
     install: str
     needs_gpu: bool = False
 
-    @property
-    def module(self) -> str:
-        return f"{__name__}.{self.name.replace('-', '_')}"
-
-    def missing(self) -> list[str]:
-        """The top-level modules it needs that are not installed."""
-        return [module for module in self.needs if importlib.util.find_spec(module) is None]
-
 
 ADAPTERS: Mapping[str, Adapter] = {
     adapter.name: adapter
@@ -34,7 +26,7 @@ ADAPTERS: Mapping[str, Adapter] = {
             "triton_kernels",
             "downcast, upcast, hardware layouts, matmul, ragged matmul",
             ("triton", "triton_kernels"),
-            "pip install ./python/triton_kernels in a checkout of Triton (PyPI's triton-kernels is another project)",
+            "pip install ./python/triton_kernels in a checkout of Triton; PyPI's triton-kernels is another project",
         ),
         Adapter("triton", "FP8 and bf16 casts, tl.dot_scaled", ("triton",), "pip install triton"),
         Adapter("torch", "FP8 and e8m0 casts, blockwise _scaled_mm", ("torch",), "pip install torch"),
@@ -53,7 +45,9 @@ ADAPTERS: Mapping[str, Adapter] = {
 }
 
 
-def get_adapter(name: str) -> Adapter | None:
-    """The adapter of that name, whatever its case and whether written with `-` or `_`."""
-    wanted = name.lower().replace("-", "_")
-    return next((adapter for adapter in ADAPTERS.values() if adapter.name.replace("-", "_") == wanted), None)
+def missing(name: str) -> str | None:
+    """What to install before the adapter of that name can load, or None if everything is there."""
+    adapter = ADAPTERS[name]
+    if all(importlib.util.find_spec(module) for module in adapter.needs):
+        return None
+    return adapter.install
