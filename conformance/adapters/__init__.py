@@ -3,6 +3,7 @@
 import importlib.util
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 __all__ = ["ADAPTERS", "Adapter", "missing"]
 
@@ -25,7 +26,7 @@ ADAPTERS: Mapping[str, Adapter] = {
         Adapter(
             "triton_kernels",
             "downcast, upcast, hardware layouts, matmul, ragged matmul",
-            ("triton", "triton_kernels"),
+            ("triton", "triton_kernels.numerics_details"),
             "pip install ./python/triton_kernels in a checkout of Triton; PyPI's triton-kernels is another project",
         ),
         Adapter("triton", "FP8 and bf16 casts, tl.dot_scaled", ("triton",), "pip install triton"),
@@ -48,6 +49,13 @@ ADAPTERS: Mapping[str, Adapter] = {
 def missing(name: str) -> str | None:
     """What to install before the adapter of that name can load, or None if everything is there."""
     adapter = ADAPTERS[name]
-    if all(importlib.util.find_spec(module) for module in adapter.needs):
-        return None
-    return adapter.install
+    return None if all(map(_installed, adapter.needs)) else adapter.install
+
+
+def _installed(module: str) -> bool:
+    """Looks for a subpackage on disk, because `find_spec` would import its parent."""
+    package, _, subpackage = module.partition(".")
+    spec = importlib.util.find_spec(package)
+    if spec is None or not subpackage:
+        return spec is not None
+    return any(Path(folder, subpackage).is_dir() for folder in spec.submodule_search_locations or ())

@@ -1,0 +1,5 @@
+"""The exhaustive level: every float32 bit pattern through an encoder or a quantizer."""
+
+from conformance._sweeps.plans import plan
+
+__all__ = ["plan"]

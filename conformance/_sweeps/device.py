@@ -1,0 +1,117 @@
+"""One chunk of a sweep, in the worker.
+
+Along a span the reference is monotonic. So if a subject gives one result for a run of blocks, and that result is right
+for the first and the last of them, it is right for all. The device finds the runs, and only their ends come back to be
+judged against `mxref`.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from conformance._case import Case, Operand, Outputs
+from conformance._operation import Checker
+from conformance._subject import Subject
+from conformance._sweeps.spans import INFINITY, SIGN, Span
+from conformance._worker.tensors import to_array
+
+_WIDTH = 4096
+_ELEMENTS_A_CALL = {"cpu": 1 << 21, "cuda": 1 << 27}
+_BLOCKS_A_CASE = 2048
+_CASES_A_CHUNK = 3
+
+# The argument above fails where one end of a run is free to be anything, so runs are also cut after zero, and finely
+# in the top binade, where an element times its scale can leave float32.
+_CUTS = np.array([1, *range(INFINITY - (1 << 23), INFINITY, 1 << 15)])
+
+
+@dataclass(frozen=True)
+class _Sizes:
+    """The matrices that a subject admits."""
+
+    block: int
+    k_multiple: int
+    row_multiple: int
+    max_k: int
+    max_rows: int
+
+    @classmethod
+    def of(cls, subject: Subject, block: int) -> "_Sizes":
+        options = subject.options
+        limits = (options.get("row_multiple", 1), options.get("max_k", _WIDTH), options.get("max_rows", SIGN))
+        return cls(block, math.lcm(block, subject.k_multiple), *limits)
+
+    def shape(self, blocks: int, width: int) -> tuple[int, int]:
+        """The least rows of about `width` that hold these blocks, or as many as the subject takes."""
+        k = max(min(width, self.max_k) // self.k_multiple, 1) * self.k_multiple
+        rows = math.ceil(blocks * self.block / k / self.row_multiple)
+        return min(rows, self.max_rows // self.row_multiple) * self.row_multiple, k
+
+
+def sweep(function: Callable[..., Any], device: str, params: Mapping[str, Any], chunk: int) -> tuple[int, list[Case]]:
+    """How many patterns were checked, and a few small cases that hold wrong ones."""
+    checker: Checker = params["subject"].checker()
+    checker.restore(params["state"])
+    span, template, sizes = params["spans"][chunk], params["template"], _Sizes.of(checker.subject, params["block"])
+    keywords = {
+        name: torch.tensor(value.array, device=device) if isinstance(value, Operand) else value
+        for name, value in checker.call(template).kwargs.items()
+    }
+    rows, k = sizes.shape(min(span.blocks, _ELEMENTS_A_CALL[torch.device(device).type] // sizes.block), _WIDTH)
+    count = rows * k // sizes.block
+    failing: list[Case] = []
+    for first in range(0, span.blocks, count):
+        x = _fill(span, torch.arange(first, first + count, dtype=torch.int32, device=device), sizes.block)
+        result = function(x.view(rows, k), **keywords)
+        parts = [_per_block(part, count) for part in (result if isinstance(result, tuple | list) else (result,))]
+        for ends, shape in _batches(_run_ends(parts, span, first), sizes):
+            if len(failing) == _CASES_A_CHUNK:
+                break
+            # Made again, in case the subject wrote over its input.
+            case = template.with_arrays(x=_fill(span, ends.cpu().int() + first, sizes.block).view(shape).numpy())
+            outputs: Outputs = tuple(to_array(part[ends]).reshape(shape[0], -1) for part in parts)
+            if checker.judge(case, outputs) is not None:
+                failing.append(case)
+    return span.patterns, failing
+
+
+def _fill(span: Span, blocks: torch.Tensor, block: int) -> torch.Tensor:
+    """The float32 blocks at these int32 positions in the span."""
+    lanes = len(span.lanes)
+    offsets = (blocks * lanes)[:, None] + torch.arange(lanes, dtype=torch.int32, device=blocks.device)
+    bits = torch.full((len(blocks), block), span.filler, dtype=torch.int32, device=blocks.device)
+    first = span.start - SIGN if span.negative else span.start
+    bits[:, span.lanes.start : span.lanes.stop] = offsets.clamp_(max=span.patterns - 1).add_(first)
+    return bits.view(torch.float32)
+
+
+def _per_block(output: Any, blocks: int) -> torch.Tensor:
+    return torch.as_tensor(output).view(torch.uint8).reshape(blocks, -1)
+
+
+def _run_ends(parts: list[torch.Tensor], span: Span, first: int) -> torch.Tensor:
+    """The blocks on either side of each change in the subject's result and of each fixed cut."""
+    count, device = len(parts[0]), parts[0].device
+    cuts = (_CUTS - span.start) // len(span.lanes) - first
+    cuts = np.concatenate([[0, count], cuts[(cuts >= 0) & (cuts < count)]])
+    starts = [torch.from_numpy(np.concatenate([cuts, cuts + 1])).to(device)]
+    for part in parts:
+        whole_words = part.shape[1] % 8 == 0 and part.storage_offset() % 8 == 0
+        words = part.contiguous().view(torch.int64) if whole_words else part
+        starts.append((words[1:] != words[:-1]).reshape(-1).nonzero()[:, 0] // words.shape[1] + 1)
+    after = torch.cat(starts)
+    ends: torch.Tensor = torch.cat([after - 1, after]).clamp_(0, count - 1).unique()
+    return ends
+
+
+def _batches(ends: torch.Tensor, sizes: _Sizes) -> Iterator[tuple[torch.Tensor, tuple[int, int]]]:
+    """The blocks, a narrow matrix at a time. The last block repeats to fill the last matrix."""
+    while len(ends):
+        rows, k = sizes.shape(min(len(ends), _BLOCKS_A_CASE), sizes.block)
+        count = rows * k // sizes.block
+        yield ends[torch.arange(count, device=ends.device).clamp_(max=len(ends) - 1)], (rows, k)
+        ends = ends[count:]

@@ -1,0 +1,95 @@
+"""PyTorch: FP8 and e8m0 casts, and block-scaled `scaled_mm` (the public form of `_scaled_mm`), dense and grouped."""
+
+import functools
+from typing import Any
+
+import torch
+from torch.nn import functional
+from torch.nn.functional import ScalingType, SwizzleType
+
+import conformance
+
+_subject = functools.partial(conformance.subject, library="torch")
+
+_ELEMENTS = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2, "e8m0": torch.float8_e8m0fnu}
+# format -> the dtype of its elements, the dtype of its scales, and its recipe.
+_RECIPES = {
+    "mxfp8_e4m3": (torch.float8_e4m3fn, torch.float8_e8m0fnu, ScalingType.BlockWise1x32),
+    "mxfp4": (torch.float4_e2m1fn_x2, torch.float8_e8m0fnu, ScalingType.BlockWise1x32),
+    "nvfp4": (torch.float4_e2m1fn_x2, torch.float8_e4m3fn, ScalingType.BlockWise1x16),
+}
+_ROCM = torch.version.hip is not None
+# CUDA takes blocked scales. ROCm takes plain ones, and sizes in multiples of 32.
+_SWIZZLE = SwizzleType.NO_SWIZZLE if _ROCM else SwizzleType.SWIZZLE_32_4_4
+_BLOCKED = {"a_scale_layout": "blackwell_scale", "b_scale_layout": "blackwell_scale"}
+_OPERANDS: dict[str, Any] = {"m_multiple": 32, "n_multiple": 32} if _ROCM else {"n_multiple": 16, **_BLOCKED}
+
+
+def _declare_casts(element: str, small: torch.dtype) -> None:
+    @_subject("encode", element, name=f"to_{element}")
+    def encode(x: torch.Tensor) -> torch.Tensor:
+        return x.to(small)
+
+    @_subject("decode", element, name=f"from_{element}")
+    def decode(codes: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        return codes.view(small).to(dtype)
+
+
+def _require_hardware(device: torch.device, grouped: bool) -> None:
+    """Asked first, because some of torch's Blackwell kernels would start on an older GPU and abort there."""
+    if device.type != "cuda":
+        raise NotImplementedError("torch has block-scaled GEMMs only on GPUs")
+    chip = torch.cuda.get_device_properties(device)
+    if _ROCM:
+        needed, able = ("CUDA", False) if grouped else ("gfx950", chip.gcnArchName.startswith("gfx950"))
+    else:
+        needed, able = ("sm100", chip.major == 10) if grouped else ("sm100 or later", chip.major >= 10)
+    if not able:
+        raise NotImplementedError(f"torch needs {needed} for this recipe, and this is {chip.name}")
+
+
+def _scaling(format: str, side: str, scales: torch.Tensor, tensor_scale: torch.Tensor | None) -> dict[str, Any]:
+    _, dtype, recipe = _RECIPES[format]
+    levels = [(scales.view(dtype), recipe, _SWIZZLE)]
+    if tensor_scale is not None:
+        levels.append((tensor_scale, ScalingType.TensorWise, SwizzleType.NO_SWIZZLE))
+    keywords = (f"scale_{side}", f"scale_recipe_{side}", f"swizzle_{side}")
+    return {keyword: list(values) for keyword, values in zip(keywords, zip(*levels, strict=True), strict=True)}
+
+
+def _declare_gemms(format: str) -> None:
+    element = _RECIPES[format][0]
+    gemm_subject = functools.partial(_subject, strided=False, k_multiple=64 if _ROCM else 32, **_OPERANDS)
+
+    @gemm_subject("gemm", format, format, name=f"scaled_mm_{format}")
+    def dense(
+        a: torch.Tensor, a_scales: torch.Tensor, b: torch.Tensor, b_scales: torch.Tensor, **tensor_scales: torch.Tensor
+    ) -> torch.Tensor:
+        _require_hardware(a.device, grouped=False)
+        left = _scaling(format, "a", a_scales, tensor_scales.get("a_tensor_scale"))
+        right = _scaling(format, "b", b_scales, tensor_scales.get("b_tensor_scale"))
+        return functional.scaled_mm(a.view(element), b.view(element).T, **left, **right)
+
+    @gemm_subject("grouped_gemm", format, format, name=f"scaled_grouped_mm_{format}", k_multiple=128)
+    def grouped(
+        a: torch.Tensor,
+        a_scales: torch.Tensor,
+        b: torch.Tensor,
+        b_scales: torch.Tensor,
+        offsets: torch.Tensor,
+        **tensor_scales: torch.Tensor,
+    ) -> torch.Tensor:
+        _require_hardware(a.device, grouped=True)
+        per_group = {name: scale.expand(len(b)).contiguous() for name, scale in tensor_scales.items()}
+        # Each group's rows start a new tile of scales. It wants those as a matrix, and each weight's flat.
+        b_flat = b_scales.reshape(len(b), -1)
+        columns = b_flat.shape[1] // (b.shape[1] + -b.shape[1] % 128)
+        left = _scaling(format, "a", a_scales.reshape(-1, columns), per_group.get("a_tensor_scale"))
+        right = _scaling(format, "b", b_flat, per_group.get("b_tensor_scale"))
+        return functional.scaled_grouped_mm(a.view(element), b.view(element).mT, **left, **right, offs=offsets[1:])
+
+
+for _element, _small in _ELEMENTS.items():
+    _declare_casts(_element, _small)
+for _format in _RECIPES:
+    _declare_gemms(_format)
