@@ -1,5 +1,7 @@
 """Codes as ml_dtypes arrays, and back. Only the dtype changes: nothing is rounded."""
 
+from typing import Any
+
 import ml_dtypes
 import numpy as np
 from numpy.typing import ArrayLike
@@ -7,7 +9,7 @@ from numpy.typing import ArrayLike
 from mxref._arguments import Array, Codes, as_codes
 from mxref.formats import ELEMENTS, Element, get_element
 
-_DTYPES = {
+_DTYPES: dict[str, np.dtype[Any]] = {
     "e2m1": np.dtype(ml_dtypes.float4_e2m1fn),
     "e2m3": np.dtype(ml_dtypes.float6_e2m3fn),
     "e3m2": np.dtype(ml_dtypes.float6_e3m2fn),

@@ -123,8 +123,12 @@ def _table_index(x: NDArray[np.float32]) -> NDArray[np.uint32]:
     return index
 
 
+def every_top_half() -> NDArray[np.float64]:
+    """The float32 values whose low 16 bits are zero, in the order of their high 16 bits."""
+    with np.errstate(invalid="ignore"):
+        return (np.arange(1 << 16, dtype=np.uint32) << np.uint32(16)).view(np.float32).astype(np.float64)
+
+
 @cache
 def _code_table(element: Element, rounding: str, saturate: bool) -> Codes:
-    inputs = (np.arange(1 << 16, dtype=np.uint32) << np.uint32(16)).view(np.float32)
-    with np.errstate(all="ignore"):
-        return _encode_float(inputs.astype(np.float64), element, rounding, saturate)
+    return _encode_float(every_top_half(), element, rounding, saturate)

@@ -8,6 +8,7 @@ from mxref._tiles import tiles
 from mxref.formats import FORMATS
 
 _NVFP4 = FORMATS["nvfp4"]
+_NAN_SCALE = 0x7F
 _ONE = np.float32(1)
 _ELEMENT_MAX = np.float32(_NVFP4.element.max)
 _RANGE = np.float32(_NVFP4.element.max * _NVFP4.scale.max)
@@ -37,7 +38,7 @@ def block_scales(amax: Array, factor: Array, order: str) -> Codes:
     scales = encode_piece(wanted, _NVFP4.scale)
     if order == "compressed_tensors":
         scales[scales == 0] = 0x20
-    scales[~np.isfinite(amax)] = _NVFP4.scale.nan_code
+    scales[~np.isfinite(amax)] = _NAN_SCALE
     return scales
 
 

@@ -5,7 +5,7 @@ import math
 import numpy as np
 from numpy.typing import ArrayLike
 
-from mxref._arguments import Codes, as_axis, as_codes
+from mxref._arguments import Array, Codes, as_axis, as_codes
 from mxref._tiles import group_tiles, store_groups, to_groups
 from mxref.formats import Element, get_element
 
@@ -42,7 +42,7 @@ def _regroup(source: Codes, axis: int, bits: int, new_bits: int, length: int) ->
     before, after = source.shape[:axis], source.shape[axis + 1 :]
     result = np.empty((*before, length, *after), np.uint8)
     for old, new in group_tiles((*before, -(-length // new_count), *after), axis, count, new_count):
-        fields = to_groups(source[old], axis, count).astype(np.uint8 if word == 8 else np.uint32, copy=False)
+        fields: Array = to_groups(source[old], axis, count).astype(np.uint8 if word == 8 else np.uint32, copy=False)
         words = fields[:, 0].copy()
         for position in range(1, count):
             words |= fields[:, position] << (position * bits)

@@ -7,11 +7,10 @@ from mxref import _nvfp4
 from mxref._arguments import Array, Codes, as_axis, as_floats
 from mxref._array import MXArray, TensorScale, as_scales, as_tensor_factors, per_block
 from mxref._elements import encode_piece, get_rounding, value_table, widen
-from mxref._tiles import group_tiles, store_groups, to_groups
+from mxref._scales import TINY, block_amax, power_of_two_scales
+from mxref._shortcut import Shortcut
+from mxref._tiles import TILE_ELEMENTS, group_tiles, store_groups, to_groups
 from mxref.formats import NVFP4_ORDERS, Format, _look_up, _named, get_format
-
-# Rounds as any smaller non-zero magnitude does, and no scale makes it underflow.
-_TINY = 2.0**-500
 
 
 def quantize(
@@ -54,21 +53,28 @@ def quantize(
             multiplier, divisor = (None, factor) if order == "compressed_tensors" else (factor, None)
             factors = per_block(factor, scale_bytes.shape)
 
+        shortcut = None
+        if scales is None and Shortcut.applies(values, kind, threshold, mode):
+            shortcut = Shortcut(kind, threshold, min(TILE_ELEMENTS, scale_bytes.size * kind.block_size))
+
         for elements, per_scale in group_tiles(scale_bytes.shape, axis, kind.block_size, 1):
-            blocks = to_groups(widen(values[elements]), axis, kind.block_size)
-            tile_scales = to_groups(scale_bytes[per_scale], axis, 1)
-            if kind.has_tensor_scale:
-                blocks = blocks.astype(np.float32, copy=False)
-                tile_factors = to_groups(factors[per_scale], axis, 1)
-                if scales is None:
-                    tile_scales = _nvfp4.block_scales(_block_amax(blocks), tile_factors, order)
-                quotients = _nvfp4.quotients(blocks, tile_scales, tile_factors, order)
+            blocks = to_groups(values[elements], axis, kind.block_size)
+            if shortcut and (found := shortcut.quantize(blocks)):
+                tile_codes, tile_scales = found
             else:
-                if scales is None:
-                    tile_scales = _power_of_two_scales(_block_amax(blocks), kind, threshold)
-                quotients = _exact_quotients(blocks, tile_scales, kind, mode)
+                blocks, tile_scales = widen(blocks), to_groups(scale_bytes[per_scale], axis, 1)
+                if kind.has_tensor_scale:
+                    blocks, tile_factors = blocks.astype(np.float32, copy=False), to_groups(factors[per_scale], axis, 1)
+                    if scales is None:
+                        tile_scales = _nvfp4.block_scales(block_amax(blocks), tile_factors, order)
+                    quotients = _nvfp4.quotients(blocks, tile_scales, tile_factors, order)
+                else:
+                    if scales is None:
+                        tile_scales = power_of_two_scales(block_amax(blocks), kind, threshold)
+                    quotients = _exact_quotients(blocks, tile_scales, kind, mode)
+                tile_codes = _encode_blocks(quotients, tile_scales, kind, mode, symmetric)
             store_groups(scale_bytes[per_scale], axis, tile_scales)
-            store_groups(codes[elements], axis, _encode_blocks(quotients, tile_scales, kind, mode, symmetric))
+            store_groups(codes[elements], axis, tile_codes)
     return MXArray(codes, scale_bytes, kind, axis=axis, tensor_scale=multiplier, tensor_divisor=divisor)
 
 
@@ -84,31 +90,11 @@ def _nvfp4_factor(x: Array, order: str, multiplier: TensorScale | None, divisor:
     return factor
 
 
-def _block_amax(blocks: Array) -> Array:
-    """Taken on the bits, where NaN ranks above Inf and Inf above every number."""
-    integer = np.dtype(f"i{blocks.itemsize}")
-    magnitudes = blocks.view(integer) & np.iinfo(integer).max
-    count, size, inner = blocks.shape
-    if inner == 1:
-        largest = np.maximum.reduceat(magnitudes.reshape(-1), np.arange(0, count * size, size))
-    else:
-        largest = magnitudes.max(axis=1)
-    return np.asarray(largest).reshape(count, 1, inner).view(blocks.dtype)
-
-
-def _power_of_two_scales(amax: Array, format: Format, threshold: float) -> Codes:
-    half_significand, next_exponent = np.frexp(np.maximum(amax.astype(np.float64), _TINY))
-    exponent = next_exponent - 1 - format.emax + (half_significand >= threshold / 2)
-    scales: Codes = np.clip(exponent + format.scale.bias, 0, format.scale.max_code).astype(np.uint8)
-    scales[~np.isfinite(amax)] = format.scale.nan_code
-    return scales
-
-
 def _exact_quotients(blocks: Array, scales: Codes, format: Format, rounding: str) -> Array:
     """Dividing by a power of two is exact until it underflows, which only the directed roundings notice."""
     if not rounding.startswith("nearest"):
         wide = blocks.astype(np.float64)
-        blocks = np.where(wide == 0, wide, np.copysign(np.maximum(np.abs(wide), _TINY), wide))
+        blocks = np.where(wide == 0, wide, np.copysign(np.maximum(np.abs(wide), TINY), wide))
     quotients: Array = blocks * (np.float32(1) / value_table(format.scale).take(scales))
     if format.element_exponent:
         quotients *= 2.0**-format.element_exponent

@@ -41,6 +41,11 @@ def to_groups(tile: Array, axis: int, size: int) -> Array:
     return tile.reshape(-1, size, math.prod(tile.shape[axis + 1 :]))
 
 
+def per_element(per_group: Array, size: int) -> Array:
+    """One value per group, ready to combine with groups of `size`. NumPy broadcasts slowly along short rows."""
+    return per_group.reshape(-1).repeat(size).reshape(-1, size, 1) if per_group.shape[2] == 1 else per_group
+
+
 def store_groups(tile: Array, axis: int, groups: Array) -> None:
     """Undo `to_groups` into `tile`."""
     padded = groups.reshape(*tile.shape[:axis], -1, *tile.shape[axis + 1 :])
