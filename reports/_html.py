@@ -20,6 +20,8 @@ from ._model import Cell, Finding, Results, Subject, read_results
 # With the rest of the page, these keep a run of hundreds of failing subjects under 5 MB.
 _FINDINGS_BYTES = 3_300_000
 _COVERAGE_BYTES = 700_000
+# The first parts of a page are the ones that get read, so they may take more than their share.
+_FAVOURED_PARTS = 8
 _OPEN_FINDINGS = 4
 
 
@@ -34,11 +36,11 @@ class _Detail:
 
 
 _DETAILS = (
-    _Detail(8, extra_rows=True, pictures=True, script=True),
-    _Detail(8, pictures=True, script=True),
-    _Detail(4, pictures=True),
-    _Detail(2),
     _Detail(0),
+    _Detail(2),
+    _Detail(4, pictures=True),
+    _Detail(6, pictures=True, script=True),
+    _Detail(6, extra_rows=True, pictures=True, script=True),
 )
 
 
@@ -49,7 +51,8 @@ def render_html(results: Mapping[str, Any], baseline: Mapping[str, Any] | None =
     states = {id(change.finding): change.state for change in comparison.changes} if comparison else {}
     findings = sorted(run.findings, key=lambda pair: states.get(id(pair[1])) != "new")
     anchors = _anchors(run)
-    opened = _first_of_each_cause(findings)
+    leading = _first_of_each_cause(findings)
+    findings.sort(key=lambda pair: id(pair[1]) not in leading)
     cards = [
         partial(
             _render_finding,
@@ -57,9 +60,9 @@ def render_html(results: Mapping[str, Any], baseline: Mapping[str, Any] | None =
             finding=finding,
             anchors=anchors,
             state=states.get(id(finding)),
-            opened=id(finding) in opened,
+            opened=index < min(len(leading), _OPEN_FINDINGS),
         )
-        for subject, finding in findings
+        for index, (subject, finding) in enumerate(findings)
     ]
     coverage = [partial(_render_coverage, subject=subject) for subject in run.subjects]
     script = _asset("report.js")
@@ -72,7 +75,8 @@ def render_html(results: Mapping[str, Any], baseline: Mapping[str, Any] | None =
             comparison=comparison,
             anchor=lambda item: anchors.get(id(item)),
             findings=_fit(cards, _DETAILS, _FINDINGS_BYTES),
-            coverage=_fit(coverage, (True, False), _COVERAGE_BYTES),
+            leading=len(leading),
+            coverage=_fit(coverage, (False, True), _COVERAGE_BYTES),
             style=Markup(_asset("report.css")),
             script=Markup(script),
             script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
@@ -81,23 +85,25 @@ def render_html(results: Mapping[str, Any], baseline: Mapping[str, Any] | None =
 
 
 def _fit(renderers: Sequence[Callable[[Any], str]], details: Sequence[Any], budget: int) -> list[Markup]:
-    """Render each part in the most detail that the budget allows, the earliest parts first."""
+    """Render each part in the most detail that fits its share of the budget. `details` run from least to most."""
     parts = []
-    reserve = budget // (2 * len(renderers) or 1)
     for index, render in enumerate(renderers):
-        allowance = budget - reserve * (len(renderers) - index - 1)
-        for detail in details:
-            part = render(detail)
-            if (size := len(part.encode())) <= min(allowance, max(budget // 8, reserve)):
+        share = budget // (len(renderers) - index)
+        if index < _FAVOURED_PARTS:
+            share = max(share, budget // (4 * _FAVOURED_PARTS))
+        part = render(details[0])
+        for detail in details[1:]:
+            if len((richer := render(detail)).encode()) > share:
                 break
-        budget -= size
+            part = richer
+        budget -= len(part.encode())
         parts.append(Markup(part))
     return parts
 
 
 def _render_finding(detail: _Detail, *, anchors: Mapping[int, str], **context: Any) -> str:
     template = _templates().get_template("finding.html")
-    return template.render(context, detail=detail, whole=detail is _DETAILS[0], anchor=lambda item: anchors[id(item)])
+    return template.render(context, detail=detail, whole=detail is _DETAILS[-1], anchor=lambda item: anchors[id(item)])
 
 
 def _render_coverage(drawn: bool, *, subject: Subject) -> str:
@@ -109,7 +115,7 @@ def _first_of_each_cause(findings: Iterable[tuple[Subject, Finding]]) -> set[int
     for subject, finding in findings:
         if not subject.accepts(finding):
             first.setdefault(finding.cause, id(finding))
-    return set(list(first.values())[:_OPEN_FINDINGS])
+    return set(first.values())
 
 
 def _anchors(results: Results) -> dict[int, str]:

@@ -2,17 +2,20 @@
 
 import base64
 import math
+import re
 import struct
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 from . import _wording
 from ._model import Move, Picture
 
 _LARGEST_MAP = 256
+_MOST_RINGS = 16
 # Not checked, right, some wrong, all wrong. They differ in lightness on a light and on a dark page.
-_STATES = {" ": 0, ".": 1, "x": 2, "X": 3}
+_STATES = bytes(max(" .xX".find(chr(byte)), 0) for byte in range(256))
 _PALETTE = bytes.fromhex("000000 808a99 f0a030 d92d3c")
 _OPACITY = bytes((0, 56, 255, 255))
 
@@ -40,19 +43,20 @@ def draw_map(picture: Picture) -> Map | None:
     cells = [row.ljust(width) for row in cells]
     step_down, step_across = _pair(picture.cell) or (1, 1)
     rows, columns = len(cells) * step_down, width * step_across
-    wrong = [(r, c) for r, row in enumerate(cells) if "x" in row.lower() for c, s in enumerate(row) if s in "xX"]
+    everywhere = ((r, found.start()) for r, row in enumerate(cells) for found in re.finditer("[xX]", row))
+    wrong = list(islice(everywhere, _MOST_RINGS + 1))
     tile = _pair(picture.tile)
     said = []
     if wrong:
-        down = _spans({r for r, _ in wrong}, step_down, picture.rows or rows)
-        across = _spans({c for _, c in wrong}, step_across, picture.columns or columns)
+        down = _wrong_spans(cells, step_down, picture.rows or rows)
+        across = _wrong_spans(zip(*cells, strict=True), step_across, picture.columns or columns)
         said.append(f"Wrong at {picture.row_label} {down}; {picture.column_label} {across}.")
     if (step_down, step_across) != (1, 1):
         said.append(f"A cell covers {step_down} × {step_across} values.")
     if tile:
         said.append(f"Lines mark tiles of {_wording.times(tile)}.")
     # A few cells of a large map are a pixel each, and easy to miss.
-    ringed = wrong if len(wrong) <= 16 and max(width, len(cells)) > 64 else []
+    ringed = wrong if len(wrong) <= _MOST_RINGS and max(width, len(cells)) > 64 else []
     return Map(
         image=_png(cells),
         height=round(min(max(600 * len(cells) / width, min(10 * len(cells), 160)), 24 * len(cells), 320)),
@@ -62,7 +66,7 @@ def draw_map(picture: Picture) -> Map | None:
         column_ticks=_ticks(columns, min(picture.columns or columns, columns)),
         tile_edges=_tile_edges(rows, columns, tile) if tile else "",
         rings=[(_percent(c + 0.5, width), _percent(r + 0.5, len(cells))) for r, c in ringed],
-        states=set("".join(cells)),
+        states={state for state in " .xX" if any(state in row for row in cells)},
         caption=" ".join(said),
     )
 
@@ -75,8 +79,9 @@ def _percent(part: float, whole: float) -> float:
     return round(100 * part / whole, 2)
 
 
-def _spans(indices: set[int], step: int, size: int) -> str:
-    return _wording.ranges((i * step, min((i + 1) * step, size) - 1) for i in sorted(indices))
+def _wrong_spans(lines: Iterable[Sequence[str]], step: int, size: int) -> str:
+    indices = [i for i, line in enumerate(lines) if "X" in line or "x" in line]
+    return _wording.ranges((i * step, min((i + 1) * step, size) - 1) for i in indices)
 
 
 def _ticks(extent: int, size: int) -> list[tuple[float, int]]:
@@ -97,7 +102,7 @@ def _png(cells: Sequence[str]) -> str:
     def chunk(kind: bytes, data: bytes) -> bytes:
         return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
 
-    pixels = b"".join(bytes([0, *(_STATES.get(state, 0) for state in row)]) for row in cells)
+    pixels = b"".join(b"\0" + row.encode("ascii", "replace").translate(_STATES) for row in cells)
     image = b"\x89PNG\r\n\x1a\n" + b"".join(
         (
             chunk(b"IHDR", struct.pack(">IIBBBBB", len(cells[0]), len(cells), 8, 3, 0, 0, 0)),

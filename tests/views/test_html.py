@@ -1,0 +1,109 @@
+import base64
+import copy
+import re
+import zlib
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import reports
+from reports import _pictures
+from reports._model import Picture
+from tests.views import samples
+from tests.views.test_text import printed
+
+
+def test_a_file_with_only_the_promised_keys_renders():
+    page = reports.render_html(samples.MINIMAL)
+    for text in ("<h1>Failed</h1>", "Ties round away from zero.", "cases/3fa1c2.npz", "scale_rule=floor", "412"):
+        assert text in page
+
+
+@pytest.mark.parametrize(
+    ("results", "title"),
+    [
+        (samples.results(samples.subject("a")), "Passed"),
+        (samples.results(samples.subject("a"), samples.subject("b", [samples.finding()])), "Failed"),
+        (samples.results(samples.subject("a", [samples.finding(known="accepted")], verdict="known")), "Nothing new"),
+        (samples.results(samples.subject("a"), samples.subject("b", verdict="error")), "Could not finish"),
+        (samples.results(samples.subject("a", verdict="great")), "Could not finish"),
+        (samples.results(samples.subject("a"), run={"complete": False}), "Incomplete"),
+        (samples.results(samples.subject("a"), run={"missing_shards": [2]}), "Incomplete"),
+        (samples.results(samples.subject("a", verdict="unsupported", cases=0)), "Nothing was checked"),
+        (samples.results(), "Nothing was checked"),
+        (samples.results(compile=[samples.build("sm90")]), "Compiled, not run"),
+        (samples.results(compile=[samples.build("sm90"), samples.build("sm80", "fail")]), "Failed"),
+    ],
+)
+def test_every_view_gives_the_same_verdict(results, title):
+    assert f"<h1>{title}</h1>" in reports.render_html(results)
+    assert reports.render_markdown(results).startswith(f"# mxcheck: {title}\n")
+    assert printed(results).splitlines()[-1].startswith(f"{title}.")
+
+
+def test_bits_are_split_by_field_and_the_wrong_one_is_marked():
+    page = reports.render_html(samples.results(samples.subject("a", [samples.finding()])))
+    assert '<i class="s">0</i><i class="e">10000000</i><i class="m">01000000000000000000000</i>' in page
+    assert '<i class="s">0</i><i class="e">10</i><i class="m"><u>1</u></i>' in page
+    assert "[0, 2] … [0, 31]" in page
+
+
+def test_subjects_of_one_name_get_links_of_their_own():
+    twins = [samples.subject(name, [samples.finding()]) for name in ("a b", "a-b", "a b", "a b 2")]
+    ids = re.findall(r' id="([^"]+)"', reports.render_html(samples.results(*twins)))
+    assert len(ids) == len(set(ids))
+
+
+def test_a_map_has_one_pixel_for_each_cell():
+    drawn = _pictures.draw_map(Picture(rows=7, columns=3, cell=[4, 1], cells=[" ..", "xX."], tile=[4, 2]))
+    image = base64.b64decode(drawn.image.partition(",")[2])
+    assert zlib.decompressobj().decompress(image.partition(b"IDAT")[2]) == bytes([0, 0, 1, 1, 0, 2, 3, 1])
+    assert drawn.caption.startswith("Wrong at row 4–6; column 0–1.")
+    assert drawn.tile_edges == "M0 4H3M2 0V8"
+
+
+def test_a_result_off_the_number_line_is_said_in_words():
+    line = _pictures.draw_number_line(Picture(input="2.5", below="2", above="3", expected="2.0", actual="6"))
+    assert [(expected, actual) for *_, expected, actual in line.ends] == [(True, False), (False, False)]
+    assert "neither neighbour" in line.caption
+
+
+@pytest.mark.parametrize("render", [reports.render_html, reports.render_markdown])
+def test_the_wrong_argument_is_named(render):
+    with pytest.raises(TypeError, match="results: expected the parsed"):
+        render("results.json")
+    with pytest.raises(ValueError, match="baseline: expected schema 1, got 2"):
+        render(samples.MINIMAL, {"schema": 2})
+
+
+def _paths(node, path=()):
+    yield path
+    children = node.items() if isinstance(node, dict) else enumerate(node[:2]) if isinstance(node, list) else ()
+    for key, child in children:
+        yield from _paths(child, (*path, key))
+
+
+_WHOLE = samples.results(
+    samples.subject("a", [samples.finding(pictures=[samples.error_map(["X."], tile=[1, 1]), samples.moves()])]),
+    samples.subject("b", [samples.finding(rate={"failed": 1, "runs": 20})], coverage={"codes": [1, 2]}),
+    compile=[samples.build("sm90", registers=32)],
+)
+_JSON = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=4),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=2), inner, max_size=2),
+    max_leaves=4,
+)
+
+
+@settings(max_examples=80, derandomize=True, deadline=None, database=None)
+@given(st.sampled_from(list(_paths(_WHOLE))[2:]), _JSON)
+def test_any_value_anywhere_still_renders(path, value):
+    results = node = copy.deepcopy(_WHOLE)
+    for key in path[:-1]:
+        node = node[key]
+    node[path[-1]] = value
+    assert reports.render_html(results, _WHOLE).endswith("</html>")
+    assert reports.render_markdown(results).startswith("# mxcheck: ")
+    assert reports.render_junit(results).endswith("</testsuites>\n")
+    assert printed(results)
