@@ -1,0 +1,56 @@
+"""A dequantize built from mxgpu's Hopper device functions, which is how the suite and `compile` reach them."""
+
+import torch
+import triton
+import triton.language as tl
+
+import mxgpu
+from mxgpu import hopper
+from mxgpu._launch import launch
+
+_BLOCK_K = 64
+
+
+@triton.jit
+def _load_block(
+    array: tl.tensor, height: tl.constexpr, width: tl.constexpr, pitch: tl.tensor, AXIS: tl.constexpr
+) -> tl.tensor:
+    row = tl.program_id(0).to(tl.int64) * height + tl.arange(0, height)
+    column = tl.program_id(1) * width + tl.arange(0, width)
+    if AXIS == 0:
+        return tl.load(array + row[None, :] * pitch + column[:, None])
+    else:
+        return tl.load(array + row[:, None] * pitch + column[None, :])
+
+
+@triton.jit
+def hopper_dequantize_kernel(
+    data: tl.tensor,
+    scales: tl.tensor,
+    out: tl.tensor,
+    k: tl.tensor,
+    MMA: tl.constexpr,
+    WARPS: tl.constexpr,
+    AXIS: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> None:
+    rows: tl.constexpr = 32 * WARPS
+    data_block = _load_block(data, rows // 4, 2 * BLOCK_K, 2 * k, AXIS)
+    values = hopper.dequantize(data_block, _load_block(scales, WARPS, BLOCK_K, k, AXIS), MMA, WARPS, AXIS)
+    row = tl.program_id(0).to(tl.int64) * rows + tl.arange(0, rows)
+    column = tl.program_id(1) * BLOCK_K + tl.arange(0, BLOCK_K)
+    tl.store(out + row[:, None] * k + column[None, :], tl.trans(values) if AXIS == 0 else values)
+
+
+def hopper_dequantize(
+    data: torch.Tensor, scales: torch.Tensor, dtype: torch.dtype, *, mma: int, warps: int, axis: int
+) -> torch.Tensor:
+    """Swizzle a plain mxfp4 matrix, then read it with the device functions. With axis 0 they see it transposed."""
+    rows, k = data.shape[0], 2 * data.shape[1]
+    data = mxgpu.swizzle(data, f"hopper_value_mma{mma}", pad_to=(32 * warps, 1))
+    scales = mxgpu.swizzle(scales, f"hopper_scale_w{warps}")
+    out = data.new_empty((4 * data.shape[0], data.shape[1] // 2), dtype=dtype)
+    grid = (out.shape[0] // (32 * warps), out.shape[1] // _BLOCK_K)
+    constants = {"MMA": mma, "WARPS": warps, "AXIS": axis, "BLOCK_K": _BLOCK_K}
+    launch(hopper_dequantize_kernel, grid, data, scales, out, out.shape[1], num_warps=warps, **constants)
+    return out[:rows, :k]

@@ -1,0 +1,36 @@
+"""Subjects for mxgpu's swizzles, and for a kernel built from its Hopper device functions."""
+
+import functools
+import itertools
+
+import torch
+
+import conformance
+import mxgpu
+import mxref
+from conformance.adapters._mxgpu_hopper import hopper_dequantize
+
+_subject = functools.partial(conformance.subject, library="mxcheck")
+
+
+def _swizzle_transposed(data: torch.Tensor, layout: mxref.Layout) -> torch.Tensor:
+    swizzled = mxgpu.swizzle(data.mT.contiguous(), layout, axis=-2)
+    return swizzled if layout.flat else swizzled.mT
+
+
+def _there_and_back_and_there(data: torch.Tensor, layout: mxref.Layout) -> torch.Tensor:
+    """A swizzle loses nothing and is checked alone, so this is right only if `unswizzle` is."""
+    return mxgpu.swizzle(mxgpu.unswizzle(mxgpu.swizzle(data, layout), layout, data.shape), layout)
+
+
+for _name, _layout in mxref.LAYOUTS.items():
+    _swizzles = functools.partial(_subject, "swizzle", _name, batched=True)
+    _swizzles(name=f"swizzle_{_name}")(functools.partial(mxgpu.swizzle, layout=_layout))
+    _swizzles(name=f"swizzle_{_name}_first_axis", strided=False)(functools.partial(_swizzle_transposed, layout=_layout))
+    _swizzles(name=f"unswizzle_{_name}", strided=False)(functools.partial(_there_and_back_and_there, layout=_layout))
+
+for _mma, _warps, _axis in itertools.product((2, 3), (4, 8), (1, 0)):
+    _name = f"hopper_dequantize_mma{_mma}_w{_warps}_axis{_axis}"
+    _subject("dequantize", "mxfp4", name=_name, dtypes="bfloat16", strided=False, overflow="inf")(
+        functools.partial(hopper_dequantize, mma=_mma, warps=_warps, axis=_axis)
+    )
