@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 _GROUPS_AT_ONCE = tl.constexpr(128)
+_UNSPECIALIZED = ["rows", "columns", "batch_stride", "padded_rows", "padded_columns", "groups", "group_multiple"]
 
 
 @triton.constexpr_function
@@ -86,7 +87,7 @@ def _reorder(data: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
     return tl.reshape(tl.permute(tl.reshape(data, PLAN.digit_sizes), PLAN.digit_order), data.shape)
 
 
-@triton.jit(do_not_specialize=["padded_rows", "padded_columns", "groups", "group_multiple"])
+@triton.jit(do_not_specialize=_UNSPECIALIZED)
 def swizzle_kernel(
     plain: tl.tensor,
     swizzled: tl.tensor,
@@ -131,16 +132,18 @@ def swizzle_kernel(
     row = _move_bits(access, _constant(PLAN.plain_row))
     column = _move_bits(access, _constant(PLAN.plain_column))
     rows_left, columns_left = _within_block(rows - top), _within_block(columns - left)
-    plain += batch * batch_stride + top * row_stride + left * column_stride
-    plain += row.to(tl.int64) * row_stride + column.to(tl.int64) * column_stride
     byte = tl.arange(0, 16)[None, :]
     if PLAN.along_rows:
-        plain += byte.to(tl.int64) * row_stride
-        in_plain = (column < columns_left) & (byte < (rows_left - row) // ALIGNMENT * ALIGNMENT)
+        row_step, column_step = row_stride, _aligned(column_stride, ALIGNMENT)
+        row = _aligned(row, 16) + byte
+        rows_left = _aligned(rows_left, ALIGNMENT)
     else:
-        plain += byte.to(tl.int64) * column_stride
-        in_plain = (row < rows_left) & (byte < (columns_left - column) // ALIGNMENT * ALIGNMENT)
-    plain = tl.multiple_of(plain, (ALIGNMENT, ALIGNMENT))
+        row_step, column_step = _aligned(row_stride, ALIGNMENT), column_stride
+        column = _aligned(column, 16) + byte
+        columns_left = _aligned(columns_left, ALIGNMENT)
+    plain += batch * _aligned(batch_stride, ALIGNMENT) + top * row_step + left * column_step
+    plain = tl.multiple_of(plain, ALIGNMENT) + (row.to(tl.int64) * row_step + column.to(tl.int64) * column_step)
+    in_plain = (row < rows_left) & (column < columns_left)
 
     if INVERSE:
         words = _map_words(tl.load(word_pointers, in_padded), PLAN, PTX)
@@ -154,3 +157,9 @@ def swizzle_kernel(
 def _within_block(remaining: tl.tensor) -> tl.tensor:
     """A count that compares as `remaining` does with any index in a block, in 32 bits."""
     return tl.minimum(remaining, 1 << 30).to(tl.int32)
+
+
+@triton.jit
+def _aligned(n: tl.tensor, ALIGNMENT: tl.constexpr) -> tl.tensor:
+    """`n` itself wherever it matters, in a form that tells the compiler what it is a multiple of."""
+    return n // ALIGNMENT * ALIGNMENT
