@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from conformance.adapters._triton_compat import supply_newer_attributes
+from conformance.adapters._triton_compat import import_triton_kernels
 
 Cast = Callable[[], tuple[torch.Tensor, torch.Tensor]]
 Call = Callable[[], torch.Tensor]
@@ -18,7 +18,7 @@ _STORAGE = {"mxfp4": torch.uint8, "mxfp8_e4m3": torch.float8_e4m3fn, "mxfp8_e5m2
 
 def triton_kernels_quantize(x: torch.Tensor, format: str, axis: int = -1) -> Cast:
     """Its scale rule is `round_up`. Along the first axis it writes the result transposed in memory."""
-    supply_newer_attributes()
+    import_triton_kernels()
     from triton_kernels.numerics_details.mxfp import downcast_to_mxfp
 
     def call() -> tuple[torch.Tensor, torch.Tensor]:
@@ -31,7 +31,7 @@ def triton_kernels_quantize(x: torch.Tensor, format: str, axis: int = -1) -> Cas
 def triton_kernels_dequantize(
     data: torch.Tensor, scales: torch.Tensor, format: str, dtype: torch.dtype = torch.bfloat16, axis: int = -1
 ) -> Call:
-    supply_newer_attributes()
+    import_triton_kernels()
     from triton_kernels.numerics_details.mxfp import upcast_from_mxfp
 
     elements = data.view(_STORAGE[format])
@@ -40,7 +40,7 @@ def triton_kernels_dequantize(
 
 def triton_kernels_hopper_swizzle(data: torch.Tensor) -> Call:
     """Packed e2m1 to `hopper_value_mma3`, padded to 64 × 64 bytes."""
-    supply_newer_attributes()
+    import_triton_kernels()
     from triton_kernels.tensor_details.layout import HopperMXValueLayout
 
     layout = HopperMXValueLayout(mx_axis=-1, mma_version=3)
@@ -55,7 +55,7 @@ def triton_kernels_gemm(
 
     The ragged schedule is built outside the call. Split-K is off on Triton 3.6, which cannot compile its reduction.
     """
-    supply_newer_attributes()
+    import_triton_kernels()
     import triton
     from triton_kernels.matmul import PrecisionConfig, matmul, scoped_opt_flags_constraints
     from triton_kernels.tensor import FP4, convert_layout, make_ragged_tensor_metadata, wrap_torch_tensor

@@ -1,22 +1,34 @@
 """The libraries that `mxcheck run NAME` knows. Reading this table imports none of them."""
 
-import importlib.util
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 
-__all__ = ["ADAPTERS", "Adapter", "missing"]
+from conformance.adapters._finding import is_installed, triton_kernels_home
+
+__all__ = ["ADAPTERS", "Adapter", "get_adapter"]
 
 
 @dataclass(frozen=True)
 class Adapter:
-    """A module of subjects for one library, and what must be there before it can load."""
+    """A module of subjects for one library, and the packages that must be there before it can load."""
 
     name: str
     checks: str
     needs: tuple[str, ...]
     install: str
     needs_gpu: bool = False
+
+    @property
+    def module(self) -> str:
+        return f"{__name__}.{self.name.replace('-', '_')}"
+
+    def missing(self) -> list[str]:
+        """Those of its needs that are not installed."""
+        return [
+            package
+            for package in self.needs
+            if not (triton_kernels_home() if package == "triton_kernels" else is_installed(package))
+        ]
 
 
 ADAPTERS: Mapping[str, Adapter] = {
@@ -26,8 +38,9 @@ ADAPTERS: Mapping[str, Adapter] = {
         Adapter(
             "triton_kernels",
             "downcast, upcast, hardware layouts, matmul, ragged matmul",
-            ("triton", "triton_kernels.numerics_details"),
-            "pip install ./python/triton_kernels in a checkout of Triton; PyPI's triton-kernels is another project",
+            ("triton", "triton_kernels"),
+            "pip install ./python/triton_kernels in a checkout of Triton, or pip install vllm, which ships a copy"
+            " (PyPI's triton-kernels is another project)",
         ),
         Adapter("triton", "FP8 and bf16 casts, tl.dot_scaled", ("triton",), "pip install triton"),
         Adapter("torch", "FP8 and e8m0 casts, blockwise _scaled_mm", ("torch",), "pip install torch"),
@@ -46,16 +59,7 @@ ADAPTERS: Mapping[str, Adapter] = {
 }
 
 
-def missing(name: str) -> str | None:
-    """What to install before the adapter of that name can load, or None if everything is there."""
-    adapter = ADAPTERS[name]
-    return None if all(map(_installed, adapter.needs)) else adapter.install
-
-
-def _installed(module: str) -> bool:
-    """Looks for a subpackage on disk, because `find_spec` would import its parent."""
-    package, _, subpackage = module.partition(".")
-    spec = importlib.util.find_spec(package)
-    if spec is None or not subpackage:
-        return spec is not None
-    return any(Path(folder, subpackage).is_dir() for folder in spec.submodule_search_locations or ())
+def get_adapter(name: str) -> Adapter | None:
+    """The adapter of that name, in any letter case and with `-` or `_`."""
+    spelled = name.lower().replace("-", "_")
+    return next((adapter for adapter in ADAPTERS.values() if adapter.name.replace("-", "_") == spelled), None)

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 import triton
 
-from conformance.adapters._triton_compat import supply_newer_attributes
+from conformance.adapters._triton_compat import import_triton_kernels
 
-supply_newer_attributes()
+import_triton_kernels()
 
 from triton_kernels import tensor as tensors  # noqa: E402
 from triton_kernels.tensor_details import layout as layouts  # noqa: E402

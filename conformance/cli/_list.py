@@ -2,7 +2,7 @@
 
 import textwrap
 
-from conformance.adapters import ADAPTERS, Adapter, missing
+from conformance.adapters import ADAPTERS, Adapter
 
 
 def list() -> None:
@@ -14,8 +14,8 @@ def list() -> None:
 
 
 def _status(adapter: Adapter) -> str:
-    if install := missing(adapter.name):
-        return f"not installed: {install}"
+    if adapter.missing():
+        return f"not installed: {adapter.install}"
     if adapter.needs_gpu:
         import torch
 
