@@ -152,6 +152,7 @@ class Run:
     seconds: float | None = None
     complete: bool = True
     shard: Shard | None = None
+    shard_count: int = 0
     missing_shards: list[int] = field(default_factory=list)
 
 

@@ -119,8 +119,10 @@ def notices(results: Results) -> list[str]:
     run, said = results.run, []
     if run.missing_shards:
         missing = ranges(((index, index) for index in sorted(run.missing_shards)), most=20)
+        if total := run.shard.count if run.shard else run.shard_count:
+            missing += f" of {total:,}"
         said.append(f"Missing {'shard' if len(run.missing_shards) == 1 else 'shards'}: {missing}.")
-    elif not run.complete:
+    if not run.complete:
         said.append("The run stopped early, so these results are partial.")
     if run.shard and run.shard.count > 1 and not run.missing_shards:
         said.append(f"This is shard {run.shard.index} of {run.shard.count}; mxcheck report merges the shards.")

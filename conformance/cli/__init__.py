@@ -13,6 +13,7 @@ __all__ = ["app", "main"]
 # name -> settings for `app.command`. The module `conformance.cli._NAME` defines the function `NAME`.
 _COMMANDS: dict[str, dict[str, bool]] = {
     "list": {},
+    "report": {},
 }  # fmt: skip
 
 app = typer.Typer(

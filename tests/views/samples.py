@@ -1,7 +1,10 @@
 """Results to render, written out as a producer would write them."""
 
+import copy
 import random
 import struct
+
+from hypothesis import strategies as st
 
 HOSTILE = (
     "</pre></script><img src=x onerror=\"document.title='owned'\"> "
@@ -169,3 +172,25 @@ def huge():
     noise = error_map(["".join(rng.choices(".xX", k=256)) for _ in range(256)])
     keys = {"tables": [noisy_block(rng)], "pictures": [noise], "script": "x = 1.0\n" * 600, "mismatches": 5001}
     return results(*(subject(f"kernel_{i}", [finding(f"cause-{i % 9}", **keys)]) for i in range(200)))
+
+
+JSON = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=4),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=2), inner, max_size=2),
+    max_leaves=4,
+)
+
+
+def paths(node, path=()):
+    yield path
+    children = node.items() if isinstance(node, dict) else enumerate(node[:2]) if isinstance(node, list) else ()
+    for key, child in children:
+        yield from paths(child, (*path, key))
+
+
+def replaced(whole, path, value):
+    changed = node = copy.deepcopy(whole)
+    for key in path[:-1]:
+        node = node[key]
+    node[path[-1]] = value
+    return changed

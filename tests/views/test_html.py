@@ -1,5 +1,4 @@
 import base64
-import copy
 import re
 import zlib
 
@@ -77,32 +76,17 @@ def test_the_wrong_argument_is_named(render):
         render(samples.MINIMAL, {"schema": 2})
 
 
-def _paths(node, path=()):
-    yield path
-    children = node.items() if isinstance(node, dict) else enumerate(node[:2]) if isinstance(node, list) else ()
-    for key, child in children:
-        yield from _paths(child, (*path, key))
-
-
 _WHOLE = samples.results(
     samples.subject("a", [samples.finding(pictures=[samples.error_map(["X."], tile=[1, 1]), samples.moves()])]),
     samples.subject("b", [samples.finding(rate={"failed": 1, "runs": 20})], coverage={"codes": [1, 2]}),
     compile=[samples.build("sm90", registers=32)],
 )
-_JSON = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=4),
-    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=2), inner, max_size=2),
-    max_leaves=4,
-)
 
 
 @settings(max_examples=80, derandomize=True, deadline=None, database=None)
-@given(st.sampled_from(list(_paths(_WHOLE))[2:]), _JSON)
+@given(st.sampled_from(list(samples.paths(_WHOLE))[2:]), samples.JSON)
 def test_any_value_anywhere_still_renders(path, value):
-    results = node = copy.deepcopy(_WHOLE)
-    for key in path[:-1]:
-        node = node[key]
-    node[path[-1]] = value
+    results = samples.replaced(_WHOLE, path, value)
     assert reports.render_html(results, _WHOLE).endswith("</html>")
     assert reports.render_markdown(results).startswith("# mxcheck: ")
     assert reports.render_junit(results).endswith("</testsuites>\n")
