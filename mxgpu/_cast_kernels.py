@@ -18,42 +18,34 @@ def _quantize_pairs(
     FORMAT: tl.constexpr,
     NATIVE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The two halves of one block a row, as the bytes to store and a column of scales."""
-    element: tl.constexpr = element_of(FORMAT)
+    """The even and odd elements of one block a row, as packed e2m1 bytes and a column of scales."""
     paired: tl.constexpr = NATIVE and even.dtype != tl.float32
     if paired:
         magnitudes = codecs._magnitude_bits(_native.larger_magnitude(even, odd))
     else:
         magnitudes = tl.maximum(codecs._magnitude_bits(even), codecs._magnitude_bits(odd))
-    amax = tl.max(magnitudes, axis=1, keep_dims=True)
-    if tensor_scale is None:
-        scales = codecs._e8m0_for(amax, FORMAT, carry)
-    else:
-        scales = codecs._e4m3_for(amax, tensor_scale)
-
+    scales = codecs._scales_for(magnitudes, FORMAT, carry, tensor_scale)
     if paired and FORMAT == "mxfp4":
         data = _native.quantize_e2m1(even, odd, scales)
     else:
-        x = tl.reshape(tl.join(even, odd), (even.shape[0], 2 * even.shape[1]))
-        data = _encode_blocks(x, scales, tensor_scale, FORMAT, NATIVE)
-        if element_fact(element, "bits") == 4:
-            data = codecs.pack(data)
+        low = codecs._encode_number(codecs._divide(even, scales, FORMAT, tensor_scale), "e2m1")
+        data = low | (codecs._encode_number(codecs._divide(odd, scales, FORMAT, tensor_scale), "e2m1") << 4)
     return data, scales
 
 
 @triton.jit
-def _encode_blocks(
-    x: tl.tensor, scales: tl.tensor, tensor_scale: tl.tensor, FORMAT: tl.constexpr, NATIVE: tl.constexpr
-) -> tl.tensor:
+def _quantize_singles(
+    x: tl.tensor, carry: tl.tensor, FORMAT: tl.constexpr, NATIVE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """One block a row, as codes and a column of scales."""
     element: tl.constexpr = element_of(FORMAT)
-    if tensor_scale is None:
-        quotient = codecs._divide_by_e8m0(x, scales, FORMAT)
-    else:
-        quotient = codecs._divide_by_e4m3(x, scales, tensor_scale)
+    scales = codecs._scales_for(codecs._magnitude_bits(x), FORMAT, carry, None)
+    quotient = codecs._divide(x, scales, FORMAT, None)
     if NATIVE and element_fact(element, "nonfinite") != "none":
-        return _native.encode_fp8(quotient, element)
+        codes = _native.encode_fp8(quotient, element)
     else:
-        return codecs._encode_number(quotient, element)
+        codes = codecs._encode_number(quotient, element)
+    return codes, scales
 
 
 @triton.jit(do_not_specialize=UNSPECIALIZED)
@@ -81,10 +73,14 @@ def quantize_kernel(
     else:
         index = block * size + tl.arange(0, BLOCKS * size)
         x = tl.load(*locate(values, strides, batch, line, index, lines, length, VALUES_ALIGN), other=0.0)
-        even, odd = tl.split(tl.reshape(x, (LINES * BLOCKS, size // 2, 2)))
+        if per_byte == 2:
+            even, odd = tl.split(tl.reshape(x, (LINES * BLOCKS, size // 2, 2)))
 
-    tensor_scale = None if tensor_scales is None else tl.load(tensor_scales + batch * tensor_scales_batch)
-    codes, scale = _quantize_pairs(even, odd, carry, tensor_scale, FORMAT, NATIVE)
+    if per_byte == 2:
+        tensor_scale = None if tensor_scales is None else tl.load(tensor_scales + batch * tensor_scales_batch)
+        codes, scale = _quantize_pairs(even, odd, carry, tensor_scale, FORMAT, NATIVE)
+    else:
+        codes, scale = _quantize_singles(tl.reshape(x, (LINES * BLOCKS, size)), carry, FORMAT, NATIVE)
 
     index = block * (size // per_byte) + tl.arange(0, BLOCKS * size // per_byte)
     strides = (data_batch, data_line, data_step)

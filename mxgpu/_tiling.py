@@ -10,11 +10,12 @@ import triton.language as tl
 
 from mxgpu._launch import Target, ceil_div
 
-# Triton would compile again for each size or stride that is 1 or a multiple of 16; the ALIGN constants say what matters.
+# Triton would compile anew for each size or stride that is 1 or a multiple of 16. The ALIGN constants say what matters.
 UNSPECIALIZED = [
     "lines", "length", "line_tiles", "length_tiles", "carry", "tensor_scales_batch",
     *(f"{tensor}_{axis}" for tensor in ("values", "data", "scales") for axis in ("batch", "line", "step")),
 ]  # fmt: skip
+_SHORT_LINE = 32
 
 
 def as_lines(tensors: Sequence[torch.Tensor], axis: int, block_size: int, keep_batches: bool) -> list[torch.Tensor]:
@@ -26,7 +27,9 @@ def as_lines(tensors: Sequence[torch.Tensor], axis: int, block_size: int, keep_b
     if keep_batches or not all(t.is_contiguous() for t in tensors):
         batches = math.prod(shape[:-2])
         return [t.reshape(batches, -1, t.shape[-1]) for t in tensors]
-    lines = math.prod(shape[:-1]) if shape[-1] % block_size else math.prod(shape) // block_size
+    # Whole blocks in contiguous memory make short lines, whatever the shape.
+    count = math.prod(shape)
+    lines = count // shape[-1] if shape[-1] % block_size or count % _SHORT_LINE else count // _SHORT_LINE
     return [t.view(1, lines, -1) for t in tensors]
 
 
@@ -68,7 +71,7 @@ def choose_tile(values: torch.Tensor, block_size: int, target: Target, quantizin
         return Tile(min(_power_of_two(lines), 4096 // blocks), blocks, across=across)
     if across:
         return Tile(256, 1, 2 if quantizing else 4, across=True)
-    blocks = 1 if length <= block_size else 256 // block_size
+    blocks = (_SHORT_LINE if length <= _SHORT_LINE else 256) // block_size
     return Tile(4096 // block_size // blocks, blocks)
 
 
@@ -76,7 +79,7 @@ def grid_of(tile: Tile, batches: int, lines: int, blocks: int) -> tuple[tuple[in
     """The grid, and the counts of tiles for `place`."""
     line_tiles, length_tiles = ceil_div(lines, tile.lines), ceil_div(blocks, tile.blocks)
     grid = (batches * line_tiles * length_tiles,)
-    if batches == 1 and blocks == 1:
+    if batches == 1 and length_tiles == 1 and tile.blocks <= 2:
         return grid, None, None
     return grid, line_tiles, length_tiles
 

@@ -115,38 +115,35 @@ def _magnitude_bits(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _e8m0_for(amax: tl.tensor, format: tl.constexpr, carry: tl.tensor) -> tl.tensor:
-    """The scale bytes, as int32, for blocks whose largest magnitudes have the float32 bits `amax`."""
-    emax: tl.constexpr = format_fact(format, "emax")
+def _scales_for(magnitudes: tl.tensor, format: tl.constexpr, carry: tl.tensor, tensor_scale: tl.tensor) -> tl.tensor:
+    """A column of scale bytes, as int32, for rows of `_magnitude_bits`."""
+    amax = tl.max(magnitudes, axis=1, keep_dims=True)
     finite = amax < _INF
-    if emax == 0:
-        # Only here can a subnormal amax reach byte 1, so it needs its leading one removed.
-        amax = tl.where(amax < (1 << 23), tl.maximum(2 * amax - (1 << 23), 0), amax)
-    return tl.where(finite, tl.minimum(tl.maximum(((amax + carry) >> 23) - emax, 0), 254), 255)
+    if format_fact(format, "has_tensor_scale"):
+        scales = _encode_number(tl.div_rn(amax.to(tl.float32, bitcast=True), 6.0 * tensor_scale), "e4m3")
+        return tl.where(finite, tl.where(amax == 0, 0x38, scales.to(tl.int32)), 0x7F)
+    else:
+        emax: tl.constexpr = format_fact(format, "emax")
+        if emax == 0:
+            # Only here can a subnormal amax reach byte 1, so it needs its leading one removed.
+            amax = tl.where(amax < (1 << 23), tl.maximum(2 * amax - (1 << 23), 0), amax)
+        return tl.where(finite, tl.minimum(tl.maximum(((amax + carry) >> 23) - emax, 0), 254), 255)
 
 
 @triton.jit
-def _divide_by_e8m0(x: tl.tensor, scales: tl.tensor, format: tl.constexpr) -> tl.tensor:
-    """What `_encode_number` is to round. Exact, but for quotients far below the least element."""
-    quotient = widen(x) * tl.maximum((254 - scales) << 23, 1 << 22).to(tl.float32, bitcast=True)
-    if format_fact(format, "element_exponent") != 0:
-        largest: tl.constexpr = element_fact(element_of(format), "max")
-        quotient = tl.maximum(quotient * 2.0 ** -format_fact(format, "element_exponent"), -largest)
-    return tl.where(scales == 255, 0.0, quotient)
-
-
-@triton.jit
-def _e4m3_for(amax: tl.tensor, tensor_scale: tl.tensor) -> tl.tensor:
-    scales = _encode_number(tl.div_rn(amax.to(tl.float32, bitcast=True), 6.0 * tensor_scale), "e4m3")
-    return tl.where(amax < _INF, tl.where(amax == 0, 0x38, scales.to(tl.int32)), 0x7F)
-
-
-@triton.jit
-def _divide_by_e4m3(x: tl.tensor, scales: tl.tensor, tensor_scale: tl.tensor) -> tl.tensor:
-    divisor = decode(scales, "e4m3") * tensor_scale
-    # A divisor that underflowed leaves zeros with their signs.
-    quotient = tl.div_rn(widen(x), tl.where(divisor == 0, float("inf"), divisor))
-    return tl.where(scales == 0x7F, 0.0, quotient)
+def _divide(x: tl.tensor, scales: tl.tensor, format: tl.constexpr, tensor_scale: tl.tensor) -> tl.tensor:
+    """What `_encode_number` is to round. Under e8m0 it is exact, but for quotients far below the least element."""
+    if format_fact(format, "has_tensor_scale"):
+        divisor = decode(scales, "e4m3") * tensor_scale
+        # A divisor that underflowed leaves zeros with their signs.
+        quotient = tl.div_rn(widen(x), tl.where(divisor == 0, float("inf"), divisor))
+        return tl.where(scales == 0x7F, 0.0, quotient)
+    else:
+        quotient = widen(x) * tl.maximum((254 - scales) << 23, 1 << 22).to(tl.float32, bitcast=True)
+        if format_fact(format, "element_exponent") != 0:
+            largest: tl.constexpr = element_fact(element_of(format), "max")
+            quotient = tl.maximum(quotient * 2.0 ** -format_fact(format, "element_exponent"), -largest)
+        return tl.where(scales == 255, 0.0, quotient)
 
 
 @triton.jit
@@ -155,13 +152,8 @@ def quantize(
 ) -> tuple[tl.tensor, tl.tensor]:
     """(blocks, block size) values as uint8 codes of that shape, and (blocks,) uint8 scales."""
     tl.static_assert(x.shape[1] == format_fact(format, "block_size"), "x: expected one block in each row")
-    amax = tl.max(_magnitude_bits(x), axis=1, keep_dims=True)
-    if format_fact(format, "has_tensor_scale"):
-        scales = _e4m3_for(amax, tensor_scale)
-        quotient = _divide_by_e4m3(x, scales, tensor_scale)
-    else:
-        scales = _e8m0_for(amax, format, carry_of(format, scale_rule))
-        quotient = _divide_by_e8m0(x, scales, format)
+    scales = _scales_for(_magnitude_bits(x), format, carry_of(format, scale_rule), tensor_scale)
+    quotient = _divide(x, scales, format, tensor_scale)
     return _encode_number(quotient, element_of(format)), tl.reshape(scales, (x.shape[0],)).to(tl.uint8)
 
 
