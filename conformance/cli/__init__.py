@@ -12,6 +12,10 @@ __all__ = ["app", "main"]
 
 # name -> settings for `app.command`. The module `conformance.cli._NAME` defines the function `NAME`.
 _COMMANDS: dict[str, dict[str, bool]] = {
+    "compile": {},
+    "run": {},
+    "replay": {},
+    "fuzz": {},
     "list": {},
     "report": {},
 }  # fmt: skip
