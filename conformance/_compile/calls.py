@@ -1,6 +1,6 @@
 """Calls of mxgpu's casts and swizzles that between them make it choose every kernel and configuration."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
@@ -10,6 +10,7 @@ import torch
 import mxgpu
 import mxref
 from conformance._compile.records import Demands
+from conformance.adapters import _mxgpu_codecs
 from conformance.adapters._mxgpu_hopper import hopper_dequantize
 
 FLOATS = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -137,3 +138,27 @@ def device_functions() -> Iterator[Call]:
     for choice in product((3, 2), (4, 8), (1, 0)):
         label = "hopper.dequantize mma{}, {} warps, axis {}".format(*choice)
         yield Call(label, partial(_hopper, *choice), Demands(), choice == (3, 4, 1))
+    for name, dtype in FLOATS.items():
+        x = empty(_SIZE, _SIZE, dtype=dtype)
+        for element, description in mxref.ELEMENTS.items():
+            verbs = {"decode": partial(_mxgpu_codecs.decode, empty(_SIZE, _SIZE), dtype, element=element)}
+            if description.has_zero:
+                verbs["encode"] = partial(_mxgpu_codecs.encode, x, element=element)
+            yield from _codec_calls(verbs, f"{element}, {name}")
+        for format, block in mxref.FORMATS.items():
+            scale = empty(dtype=torch.float32) if block.has_tensor_scale else None
+            packed = empty(_SIZE, _SIZE // (8 // block.element.bits)), empty(_SIZE, _SIZE // block.block_size)
+            verbs = {
+                "quantize": partial(_mxgpu_codecs.quantize, x, scale, format=format),
+                "dequantize": partial(_mxgpu_codecs.dequantize, *packed, dtype, scale, format=format),
+            }
+            yield from _codec_calls(verbs, f"{format}, {name}")
+
+
+def _codec_calls(verbs: Mapping[str, Callable[[], object]], what: str) -> Iterator[Call]:
+    for verb, run in verbs.items():
+        yield Call(f"codecs.{verb} {what}", partial(_ready, run), Demands(), what in ("e4m3, bf16", "mxfp4, fp16"))
+
+
+def _ready(run: Callable[[], object]) -> Callable[[], object]:
+    return run

@@ -6,7 +6,7 @@ import triton.language as tl
 
 import mxgpu
 from mxgpu import hopper
-from mxgpu._launch import launch
+from mxgpu._launch import launch, target_of
 
 _BLOCK_K = 64
 
@@ -47,10 +47,12 @@ def hopper_dequantize(
 ) -> torch.Tensor:
     """Swizzle a plain mxfp4 matrix, then read it with the device functions. With axis 0 they see it transposed."""
     rows, k = data.shape[0], 2 * data.shape[1]
-    data = mxgpu.swizzle(data, f"hopper_value_mma{mma}", pad_to=(32 * warps, 1))
-    scales = mxgpu.swizzle(scales, f"hopper_scale_w{warps}")
+    # The interpreter pays for each program, and little for its size.
+    block_k = min(triton.next_power_of_2(max(k, _BLOCK_K)), 2048) if target_of(data).interpreted else _BLOCK_K
+    data = mxgpu.swizzle(data, f"hopper_value_mma{mma}", pad_to=(32 * warps, block_k // 2))
+    scales = mxgpu.swizzle(scales, f"hopper_scale_w{warps}", pad_to=(1, block_k // 32))
     out = data.new_empty((4 * data.shape[0], data.shape[1] // 2), dtype=dtype)
-    grid = (out.shape[0] // (32 * warps), out.shape[1] // _BLOCK_K)
-    constants = {"MMA": mma, "WARPS": warps, "AXIS": axis, "BLOCK_K": _BLOCK_K}
+    grid = (out.shape[0] // (32 * warps), out.shape[1] // block_k)
+    constants = {"MMA": mma, "WARPS": warps, "AXIS": axis, "BLOCK_K": block_k}
     launch(hopper_dequantize_kernel, grid, data, scales, out, out.shape[1], num_warps=warps, **constants)
     return out[:rows, :k]

@@ -1,4 +1,4 @@
-"""Subjects for mxgpu's swizzles, and for a kernel built from its Hopper device functions."""
+"""Subjects for mxgpu's swizzles, and for kernels built from its public device functions."""
 
 import functools
 import itertools
@@ -8,6 +8,7 @@ import torch
 import conformance
 import mxgpu
 import mxref
+from conformance.adapters import _mxgpu_codecs
 from conformance.adapters._mxgpu_hopper import hopper_dequantize
 
 _subject = functools.partial(conformance.subject, library="mxcheck")
@@ -31,6 +32,18 @@ for _name, _layout in mxref.LAYOUTS.items():
 
 for _mma, _warps, _axis in itertools.product((2, 3), (4, 8), (1, 0)):
     _name = f"hopper_dequantize_mma{_mma}_w{_warps}_axis{_axis}"
-    _subject("dequantize", "mxfp4", name=_name, dtypes="bfloat16", strided=False, overflow="inf")(
+    _subject("dequantize", "mxfp4", name=_name, dtypes="bfloat16", strided=False, exact=True)(
         functools.partial(hopper_dequantize, mma=_mma, warps=_warps, axis=_axis)
     )
+
+# These kernels do their own indexing, of contiguous tensors: what is under test is the arithmetic.
+_codec = functools.partial(_subject, strided=False, exact=True)
+
+for _name, _element in mxref.ELEMENTS.items():
+    if _element.has_zero:
+        _codec("encode", _name, name=f"codecs_encode_{_name}")(functools.partial(_mxgpu_codecs.encode, element=_name))
+    _codec("decode", _name, name=f"codecs_decode_{_name}")(functools.partial(_mxgpu_codecs.decode, element=_name))
+
+for _name in mxref.FORMATS:
+    for _op, _function in (("quantize", _mxgpu_codecs.quantize), ("dequantize", _mxgpu_codecs.dequantize)):
+        _codec(_op, _name, name=f"codecs_{_op}_{_name}")(functools.partial(_function, format=_name))
