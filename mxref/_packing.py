@@ -42,6 +42,9 @@ def _regroup(source: Codes, axis: int, bits: int, new_bits: int, length: int) ->
     before, after = source.shape[:axis], source.shape[axis + 1 :]
     result = np.empty((*before, length, *after), np.uint8)
     for old, new in group_tiles((*before, -(-length // new_count), *after), axis, count, new_count):
+        if (new_bits, after) == (4, ()):
+            store_groups(result[new], axis, _nibbles(source[old]))
+            continue
         fields: Array = to_groups(source[old], axis, count).astype(np.uint8 if word == 8 else np.uint32, copy=False)
         words = fields[:, 0].copy()
         for position in range(1, count):
@@ -49,3 +52,11 @@ def _regroup(source: Codes, axis: int, bits: int, new_bits: int, length: int) ->
         pieces = [(words >> (position * new_bits)) & ((1 << new_bits) - 1) for position in range(new_count)]
         store_groups(result[new], axis, np.stack(pieces, axis=1))
     return result
+
+
+def _nibbles(data: Codes) -> Codes:
+    """Each byte's low and high half as two bytes, with none of the strided copies that are slow in NumPy."""
+    pairs = data.astype("<u2", order="C")
+    pairs |= pairs << 4
+    pairs &= 0x0F0F
+    return pairs.view(np.uint8)
