@@ -48,26 +48,3 @@ def subject_grids(subjects: Sequence[Subject]) -> list[Grid[Subject]]:
 def compile_grid(entries: Sequence[Compilation]) -> Grid[Compilation]:
     targets = list(dict.fromkeys(entry.target for entry in entries))
     return _grid("Kernel", targets, entries, lambda entry: (entry.kernel, entry.target))
-
-
-def compile_status(entries: Sequence[Compilation]) -> tuple[str, str]:
-    """The worst status among one kernel's configurations on one target, and a few words for it."""
-    failed, built = (sum(entry.status == status for entry in entries) for status in ("fail", "ok"))
-    if failed:
-        return "fail", "failed" if len(entries) == 1 else f"{failed}/{len(entries)} failed"
-    if built:
-        return "ok", "compiled" if len(entries) == 1 else f"{built}/{len(entries)} compiled"
-    return "unsupported", "unsupported" if entries else ""
-
-
-def resources(entry: Compilation) -> str:
-    limit = f" of {entry.shared_limit:,}" if entry.shared_limit else ""
-    stated = [
-        entry.registers is not None and _wording.count(entry.registers, "register"),
-        entry.spills and f"{entry.spills:,} spilled",
-        entry.shared and f"{entry.shared:,}{limit} B shared",
-        entry.load_bits and f"{entry.load_bits}-bit loads",
-        entry.store_bits and f"{entry.store_bits}-bit stores",
-        entry.matrix,
-    ]
-    return ", ".join(str(part) for part in stated if part)

@@ -13,7 +13,7 @@ from typing import Any
 import jinja2
 from markupsafe import Markup, escape
 
-from . import _blocks, _grids, _pictures, _wording
+from . import _blocks, _builds, _grids, _pictures, _wording
 from ._comparison import compare
 from ._model import Cell, Finding, Results, Subject, read_results
 
@@ -161,5 +161,7 @@ def _templates() -> jinja2.Environment:
         trim_blocks=True,
         undefined=jinja2.StrictUndefined,
     )
-    environment.globals.update(say=_wording, blocks=_blocks, grids=_grids, pictures=_pictures, bits=_bits)
+    environment.globals.update(
+        say=_wording, blocks=_blocks, builds=_builds, grids=_grids, pictures=_pictures, bits=_bits
+    )
     return environment

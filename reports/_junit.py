@@ -5,7 +5,7 @@ from typing import Any
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
 
-from . import _blocks, _grids, _wording
+from . import _blocks, _builds, _wording
 from ._model import Compilation, Finding, Subject, read_results
 
 # What did not run, or fails with the user's leave, is never a pass.
@@ -68,7 +68,7 @@ def _compilation(entry: Compilation) -> Element:
         "testcase", classname=f"mxcheck.compile.{entry.target}", name=f"{entry.kernel} {entry.config}".strip()
     )
     if entry.status == "ok":
-        SubElement(case, "system-out").text = f"compiled, not run: {_grids.resources(entry)}".removesuffix(": ")
+        SubElement(case, "system-out").text = f"compiled, not run: {_builds.resources(entry)}".removesuffix(": ")
     else:
         SubElement(case, _TAGS[entry.status], message=entry.reason.partition("\n")[0]).text = entry.reason
     return case

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from . import _blocks, _grids, _wording
+from . import _blocks, _builds, _grids, _wording
 from ._comparison import Comparison, compare
 from ._model import VERDICTS, Finding, Results, Subject, read_results
 
@@ -122,8 +122,8 @@ def _compilations(results: Results) -> list[str]:
     if not results.compile:
         return []
     grid = _grids.compile_grid(results.compile)
-    rows = [(kernel, *(_grids.compile_status(cell)[1] for cell in cells)) for kernel, cells in grid.rows.items()]
+    rows = [(kernel, *(_builds.status(cell)[1] for cell in cells)) for kernel, cells in grid.rows.items()]
     parts = ["## Compiled, not run", _table((grid.corner, *grid.columns), rows)]
-    if failed := [(e.kernel, e.config, e.target, e.reason[:300]) for e in results.compile if e.status == "fail"]:
-        parts.append(_table(("Failed", "Configuration", "Target", "Reason"), failed))
+    if failed := [(r.where, r.configs, r.reason[-300:]) for r in _builds.refusals(results.compile, "fail")]:
+        parts.append(_table(("Failed", "Configurations", "Reason"), failed))
     return parts

@@ -1,21 +1,19 @@
 """The summary that ends a run. Everything is printed as `Text`, which rich never reads as markup."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from rich import box
 from rich.console import Console
-from rich.padding import Padding
-from rich.table import Table
 from rich.text import Text
 
-from . import _blocks, _grids, _wording
+from . import _blocks, _builds, _grids, _wording
 from ._comparison import compare
-from ._model import Finding, Results, Subject, read_results
+from ._model import Compilation, Finding, Results, Subject, read_results
 
 _STYLES = {"pass": "green", "fail": "bold red", "error": "bold yellow", "known": "cyan", "unsupported": "dim", "ok": ""}
 _ASCII = str.maketrans({"×": "x", "–": "-", "…": "...", "≥": ">=", "≤": "<=", "→": "->", "·": "*"})
 _DETAILED_FINDINGS = 8
+_MOST_REASONS = 20
 
 
 def print_summary(results: Mapping[str, Any], console: Console, baseline: Mapping[str, Any] | None = None) -> None:
@@ -55,11 +53,15 @@ class _Printer:
         """Print without inserting line breaks, so that a command can be copied and a log searched."""
         self.console.print(self.text(text, style), soft_wrap=True)
 
-    def table(self, *columns: str) -> Table:
-        table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-        for column in columns:
-            table.add_column(self.text(column), overflow="fold", justify="right" if column == "Cases" else "left")
-        return table
+    def table(self, rows: Sequence[Sequence[tuple[str, str]]]) -> None:
+        """Aligned columns of (text, style) that are never folded."""
+        widths = [max(len(text) for text, _ in column) for column in zip(*rows, strict=True)]
+        for row in rows:
+            line = Text("  ").join(
+                self.text(text.ljust(n), style) for (text, style), n in zip(row, widths, strict=True)
+            )
+            line.rstrip()
+            self.console.print(line, soft_wrap=True)
 
     def subjects(self, results: Results) -> None:
         """One line a subject: a table would fold long names at the 80 columns of a CI log."""
@@ -110,14 +112,27 @@ class _Printer:
 
     def compilations(self, results: Results) -> None:
         grid = _grids.compile_grid(results.compile)
-        table = self.table(grid.corner, *grid.columns)
-        for kernel, cells in grid.rows.items():
-            statuses = map(_grids.compile_status, cells)
-            brief = ((words.replace("compiled", "ok").replace("unsupported", "n/a"), s) for s, words in statuses)
-            table.add_row(self.text(kernel), *(self.text(words, _STYLES[status]) for words, status in brief))
         self.line("\nCompiled, not run (n/a: unsupported on that target)", "bold")
-        self.console.print(table)
-        for entry in results.compile:
-            if entry.status == "fail":
-                self.line(f"\n{entry.kernel} for {entry.target} {entry.config}".rstrip(), _STYLES["fail"])
-                self.console.print(Padding(self.text("\n".join(entry.reason.splitlines()[-12:])), (0, 2), expand=False))
+        heading = [(text, "dim") for text in (grid.corner, *grid.columns)]
+        self.table([heading, *([(kernel, ""), *map(_brief_status, cells)] for kernel, cells in grid.rows.items())])
+        self.line("\nThe most that any build takes", "bold")
+        peaks = {k: _builds.resources(_builds.peak([e for cell in row for e in cell])) for k, row in grid.rows.items()}
+        self.table([[(kernel, ""), (text, "")] for kernel, text in peaks.items() if text])
+        for status, title in (("unsupported", "Unsupported"), ("fail", "Failed")):
+            refusals = _builds.refusals(results.compile, status)
+            for refusal in refusals[:_MOST_REASONS]:
+                self.line(f"\n{title}: {refusal.where}", _STYLES[status])
+                for row in filter(
+                    None, (refusal.configs if status == "fail" else "", *refusal.reason.splitlines()[-12:])
+                ):
+                    self.line(f"  {row}")
+            if rest := refusals[_MOST_REASONS:]:
+                self.line(f"\nAnd {_wording.count(len(rest), 'more reason')} in the report.")
+
+
+def _brief_status(entries: Sequence[Compilation]) -> tuple[str, str]:
+    """Short enough for seven targets in 80 columns."""
+    status, words = _builds.status(entries)
+    failed = sum(entry.status == "fail" for entry in entries)
+    brief = {"fail": f"{failed} FAIL", "ok": words.removesuffix(" compiled").replace("compiled", "ok")}
+    return brief.get(status, words and "n/a"), _STYLES[status]

@@ -66,7 +66,7 @@ class Run:
 
 def load_runs(paths: Iterable[Path]) -> list[Run]:
     """A folder without results stands for the runs just inside it, which is how CI hands back its artifacts."""
-    runs = []
+    runs: list[Run] = []
     for path in paths:
         inside = [] if os.path.exists(path / RESULTS) or not os.path.isdir(path) else sorted(path.glob(f"*/{RESULTS}"))
         runs += map(load_run, inside or [path])

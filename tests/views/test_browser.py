@@ -65,10 +65,21 @@ def page(browser, tmp_path):
 
 def test_it_answers_in_order_and_says_what_was_no_gpu(page):
     page.open(samples.varied())
-    assert page.texts("h1, h2") == ["Failed", "What is wrong", "What was checked", "Compiled, not run", "Environment"]
-    assert page.texts("header .place") == ["Triton interpreter, not a GPU", "GPU: Sample GPU"]
+    assert page.texts("h1, h2") == [
+        "Failed",
+        "What is wrong",
+        "What was checked",
+        "Compiled, not run",
+        "Each build",
+        "Environment",
+    ]
+    assert page.texts("header .place") == [
+        "Triton interpreter, not a GPU",
+        "GPU: Sample GPU",
+        "Compiled only, not run on a GPU",
+    ]
     assert page.each("#matrix a:not(.hollow)", "e.hash") == ["#subject-sound"]
-    assert page.texts("#compile > .panel.scroll td") == ["○ compiled", "– unsupported", "✗ failed"]
+    assert page.texts("#compile > .panel.scroll .status") == ["○ compiled", "– unsupported", "✗ failed"]
     assert page.browser.execute_script("return performance.getEntriesByType('resource').length") == 0
 
 

@@ -28,8 +28,20 @@ def test_the_terminal_shows_cause_block_and_replay():
 def test_the_terminal_has_the_compile_table():
     text = printed(samples.varied())
     assert "Compiled, not run" in text
-    assert ["quantize_kernel", "ok", "n/a", "failed"] in [line.split() for line in text.splitlines()]
-    assert "out of shared memory" in text
+    assert ["quantize_kernel", "ok", "n/a", "1", "FAIL"] in [line.split() for line in text.splitlines()]
+    assert "quantize_kernel  32 registers" in text
+    assert "Failed: quantize_kernel for gfx942\n  mxfp4 bf16\n  out of shared memory" in text
+
+
+def test_thousands_of_builds_stay_short_and_give_each_reason_once():
+    builds = [samples.build("sm90", config=f"tile {i}", registers=i % 200, spills=i % 9) for i in range(8000)]
+    run = results(
+        compile=[*builds, *(samples.build("sm80", "fail", config=f"tile {i}", reason="why") for i in range(99))]
+    )
+    text = printed(run)
+    assert (text.count("why"), text.count("and 96 more"), text.count("199 registers, 8 B spilled")) == (1, 1, 1)
+    page = reports.render_html(run)
+    assert (len(page) < 2_000_000, page.count("<pre>why</pre>")) == (True, 1)
 
 
 def test_user_text_cannot_drive_the_terminal():
