@@ -1,7 +1,9 @@
 """Swizzle speed against a copy, beside triton_kernels and torchao. Run `python -m benchmarks.layouts` on a GPU."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -20,31 +22,72 @@ PEERS = {
 }
 
 
-def report(label: str, call: Callable[[], object], moved: int) -> float:
-    """Print one row, and give its share of the copy's speed."""
-    time = microseconds(call)
-    share = moved / time / 1000 / copy_bandwidth()
-    print(f"| {label} | {time:,.1f} | {moved / time / 1000:,.0f} | {share:.0%} |", flush=True)
-    return share
+@dataclass(frozen=True)
+class Figure:
+    """One timed call whose result equalled the reference. A peer that failed has a `problem` in place of a time."""
+
+    layout: str
+    operation: str
+    library: str
+    microseconds: float = float("nan")
+    gigabytes_per_second: float = float("nan")
+    problem: str = ""
+
+    @property
+    def of_copy(self) -> float:
+        return self.gigabytes_per_second / copy_bandwidth()
+
+    @property
+    def misses_target(self) -> bool:
+        return self.library == "mxgpu" and self.of_copy < TARGET
 
 
-def measure(layout: mxref.Layout) -> list[float]:
-    plain = torch.randint(256, SHAPES[layout.holds], dtype=torch.uint8, device="cuda")
-    shares = []
-    for axis, data in ((-1, plain), (-2, plain.mT.contiguous())):
+def _timed(layout: str, operation: str, library: str, call: Callable[[], torch.Tensor], right: torch.Tensor) -> Figure:
+    last: dict[str, torch.Tensor] = {}
+    time = microseconds(lambda: last.update(result=call()))
+    # This is the tensor that the timed graph wrote.
+    if not torch.equal(last["result"].view(torch.uint8).reshape(right.shape), right):
+        raise AssertionError(f"{library}'s {operation} of {layout} differs from the reference")
+    return Figure(layout, operation, library, time, 2 * right.nbytes / time / 1000)
+
+
+def _figures(layout: mxref.Layout, plain: torch.Tensor, swizzled: torch.Tensor, with_peers: bool) -> Iterator[Figure]:
+    transposed = plain.mT.contiguous(), swizzled if layout.flat else swizzled.mT
+    for axis, (data, moved) in ((-1, (plain, swizzled)), (-2, transposed)):
         swizzle = partial(mxgpu.swizzle, data, layout, axis=axis)
-        unswizzle = partial(mxgpu.unswizzle, swizzle(), layout, data.shape, axis=axis)
-        if not torch.equal(unswizzle(), data):
-            raise AssertionError(f"{layout.name}, axis {axis}: the bytes did not come back")
-        shares.append(report(f"{layout.name} | swizzle, axis {axis}", swizzle, 2 * plain.nbytes))
-        shares.append(report(f"{layout.name} | unswizzle, axis {axis}", unswizzle, 2 * plain.nbytes))
-    if layout.name in PEERS:
+        yield _timed(layout.name, f"swizzle, axis {axis}", "mxgpu", swizzle, moved)
+        unswizzle = partial(mxgpu.unswizzle, moved, layout, data.shape, axis=axis)
+        yield _timed(layout.name, f"unswizzle, axis {axis}", "mxgpu", unswizzle, data)
+    if with_peers and layout.name in PEERS:
         library, make = PEERS[layout.name]
         try:
-            report(f"{layout.name} | swizzle, {library}", make(plain), 2 * plain.nbytes)
+            yield _timed(layout.name, "swizzle, axis -1", library, make(plain), swizzled)
         except Exception as error:
-            print(f"| {layout.name} | swizzle, {library} | not measured: {type(error).__name__} | | |")
-    return shares
+            yield Figure(layout.name, "swizzle, axis -1", library, problem=f"{type(error).__name__}: {error}"[:200])
+
+
+def measure(with_peers: bool = True, device: str = "cuda") -> Iterator[Figure]:
+    """Every layout, both ways along both axes. A wrong result from mxgpu raises."""
+    plain = {holds: torch.randint(256, shape, dtype=torch.uint8, device=device) for holds, shape in SHAPES.items()}
+    on_host = {holds: tensor.cpu().numpy() for holds, tensor in plain.items()}
+    layouts = list(mxref.LAYOUTS.values())
+    with ThreadPoolExecutor() as pool:
+        references = list(pool.map(lambda layout: mxref.swizzle(on_host[layout.holds], layout), layouts))
+    for layout, reference in zip(layouts, references, strict=True):
+        yield from _figures(layout, plain[layout.holds], torch.from_numpy(reference).to(device), with_peers)
+
+
+def report(with_peers: bool = True) -> list[Figure]:
+    """Measure, printing a Markdown table on the way."""
+    print("| Layout | Operation | Library | µs | GB/s | Of copy | |\n|---|---|---|---|---|---|---|")
+    figures = []
+    for figure in measure(with_peers):
+        figures.append(figure)
+        cells = f"{figure.microseconds:,.1f} | {figure.gigabytes_per_second:,.0f} | {figure.of_copy:.0%} | "
+        cells += f"below {TARGET:.0%}" * figure.misses_target
+        cells = f"| | | not measured: {figure.problem}" if figure.problem else cells
+        print(f"| {figure.layout} | {figure.operation} | {figure.library} | {cells} |", flush=True)
+    return figures
 
 
 def main() -> int:
@@ -52,10 +95,7 @@ def main() -> int:
         print("This benchmark needs a CUDA GPU.", file=sys.stderr)
         return 2
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}; copy {copy_bandwidth():,.0f} GB/s\n")
-    print("| Layout | Operation | µs | GB/s | Of copy |\n|---|---|---|---|---|")
-    slowest = min(share for layout in mxref.LAYOUTS.values() for share in measure(layout))
-    print(f"\nSlowest: {slowest:.0%} of copy; the target is {TARGET:.0%}.")
-    return int(slowest < TARGET)
+    return int(any(figure.misses_target for figure in report()))
 
 
 if __name__ == "__main__":

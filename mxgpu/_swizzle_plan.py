@@ -146,13 +146,18 @@ def plan_of(layout: Layout, rows: int, columns: int, threads: int, along_rows: b
     registers = _log2(max(accesses // threads, 1))
     plain = _tensor_order(plain_memory, swizzled_memory, registers)
     swizzled = _tensor_order(swizzled_memory, plain_memory, registers)
+    sizes, order = _permutation(swizzled, plain) if inverse else _permutation(plain, swizzled)
     return Plan(
         placement_of(layout),
         rows,
         columns,
         accesses,
         along_rows,
-        *(_gather(order[_ACCESS_BITS:], axis) for order in (plain, swizzled) for axis in "rc"),
-        *(_permutation(swizzled, plain) if inverse else _permutation(plain, swizzled)),
-        _word_stages(layout.word_bits, inverse) if layout.word_bits else (),
+        plain_row=_gather(plain[_ACCESS_BITS:], "r"),
+        plain_column=_gather(plain[_ACCESS_BITS:], "c"),
+        swizzled_row=_gather(swizzled[_ACCESS_BITS:], "r"),
+        swizzled_column=_gather(swizzled[_ACCESS_BITS:], "c"),
+        digit_sizes=sizes,
+        digit_order=order,
+        word_stages=_word_stages(layout.word_bits, inverse) if layout.word_bits else (),
     )

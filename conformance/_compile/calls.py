@@ -141,7 +141,9 @@ def device_functions() -> Iterator[Call]:
     for name, dtype in FLOATS.items():
         x = empty(_SIZE, _SIZE, dtype=dtype)
         for element, description in mxref.ELEMENTS.items():
-            verbs = {"decode": partial(_mxgpu_codecs.decode, empty(_SIZE, _SIZE), dtype, element=element)}
+            verbs: dict[str, Callable[[], object]] = {
+                "decode": partial(_mxgpu_codecs.decode, empty(_SIZE, _SIZE), dtype, element=element)
+            }
             if description.has_zero:
                 verbs["encode"] = partial(_mxgpu_codecs.encode, x, element=element)
             yield from _codec_calls(verbs, f"{element}, {name}")

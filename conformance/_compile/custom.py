@@ -60,7 +60,9 @@ def plan(launches: Any, targets: list[str], demands: dict[str, Any]) -> list[Job
     from conformance._compile import shipping
 
     return [
-        Job(*launch, chip, Demands(**demands)) for launch in shipping.unpack(launches) for chip in get_chips(targets)
+        Job(kernel, args, keywords, config, chip, Demands(**demands))
+        for kernel, args, keywords, config in shipping.unpack(launches)
+        for chip in get_chips(targets)
     ]
 
 

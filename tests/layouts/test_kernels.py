@@ -139,10 +139,41 @@ def test_a_cuda_graph_follows_new_offsets():
     same(swizzled.cpu().numpy(), mxref.swizzle(plain.cpu().numpy(), "blackwell_scale", offsets=[0, 129, 300]))
 
 
+@pytest.mark.gpu
+def test_a_cuda_graph_follows_new_bytes_both_ways():
+    def there_and_back():
+        swizzled = mxgpu.swizzle(plain, "hopper_value_mma3", axis=-2)
+        # A copy in row-major order, which `unswizzle` has to rearrange inside the graph.
+        return swizzled, mxgpu.unswizzle(swizzled.contiguous(), "hopper_value_mma3", plain.shape, axis=-2)
+
+    plain = torch.zeros(48, 80, dtype=torch.uint8, device="cuda")
+    there_and_back()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        swizzled, restored = there_and_back()
+    plain.copy_(random_tensor("cuda", 48, 80))
+    graph.replay()
+    same(swizzled.cpu().numpy(), mxref.swizzle(nonzero_bytes(48, 80), "hopper_value_mma3", axis=-2))
+    same(restored.cpu().numpy(), nonzero_bytes(48, 80))
+
+
+@pytest.mark.gpu
+def test_launches_wait_for_the_current_stream():
+    source = random_tensor("cuda", 256, 32)
+    plain = torch.zeros_like(source)
+    check(source, "blackwell_scale")
+    with torch.cuda.stream(torch.cuda.Stream()):
+        # On any other stream the swizzle would run during the delay, and see zeros.
+        torch.cuda._sleep(100_000_000)
+        plain.copy_(source)
+        restored = mxgpu.unswizzle(mxgpu.swizzle(plain, "blackwell_scale"), "blackwell_scale", plain.shape)
+        same(restored.cpu().numpy(), nonzero_bytes(256, 32))
+
+
 def test_torch_compile_makes_one_graph(device, monkeypatch):
     monkeypatch.undo()
 
-    @torch.compile(fullgraph=True, backend="aot_eager", dynamic=True)
+    # On the CPU, Inductor would need a C++ compiler and half a minute.
+    @torch.compile(fullgraph=True, backend="inductor" if device == "cuda" else "aot_eager", dynamic=True)
     def there_and_back(plain):
         swizzled = mxgpu.swizzle(plain, "hopper_value_mma3", axis=-2, pad_to=64)
         return swizzled, mxgpu.unswizzle(swizzled, "hopper_value_mma3", plain.shape, axis=-2, pad_to=64)
