@@ -2,6 +2,7 @@
 
 from conformance._compile.custom import compile_kernel
 from conformance._compile.records import Compilation
+from conformance._pytest import as_tests
 from conformance._subject import subject
 
-__all__ = ["Compilation", "compile_kernel", "subject"]
+__all__ = ["Compilation", "as_tests", "compile_kernel", "subject"]

@@ -62,7 +62,9 @@ def parse_json(text: str, source: object, max_depth: int = 32) -> Any:
         raise InputError(f"{source} is not valid JSON: {error}") from error
     level = [parsed]
     for _ in range(max_depth):
-        children = (node.values() if isinstance(node, dict) else node for node in level if isinstance(node, dict | list))
+        children = (
+            node.values() if isinstance(node, dict) else node for node in level if isinstance(node, dict | list)
+        )
         level = [child for group in children for child in group if isinstance(child, dict | list)]
         if not level:
             return parsed

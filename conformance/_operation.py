@@ -5,10 +5,10 @@ in this order:
 
 1. `wiring_cases`, each result going to `wiring`. A hint ends the subject with that one finding.
 2. `calibrate`, which may call the subject, to settle the dialect or the accumulator once.
-3. `directed`, `from_data`, `ordinary` (under every view, and repeated) and draws from `strategy`. Each case goes through
-   `call`, the subject, `cover` and `judge`.
-4. For a mismatch, `diagnose`. Each cause not seen before is shrunk with `axes`, `take`, `zero` and `simpler` for as long
-   as `shows` holds, and the smallest case is described by `evidence`.
+3. `directed`, `from_data`, `ordinary` (under every view, and repeated) and draws from `strategy`. Each case goes
+   through `call`, the subject, `cover` and `judge`.
+4. For a mismatch, `diagnose`. Each cause not seen before is shrunk with `axes`, `take`, `zero` and `simpler` for as
+   long as `shows` holds, and the smallest case is described by `evidence`.
 
 The engine itself finds and names crashes, exceptions, hangs, changed inputs, stray stores, and results that depend on
 a view, on poisoned memory or on the call. `diagnose` only gets failures that repeat on contiguous operands.
@@ -148,7 +148,14 @@ class Checker(ABC):
         result, because saved cases come back through it.
         """
 
+    @classmethod
+    def instrument(cls, function: Callable[..., Any], options: Mapping[str, Any]) -> Callable[..., Any]:
+        """What the worker calls in place of the function. `options` are the decorator's keywords, as given."""
+        return function
+
     def __init__(self, subject: "Subject") -> None:
+        # The engine sets this before the first case.
+        self.level: Level = "standard"
         self.subject = subject
         # Sentences for the result, such as "accumulator identified from 12 probes".
         self.notes: list[str] = []
@@ -193,7 +200,7 @@ class Checker(ABC):
         """
 
     def calibrate(self, probe: Probe) -> None:  # noqa: B027
-        """Settle what the subject left undeclared. Probes are not judged: repeat them in `directed` if they should be."""
+        """Settle what the subject left undeclared. Probes are not judged, unless `directed` repeats them."""
 
     def dialect(self) -> Mapping[str, str]:
         """What was declared or inferred, for the result."""
@@ -227,7 +234,9 @@ class Checker(ABC):
         return any(found.slug == cause.slug for found in self.diagnose(case, outputs, mismatch, probe))
 
     @abstractmethod
-    def evidence(self, case: Case, outputs: Outputs | None, mismatch: Mismatch | None) -> Evidence:
+    def evidence(
+        self, case: Case, outputs: Outputs | None, mismatch: Mismatch | None, cause: Cause | None = None
+    ) -> Evidence:
         """Describe a case. `outputs` is None after a crash, and `mismatch` is None when the values are right.
 
         It is asked twice per finding: tables and `expected` come from the shrunk case, and maps and `pattern` from the

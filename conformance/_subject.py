@@ -48,6 +48,7 @@ class Registration:
 
     subject: Subject
     function: Callable[..., Any]
+    instrumented: Callable[..., Any]
     modules: tuple[str, ...]
 
 
@@ -62,6 +63,10 @@ def collecting() -> Iterator[list[Registration]]:
         yield _collectors[-1]
     finally:
         _collectors.pop()
+
+
+def is_collecting() -> bool:
+    return bool(_collectors)
 
 
 def subject(
@@ -129,7 +134,9 @@ def subject(
             raise TypeError(f"subject: expected a function to decorate, got {function!r}")
         named = replace(declared, name=name or getattr(function, "__name__", type(function).__name__))
         if _collectors:
-            _collectors[-1].append(Registration(named, function, _running_modules()))
+            _collectors[-1].append(
+                Registration(named, function, checker.instrument(function, options), _running_modules())
+            )
         return function
 
     return register

@@ -1,0 +1,171 @@
+"""Which cases one subject gets, and in which order."""
+
+import itertools
+import time
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+
+from conformance._case import Case
+from conformance._engine import causes
+from conformance._engine.bench import Bench
+from conformance._engine.faults import Fault, repeats
+from conformance._engine.inquiry import Inquiry, StopError
+from conformance._engine.settings import Settings, Shard
+from conformance._engine.sources import drawn_cases, generator, viewed_cases
+from conformance._operation import Sweep
+from conformance._saved import SavedCase
+from conformance._sweeps import plan
+from conformance._worker.messages import HUGE_POISON, NAN_POISON
+
+_FUZZ_BATCH = 25
+
+
+class SweepError(Exception):
+    """A sweep could not finish, so the level's promise is not kept."""
+
+
+class Examination:
+    def __init__(self, bench: Bench, settings: Settings, shard: Shard, tell: Callable[[str], None]) -> None:
+        known = [entry for entry in settings.known if entry.covers(bench.checker.subject)]
+        self.bench = bench
+        self.inquiry = Inquiry(bench, settings.effort, known, tell)
+        self.notes: list[str] = []
+        self.calibrated = False
+        self._checker = bench.checker
+        self._checker.level = settings.level
+        self._settings = settings
+        self._effort = settings.effort
+        self._shard = shard
+        self._tell = tell
+        self._numbers = itertools.count()
+
+    def run(self, fuzz_until: float | None = None) -> None:
+        try:
+            self._start()
+            for saved in self._settings.corpus:
+                if saved.fits(self._checker.subject) and self._shard.owns(next(self._numbers)):
+                    self.inquiry.replay(saved)
+            if fuzz_until is None:
+                self._check_level()
+            else:
+                self._fuzz(fuzz_until)
+        except StopError as stop:
+            self.notes.append(str(stop))
+        if skipped := self.inquiry.tally.skipped:
+            self.notes.append(f"{skipped} cases with offsets past 2^31 did not run, for want of memory.")
+
+    def run_saved(self, saved: SavedCase) -> None:
+        """Only one saved case, unshrunk, in the dialect that the subject has now."""
+        self.inquiry = Inquiry(self.bench, replace(self._effort, shrink_seconds=0), [], self._tell)
+        if not saved.wiring:
+            self._checker.calibrate(self.inquiry.probe)
+            self.calibrated = True
+        self.inquiry.replay(saved)
+
+    def confirm(self) -> None:
+        for finding in self.inquiry.findings.values():
+            # A known finding has just been replayed.
+            if finding.known is None:
+                self._tell(f"confirming {finding.slug}")
+                self.bench.worker.replace()
+                finding.confirm(self.bench)
+        # The next subject must not inherit what this one may have overwritten.
+        if self.inquiry.findings.keys() & {"out-of-bounds-write", *causes.LETHAL_SLUGS, *causes.VIEW_SLUGS}:
+            self.bench.worker.replace()
+
+    def _start(self) -> None:
+        inquiry, trials = self.inquiry, []
+        for case in self._checker.wiring_cases():
+            trials.append(trial := inquiry.attempt(replace(case, label=case.label or "the wiring case")))
+            if hint := inquiry.wiring_fault(trial):
+                inquiry.count(trial, judged=False)
+                inquiry.replay_known()
+                inquiry.add(hint)
+                raise StopError("No other case ran, because the wiring would fail them all.")
+        self._tell("inferring the dialect")
+        self._checker.calibrate(inquiry.probe)
+        self.calibrated = inquiry.returned > 0
+        inquiry.replay_known()
+        for trial in trials:
+            if self._shard.owns(next(self._numbers)):
+                inquiry.count(trial)
+            inquiry.settle(trial)
+        inquiry.settle_probes()
+
+    def _check_level(self) -> None:
+        level, seed, checker = self._settings.level, self._settings.seed, self._checker
+        self._check_all(checker.directed(level, generator(seed, checker, "directed")))
+        for name, tensor in self._settings.data.items():
+            cases = checker.from_data(tensor, level, generator(seed, checker, name))
+            self._check_all(replace(case, label=f"data: {name}") for case in cases)
+        self._check_all(self._viewed(self._effort.view_rounds, "views"))
+        self._check_all(drawn_cases(checker, level, checker.examples[level], generator(seed, checker, "drawn")))
+        self._look_for_races("races")
+        if level == "exhaustive":
+            for sweep in plan(checker):
+                self._sweep(sweep)
+
+    def _fuzz(self, until: float) -> None:
+        seed, checker = self._settings.seed, self._checker
+        directed = itertools.chain.from_iterable(
+            checker.directed("standard", generator(seed, checker, f"directed {lap}")) for lap in itertools.count()
+        )
+        for lap in itertools.count():
+            drawn = drawn_cases(checker, "standard", _FUZZ_BATCH, generator(seed, checker, f"drawn {lap}"))
+            viewed = self._viewed(2, f"views {lap}") if lap % 8 == 0 else ()
+            for case in itertools.chain(itertools.islice(directed, _FUZZ_BATCH), drawn, viewed):
+                self._check_all([case])
+                if time.monotonic() > until:
+                    return
+            if not self.inquiry.returned and lap == 8:
+                return
+
+    def _viewed(self, rounds: int, purpose: str) -> Iterator[Case]:
+        rng = generator(self._settings.seed, self._checker, purpose)
+        for view in self._checker.subject.views:
+            yield from viewed_cases(self._checker, view, rounds, rng)
+
+    def _check_all(self, cases: Iterable[Case]) -> None:
+        for case in cases:
+            number = next(self._numbers)
+            # A kernel that ignores strides fails a far view too, and that says nothing about its offsets.
+            if self._shard.owns(number) and (self.inquiry.strides_are_sound or "far" not in case.views.values()):
+                # A shard must not be left with one of the two poisons only.
+                turn = number // self._shard.count % 3 == 2
+                self.inquiry.check(case, HUGE_POISON if turn and not self._effort.both_poisons else NAN_POISON)
+
+    def _look_for_races(self, purpose: str) -> None:
+        if not self.inquiry.returned or causes.NONDETERMINISTIC.slug in self.inquiry.findings:
+            return
+        self._tell("repeating calls")
+        rng = generator(self._settings.seed, self._checker, purpose)
+        least, most = (-(-count // self._shard.count) for count in self._effort.repeats)
+        deadline, calls = time.monotonic() + self._effort.repeat_seconds, 0
+        while calls < least or (calls < most and time.monotonic() < deadline):
+            first = self.inquiry.attempt(replace(self._checker.ordinary(rng), label="repeated calls"))
+            calls += 1 if first.returned else 25
+            for again in repeats(self.bench, first.case, NAN_POISON, min(least, 25) if first.returned else 0):
+                calls += 1
+                if again.broke:
+                    return self.inquiry.settle(again)
+                if again.differs(first):
+                    return self.inquiry.add(Fault(causes.NONDETERMINISTIC, first if first.wrong else again, flaky=True))
+                if again.reply.changed or again.reply.overrun:
+                    return self.inquiry.settle(again)
+
+    def _sweep(self, sweep: Sweep) -> None:
+        compared = 0
+        chunks = [chunk for chunk in range(sweep.chunks) if self._shard.owns(chunk)]
+        for done, chunk in enumerate(chunks):
+            self._tell(f"{sweep.label}: {done / len(chunks):.0%}")
+            reply = self.bench.sweep(sweep, chunk)
+            if reply.kind == "unsupported":
+                self.notes.append(f"{sweep.label}: stopped as unsupported: {reply.message}")
+                break
+            if reply.kind != "returned":
+                raise SweepError(f"{sweep.label} stopped at chunk {chunk}: {reply.kind}: {reply.message}")
+            compared += reply.compared
+            for case in reply.suspects:
+                self.inquiry.check(replace(case, label=case.label or sweep.label), NAN_POISON)
+        self.inquiry.tally.swept += compared
+        self.notes.append(f"{sweep.label}: {compared:,} inputs compared on the device.")

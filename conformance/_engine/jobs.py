@@ -1,0 +1,145 @@
+"""One subject, or one part of it, from its examination to its record in the results."""
+
+import time
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from conformance._engine.bench import Bench, WorkerLostError
+from conformance._engine.examination import Examination, SweepError
+from conformance._engine.interrupts import Interrupts
+from conformance._engine.settings import Settings, Shard
+from conformance._io import InputError
+from conformance._saved import SavedCase
+from conformance._targets import Target
+from conformance._worker.client import Worker
+from conformance._worker.messages import Listed
+
+Json = dict[str, Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    """`seconds` is set for fuzzing, and `saved` for running that one case."""
+
+    target: Target
+    listed: Listed
+    shard: Shard = field(default_factory=Shard)
+    seconds: float | None = None
+    saved: SavedCase | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Outcome:
+    """`stale` holds the known findings that no longer fail. `halts` means that no further job can run."""
+
+    record: Json
+    stale: list[Json] = field(default_factory=list)
+    halts: bool = False
+
+
+def blank_record(job: Job, verdict: str, reason: str | None) -> Json:
+    subject = job.listed.subject
+    return {
+        "name": subject.name,
+        "target": job.target.text,
+        "op": subject.op,
+        "formats": list(subject.formats),
+        "verdict": verdict,
+        "reason": reason,
+        "cases": 0,
+        "unsupported_cases": 0,
+        "swept": 0,
+        "seconds": 0.0,
+        "ran_on": None,
+        "library": {"name": subject.library, "version": job.listed.library_version or ""} if subject.library else None,
+        "dialect": {},
+        "notes": [],
+        "findings": [],
+    }
+
+
+def do_job(
+    job: Job, worker: Worker, settings: Settings, interrupts: Interrupts, tell: Callable[[str], None]
+) -> Outcome:
+    if job.listed.device is None:
+        return Outcome(blank_record(job, "unsupported", f"it needs {job.listed.subject.device}, which is not here"))
+    started = time.monotonic()
+    try:
+        bench = Bench(worker, job.listed.subject.checker(), settings.timeout)
+        examination = Examination(bench, settings, job.shard, tell)
+        trouble, halts = _examine(job, examination, interrupts)
+        record = _record(job, examination, settings, trouble)
+    except InputError:
+        raise
+    except Exception:
+        return Outcome(blank_record(job, "error", _own_fault()))
+    record["seconds"] = round(time.monotonic() - started, 3)
+    stale_entries = examination.inquiry.stale
+    stale = [{"subject": record["name"], "cause": entry.cause, "reason": entry.reason} for entry in stale_entries]
+    return Outcome(record, stale, halts)
+
+
+def _examine(job: Job, examination: Examination, interrupts: Interrupts) -> tuple[str | None, bool]:
+    """What kept the examination from its end, if anything, and whether that also ends the run."""
+    trouble = None
+    try:
+        with interrupts.allowed():
+            examination.bench.worker.load(job.target)
+            if job.saved is not None:
+                examination.run_saved(job.saved)
+                return None, False
+            try:
+                examination.run(job.seconds and time.monotonic() + job.seconds)
+            except SweepError as error:
+                trouble = str(error)
+            examination.confirm()
+    except KeyboardInterrupt:
+        return f"interrupted after {examination.inquiry.tally.cases} cases", True
+    except WorkerLostError as error:
+        return str(error), True
+    except InputError as error:
+        trouble = str(error)
+    except Exception:
+        trouble = _own_fault()
+    return trouble, False
+
+
+def _own_fault() -> str:
+    return f"mxcheck itself failed on this subject:\n{traceback.format_exc()}"
+
+
+def _record(job: Job, examination: Examination, settings: Settings, trouble: str | None) -> Json:
+    bench, tally = examination.bench, examination.inquiry.tally
+    findings = list(examination.inquiry.findings.values())
+    refusal = next((message for message, _ in tally.refusals.most_common(1)), None)
+    if any(finding.known is None for finding in findings):
+        verdict, reason = "fail", trouble
+    elif trouble:
+        verdict, reason = "error", trouble
+    elif findings:
+        verdict, reason = "known", None
+    elif tally.cases:
+        verdict, reason = "pass", None
+    else:
+        verdict, reason = "unsupported", refusal or "no case ran here"
+    notes = [*bench.checker.notes, *examination.notes]
+    if refusal and tally.cases:
+        notes.append(f"{tally.refusals.total()} cases were unsupported, as in: {refusal}")
+    described = []
+    for finding in findings:
+        saved = finding.saved(bench, job.target, tally.footprint)
+        described.append(finding.record(saved, job.target, job.listed, settings.out))
+        if settings.corpus_folder is not None and finding.known is None:
+            saved.save(settings.corpus_folder)
+    return blank_record(job, verdict, reason) | {
+        "cases": tally.cases,
+        "unsupported_cases": tally.refusals.total(),
+        "swept": tally.swept,
+        "ran_on": bench.ran_on or (bench.worker.place(job.listed.device) if tally.cases else None),
+        "dialect": dict(bench.checker.dialect()) if examination.calibrated and tally.cases else {},
+        "notes": list(dict.fromkeys(notes)),
+        "coverage": tally.coverage(),
+        "findings": described,
+    }

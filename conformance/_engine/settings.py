@@ -1,0 +1,87 @@
+"""What a run was asked to do, and how much effort each level spends."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from conformance._case import Array
+from conformance._io import InputError
+from conformance._known import Known
+from conformance._operation import Level
+from conformance._saved import SavedCase
+
+
+@dataclass(frozen=True)
+class Effort:
+    # Whether every case is called under both poisons, or under each in turn.
+    both_poisons: bool
+    # Cases per view.
+    view_rounds: int
+    # Calls spent on looking for a race: at least the first number, and up to the second while they are cheap.
+    repeats: tuple[int, int]
+    repeat_seconds: float
+    # Limits on shrinking one finding, on telling new failures from old ones, and on crashes and hangs, per subject.
+    shrink_seconds: float
+    triage_seconds: float
+    lost_seconds: float
+
+
+# 150 calls miss a fault of one call in twenty with a probability of 0.05%, before counting every other case's calls.
+EFFORT: Mapping[Level, Effort] = {
+    "quick": Effort(False, 1, (3, 150), 0.1, 5.0, 2.0, 10.0),
+    "standard": Effort(True, 3, (150, 600), 0.5, 20.0, 8.0, 30.0),
+    "exhaustive": Effort(True, 12, (600, 5000), 5.0, 60.0, 60.0, 120.0),
+}
+
+
+@dataclass(frozen=True)
+class Shard:
+    """Part `index` of `count`, counted from 1."""
+
+    index: int = 1
+    count: int = 1
+
+    def owns(self, number: int) -> bool:
+        return number % self.count == self.index - 1
+
+    def split(self, parts: int) -> list["Shard"]:
+        return [Shard(self.index + self.count * part, self.count * parts) for part in range(parts)]
+
+
+@dataclass(frozen=True, eq=False)
+class Settings:
+    out: Path
+    level: Level = "standard"
+    seed: int = 0
+    shard: Shard | None = None
+    select: tuple[str, ...] = ()
+    jobs: int | None = None
+    in_process: bool = False
+    timeout: float | None = None
+    command: str = ""
+    data: Mapping[str, Array] = field(default_factory=dict)
+    data_notes: tuple[str, ...] = ()
+    known: tuple[Known, ...] = ()
+    corpus: tuple[SavedCase, ...] = ()
+    # Set when fuzzing: how long the whole run lasts, and the folder that keeps what it finds.
+    fuzz_seconds: float | None = None
+    corpus_folder: Path | None = None
+
+    @property
+    def effort(self) -> Effort:
+        return EFFORT[self.level]
+
+
+def parse_level(text: str) -> Level:
+    for level in EFFORT:
+        if level == text.strip().lower():
+            return level
+    raise InputError(f"level: expected one of {', '.join(EFFORT)}, got {text!r}")
+
+
+def parse_shard(text: str) -> Shard:
+    match = re.fullmatch(r" *([0-9]{1,6}) */ *([0-9]{1,6}) *", text)
+    if match is None or not 1 <= int(match[1]) <= int(match[2]):
+        raise InputError(f"--shard: expected I/N with I from 1 to N, as in 2/8, got {text!r}")
+    return Shard(int(match[1]), int(match[2]))

@@ -1,0 +1,100 @@
+"""Cut a failing case down: to one block for a fault in the values, to the smallest shape for a fault in the shape."""
+
+import time
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from conformance._case import Case
+from conformance._operation import Axis, Checker
+
+_MOST_ATTEMPTS = 1500
+_SMALL_SIZES = 8
+
+
+class Shrinker:
+    """Keeps the smallest case for which `fails` holds. It stops trying when its time or its attempts are spent."""
+
+    def __init__(self, checker: Checker, case: Case, fails: Callable[[Case], bool], seconds: float) -> None:
+        self.case = case
+        self.finished = True
+        self._checker = checker
+        self._fails = fails
+        self._deadline = time.monotonic() + seconds
+        self._attempts = 0
+
+    def shrink_shape(self) -> None:
+        for name in list(self.case.views):
+            self._accept(self.case.with_views({key: view for key, view in self.case.views.items() if key != name}))
+        before = None
+        while before is not self.case:
+            before = self.case
+            for index in range(len(self._checker.axes(self.case))):
+                while any(map(self._accept, self._crops(index))):
+                    pass
+
+    def shrink_values(self) -> None:
+        """Where cropping loses the failure, neutral values may still stand in for most of what is left."""
+        for axis in self._checker.axes(self.case):
+            self._zero(axis, 0, axis.size)
+        while any(map(self._accept, self._checker.simpler(self.case))):
+            pass
+
+    def _accept(self, candidate: Case | None) -> bool:
+        if candidate is None:
+            return False
+        if self._attempts >= _MOST_ATTEMPTS or time.monotonic() > self._deadline:
+            self.finished = False
+            return False
+        self._attempts += 1
+        if not self._fails(candidate):
+            return False
+        self.case = candidate
+        return True
+
+    def _crops(self, index: int) -> Iterator[Case | None]:
+        case = self.case
+        axis = self._checker.axes(case)[index]
+        for start, stop in _windows(axis):
+            if not self.finished:
+                return
+            yield self._checker.take(case, axis.name, np.arange(start, stop))
+
+    def _zero(self, axis: Axis, start: int, stop: int) -> None:
+        candidate = self._checker.zero(self.case, axis.name, start, stop) if self.finished else None
+        if candidate is not None and not self._accept(candidate) and stop - start > 1:
+            middle = (start + stop) // 2
+            self._zero(axis, middle, stop)
+            self._zero(axis, start, middle)
+
+
+def _windows(axis: Axis) -> Iterator[tuple[int, int]]:
+    """Runs to keep, the most promising first."""
+    units = -(-axis.size // axis.step)
+    half = -(-units // 2)
+    powers = [1 << bit for bit in range(units.bit_length())]
+    # One unit and the halves find a bad value. The rest find the least size past a tile's edge, or with a bad residue.
+    lengths = {*range(2, _SMALL_SIZES + 1)}
+    for power in powers:
+        lengths |= {power, power + 1, units % power, units % power + power, units - power}
+    runs = [(0, 1), (0, half), (half, units), (units - 1, units)]
+    runs += [(0, length) for length in sorted(lengths)]
+    runs += [(power, units) for power in reversed(powers)]
+    for start, stop in dict.fromkeys(runs):
+        if 0 < stop - start < units and stop <= units:
+            yield start * axis.step, min(stop * axis.step, axis.size)
+
+
+def shape_of(checker: Checker, case: Case) -> list[int]:
+    return [int(axis.size) for axis in checker.axes(case)]
+
+
+def neighbours(checker: Checker, case: Case) -> Iterator[Case]:
+    """The case one step smaller and one step larger along each axis, and at the next sizes that fill common tiles."""
+    for axis in checker.axes(case):
+        below = (axis.size - 1) // axis.step * axis.step
+        above = (axis.size // axis.step + 1) * axis.step
+        whole_tiles = -(-(1 << above.bit_length()) // axis.step) * axis.step
+        for size in (below, above, whole_tiles):
+            if size and axis.size and (other := checker.take(case, axis.name, np.arange(size) % axis.size)):
+                yield other

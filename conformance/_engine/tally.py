@@ -1,0 +1,54 @@
+"""What one subject's cases were, for its record."""
+
+from collections import Counter
+from typing import Any
+
+from conformance._engine.bench import Trial
+from conformance._engine.shrinking import shape_of
+from conformance._operation import Coverage
+from conformance._saved import digest
+
+_MOST_SHAPES = 200
+_MOST_FOOTPRINT = 4000
+_NO_RESULT = 2**40
+
+
+def badness(trial: Trial) -> int:
+    """0 for a pass, the number of wrong values, and more than any such number for a call with no result."""
+    return _NO_RESULT if trial.broke else int(trial.mismatch.wrong) if trial.mismatch else 0
+
+
+class Tally:
+    def __init__(self) -> None:
+        self.cases = 0
+        self.skipped = 0
+        self.swept = 0
+        self.refusals: Counter[str] = Counter()
+        self.footprint: dict[str, int] = {}
+        self._coverage = Coverage()
+        self._views: Counter[str] = Counter()
+        self._shapes: dict[tuple[int, ...], None] = {}
+
+    def count(self, trial: Trial, judged: bool = True) -> None:
+        if trial.reply.kind == "skipped":
+            self.skipped += 1
+        elif not trial.ran:
+            self.refusals[trial.reply.message] += 1
+        else:
+            self.cases += 1
+            trial.checker.cover(trial.case, self._coverage)
+            self._views.update(set(trial.case.views.values()) or ["contiguous"])
+            if len(self._shapes) < _MOST_SHAPES:
+                self._shapes[tuple(shape_of(trial.checker, trial.case))] = None
+            if judged and len(self.footprint) < _MOST_FOOTPRINT:
+                self.footprint[digest(trial.case)] = badness(trial)
+
+    def coverage(self) -> dict[str, Any]:
+        return {
+            "scale_bytes": self._coverage.scale_bytes.tolist(),
+            "codes": self._coverage.codes.tolist(),
+            "value_classes": {name: int(count) for name, count in self._coverage.value_classes.items()},
+            "dtypes": {name: int(count) for name, count in self._coverage.dtypes.items()},
+            "views": dict(self._views),
+            "shapes": [list(shape) for shape in self._shapes],
+        }

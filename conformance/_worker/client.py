@@ -1,0 +1,279 @@
+"""The engine's handle on a worker: requests go in, and a crash or a hang comes back as a reply like any other."""
+
+import contextlib
+import fcntl
+import os
+import platform
+import re
+import signal
+import socket
+import subprocess
+import tempfile
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from multiprocessing.connection import Connection
+from typing import Any
+
+from conformance._io import InputError
+from conformance._targets import Target
+from conformance._worker.forks import ForkServer, python_command
+from conformance._worker.messages import Listing, Reply
+
+_LOAD_SECONDS = 600.0
+_COMPILE_SECONDS = 600.0
+_POLL_SECONDS = 0.1
+_LOG_TAIL = 4000
+# Frames that show a late call to be compiling, tuning or importing, and so not to be hung.
+_COMPILING = re.compile(
+    r'File "[^"]*(?:/compiler/|/_inductor/(?:compile_fx|codecache|async_compile)|/_dynamo/convert_frame|/autotuner'
+    r"|/cpp_extension|/runtime/build|importlib\._bootstrap)|line \d+ in _?(?:do_)?(?:compile|build|lower)\w*\n"
+)
+
+
+class Worker(ABC):
+    """Serves the subjects of one target at a time."""
+
+    isolated = True
+
+    def __init__(self) -> None:
+        self._target: Target | None = None
+        self._listing: Listing | None = None
+        self.environment: Mapping[str, Any] = {}
+        self._preloads: list[set[str]] = []
+        # The subjects that this process has called since it started.
+        self.served: set[str] = set()
+
+    def load(self, target: Target) -> Listing:
+        """The target's subjects. Each target gets its own process, so that their modules cannot clash."""
+        if self._listing is None or self._target is None or self._target.location != target.location:
+            self.replace()
+            self._target = target
+            answer = self._request("load", (target,), _LOAD_SECONDS)
+            if isinstance(answer, Reply):
+                last = answer.log.strip().rpartition("\n")[2]
+                raise InputError(f"cannot load {target.text}: the worker {answer.message}. {last}".strip())
+            if isinstance(answer, InputError):
+                raise answer
+            self._listing, self.environment = answer, answer.environment
+            self._preloads.append(set(answer.preload))
+        return self._listing
+
+    def run(self, method: str, name: str, *args: object, seconds: float) -> Reply:
+        """`Session.call` or `Session.sweep`, for a subject of the target last loaded."""
+        assert self._target is not None
+        self.load(self._target)
+        self.served.add(name)
+        reply: Reply = self._request(method, (name, *args), seconds)
+        return reply
+
+    def expect_no_other_target(self) -> None:  # noqa: B027
+        """What all the targets so far import may now be imported once, to spare each later worker the time."""
+
+    def place(self, device: str | None) -> dict[str, str]:
+        """Where a subject ran that never lived to say so."""
+        if device == "cpu":
+            return {"kind": "cpu", "name": f"CPU ({platform.machine()})"}
+        return {"kind": "gpu", "name": self.environment["devices"][int(str(device).partition(":")[2])]}
+
+    @abstractmethod
+    def _request(self, method: str, args: tuple[object, ...], seconds: float) -> Any: ...
+
+    @abstractmethod
+    def replace(self) -> None:
+        """Have a fresh process serve the next request."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+class LocalWorker(Worker):
+    """Runs subjects in this process, for a debugger. Nothing is isolated and nothing times out."""
+
+    isolated = False
+
+    def __init__(self) -> None:
+        from conformance._worker.session import Session
+
+        super().__init__()
+        self._session = Session()
+
+    def _request(self, method: str, args: tuple[object, ...], seconds: float) -> Any:
+        return getattr(self._session, method)(*args)
+
+    def replace(self) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
+
+
+class _ProcessWorker(Worker):
+    def __init__(self) -> None:
+        super().__init__()
+        self._connection: Connection | None = None
+        self._pid = 0
+        self._queued = 0.0
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        fcntl.fcntl(self._log, fcntl.F_SETFL, os.O_APPEND)
+
+    @abstractmethod
+    def _start(self, channel: int) -> int:
+        """Start a process that serves the channel, and give its id."""
+
+    @abstractmethod
+    def _stop(self) -> int:
+        """End the process, and give its exit code, negative for a signal."""
+
+    def _request(self, method: str, args: tuple[object, ...], seconds: float) -> Any:
+        if self._connection is None:
+            ours, theirs = socket.socketpair()
+            with ours, theirs:
+                self._pid = self._start(theirs.fileno())
+                self._connection = Connection(ours.detach())
+        self._log.truncate(0)
+        try:
+            self._connection.send((method, args))
+            if not self._wait(self._connection, seconds):
+                return self._failed(Reply("timeout", message=f"did not return within {seconds:.3g} s"))
+            answer = self._connection.recv()
+        except (EOFError, ConnectionError):
+            return self._failed(Reply("crash"))
+        return self._failed(answer) if isinstance(answer, Reply) and answer.kind == "crash" else answer
+
+    def _wait(self, connection: Connection, seconds: float) -> bool:
+        if connection.poll(min(seconds, _POLL_SECONDS)):
+            return True
+        started = self._clock()
+        deadline = started + seconds
+        while not connection.poll(_POLL_SECONDS):
+            if os.fstat(self._log.fileno()).st_size > 2**24:
+                self._log.truncate(0)
+            if self._clock() >= deadline:
+                if not self._is_compiling() or self._clock() - started > _COMPILE_SECONDS:
+                    return connection.poll()
+                deadline = self._clock() + seconds
+        return True
+
+    def _clock(self) -> float:
+        """Seconds, less those that the worker spent waiting for a core: a busy machine is not a hang."""
+        with contextlib.suppress(OSError, IndexError), open(f"/proc/{self._pid}/schedstat") as file:
+            self._queued = int(file.read().split()[1]) / 1e9
+        return time.monotonic() - self._queued
+
+    def _is_compiling(self) -> bool:
+        return False
+
+    def output(self, start: int = 0, most: int = _LOG_TAIL) -> str:
+        """The end of what the process has printed during the last request."""
+        start = max(start, os.fstat(self._log.fileno()).st_size - most)
+        return os.pread(self._log.fileno(), most, start).decode(errors="replace")
+
+    def _failed(self, reply: Reply) -> Reply:
+        code = self._end()
+        death = f"exited with status {code}" if code >= 0 else f"was killed by {_signal_name(-code)}"
+        printed = re.sub(r"\nExtension modules:.*", "", self.output())
+        return replace(reply, message=reply.message or death, log=printed + reply.log)
+
+    def _end(self) -> int:
+        connection, self._connection, self._listing = self._connection, None, None
+        self.served.clear()
+        if connection is None:
+            return 0
+        with connection:
+            return self._stop()
+
+    def replace(self) -> None:
+        self._end()
+
+
+class ForkedWorker(_ProcessWorker):
+    """The usual worker. A replacement costs a fork and the target's own imports."""
+
+    def __init__(self, server: ForkServer | None = None, gpu: int = 0, threads: int | None = None) -> None:
+        super().__init__()
+        self.server = server or ForkServer()
+        self._settings = gpu, threads
+        self._preload: tuple[str, ...] = ()
+        self._interpret = False
+
+    def expect_no_other_target(self) -> None:
+        self._preload, self._interpret = (
+            tuple(sorted(set.intersection(*self._preloads))),
+            not self.environment["devices"],
+        )
+
+    def hand_over(self) -> ForkServer:
+        """End this worker, and give its server, ready to be cloned."""
+        self.replace()
+        self.server.ask("preload", self._preload, self._interpret)
+        return self.server
+
+    def _start(self, channel: int) -> int:
+        request = "start", self._preload, self._interpret, *self._settings
+        return int(self.server.ask(*request, descriptors=[channel, self._log.fileno()]))
+
+    def _stop(self) -> int:
+        return int(self.server.ask("stop"))
+
+    def _is_compiling(self) -> bool:
+        # The signal makes the worker print its stack, even while native code holds the interpreter's lock.
+        start = os.fstat(self._log.fileno()).st_size
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(self._pid, signal.SIGUSR1)
+        time.sleep(0.2)
+        return bool(_COMPILING.search(self.output(start, 2**16)))
+
+    def close(self) -> None:
+        self.server.close()
+        if self._connection is not None:
+            self._connection.close()
+        self._log.close()
+
+
+class WrappedWorker(_ProcessWorker):
+    """A worker started under another program, such as a sanitizer, whose verdict is its exit code."""
+
+    def __init__(self, wrapper: Sequence[str], environment: dict[str, str]) -> None:
+        super().__init__()
+        self._wrapper = wrapper
+        self._environment = {**os.environ, **environment}
+        self._process: subprocess.Popen[bytes] | None = None
+        self.exit_codes: list[int] = []
+
+    def _start(self, channel: int) -> int:
+        self._process = subprocess.Popen(
+            [*self._wrapper, *python_command("serve_requests", channel)],
+            stdin=subprocess.DEVNULL,
+            env=self._environment,
+            pass_fds=[channel],
+            start_new_session=True,
+        )
+        return self._process.pid
+
+    def _stop(self) -> int:
+        assert self._process is not None
+        try:
+            self._process.wait(30)
+        except subprocess.TimeoutExpired:
+            pass
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self._pid, signal.SIGKILL)
+        self.exit_codes.append(self._process.wait())
+        return self.exit_codes[-1]
+
+    def _end(self) -> int:
+        # Closing the channel first lets the process end by itself, and the wrapper print its summary.
+        if self._connection is not None:
+            self._connection.close()
+        return super()._end()
+
+    def close(self) -> None:
+        self._end()
+        self._log.close()
+
+
+def _signal_name(number: int) -> str:
+    return signal.Signals(number).name if number in set(signal.Signals) else f"signal {number}"

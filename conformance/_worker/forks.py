@@ -1,0 +1,85 @@
+"""The engine's handle on a fork server."""
+
+import contextlib
+import json
+import os
+import pickle
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from conformance._io import InputError
+
+_BOOTSTRAP = (
+    "import json, sys; sys.path[:] = json.loads(sys.argv.pop()); descriptor = int(sys.argv.pop());"
+    "from conformance._worker import server; server.{}(descriptor)"
+)
+
+
+def python_command(entry: str, descriptor: int) -> list[str]:
+    """The command that runs a function of `server` on a descriptor, with this process's import path."""
+    path = [*(os.path.abspath(folder) for folder in sys.path), str(Path(__file__).parents[2])]
+    return [sys.executable, "-P", "-c", _BOOTSTRAP.format(entry), str(descriptor), json.dumps(path)]
+
+
+class ForkServer:
+    """Holds at most one worker at a time. It starts importing torch at once, without being waited for."""
+
+    def __init__(self, control: socket.socket | None = None) -> None:
+        self._process = None
+        self._log = None
+        if control is None:
+            control, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+            self._log = tempfile.TemporaryFile()  # noqa: SIM115
+            with theirs:
+                # Its own session keeps Ctrl-C away from it: the engine decides how a run ends.
+                self._process = subprocess.Popen(
+                    python_command("serve", theirs.fileno()),
+                    stdin=subprocess.DEVNULL,
+                    stdout=self._log,
+                    stderr=self._log,
+                    pass_fds=[theirs.fileno()],
+                    start_new_session=True,
+                )
+        self._control = control
+        self._answered = False
+
+    def ask(self, *request: object, descriptors: Sequence[int] = ()) -> Any:
+        try:
+            socket.send_fds(self._control, [pickle.dumps(request)], descriptors)
+            answer = pickle.loads(self._control.recv(2**16))
+        except (EOFError, ConnectionError):
+            lines = os.pread(self._log.fileno(), 2**20, 0).decode(errors="replace").splitlines() if self._log else []
+            raise InputError(f"cannot start a worker: {lines[-1] if lines else 'the fork server ended'}") from None
+        self._answered = True
+        return answer
+
+    def clone(self) -> "ForkServer":
+        """Another server, for another process to use, that has already imported what this one has."""
+        ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        with theirs:
+            self.ask("clone", descriptors=[theirs.fileno()])
+        return ForkServer(ours)
+
+    def release(self) -> None:
+        """Drop this process's copy of the handle, after a fork."""
+        self._control.close()
+
+    def close(self) -> None:
+        """End the server and its worker, and wait until they are gone."""
+        if self._process is not None and not self._answered:
+            self._process.kill()
+        with contextlib.suppress(OSError):
+            self._control.shutdown(socket.SHUT_WR)
+            self._control.settimeout(30)
+            while self._control.recv(2**16):
+                pass
+        self._control.close()
+        if self._process is not None and self._log is not None:
+            self._process.kill()
+            self._process.wait()
+            self._log.close()

@@ -1,0 +1,86 @@
+"""Operands as tensors, between poisoned guard zones that are inspected after the call."""
+
+import mmap
+import time
+
+import numpy as np
+import torch
+
+from conformance._case import Array, Operand, bits_of
+from conformance._worker.geometry import geometry, guard_bytes
+from conformance._worker.tensors import to_array, torch_dtype
+
+# Python names it only from 3.13. Without it Linux refuses a mapping larger than the machine's memory.
+_MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)
+_ROOM_SECONDS = 3.0
+
+
+class NoRoomError(Exception):
+    """The device cannot hold this view."""
+
+
+class GuardedOperand:
+    """The tensor's storage is a slice of a larger buffer, so the subject sees nothing unusual about it."""
+
+    def __init__(self, operand: Operand, view: str | None, device: str, guard: int) -> None:
+        self.name = operand.name
+        self._array = array = operand.array
+        self._geometry = geometry(array, view)
+        self._guard = guard_bytes(array.shape[-1] * array.itemsize if array.ndim else 0)
+        length = self._geometry.length * array.itemsize
+        self._image = np.full(length + 2 * self._guard, guard, np.uint8)
+        self._elements(self._image)[...] = bits_of(array)
+        self._buffer = torch.from_numpy(self._image).to(device, copy=True)
+        storage = self._buffer.untyped_storage()[self._guard : self._guard + length]
+        self.tensor = torch.empty(0, dtype=torch_dtype(array), device=device)
+        self.tensor.set_(storage, self._geometry.offset, array.shape, self._geometry.strides)
+
+    def _elements(self, image: Array) -> Array:
+        size = self._array.itemsize
+        start = self._guard + self._geometry.offset * size
+        strides = [stride * size for stride in self._geometry.strides]
+        return np.ndarray(self._array.shape, f"u{size}", image.data, start, strides)
+
+    def damage(self) -> tuple[bool, bool]:
+        """Whether the operand changed, and whether the memory round it did."""
+        now = self._buffer.cpu().numpy()
+        if np.array_equal(now, self._image):
+            return False, False
+        now = now.copy()
+        changed = not np.array_equal(self._elements(now), bits_of(self._array))
+        self._elements(now)[...] = bits_of(self._array)
+        return changed, not np.array_equal(now, self._image)
+
+
+class BareOperand:
+    """An operand with no guard zones, of whose memory only its own elements are ever touched."""
+
+    def __init__(self, operand: Operand, view: str | None, device: str) -> None:
+        self.name = operand.name
+        self._array = array = operand.array
+        where = geometry(array, view)
+        buffer = _reserve(where.length * array.itemsize, 2**31 * array.itemsize, device)
+        self.tensor = buffer.view(torch_dtype(array)).as_strided(array.shape, where.strides, where.offset)
+        # As integers, because torch cannot copy every one-byte type.
+        values = torch.from_numpy(array.copy().view(f"i{array.itemsize}"))
+        self.tensor.view(values.dtype).copy_(values.to(device))
+
+    def damage(self) -> tuple[bool, bool]:
+        return to_array(self.tensor).tobytes() != self._array.tobytes(), False
+
+
+def _reserve(size: int, before: int, device: str) -> torch.Tensor:
+    try:
+        if device == "cpu":
+            # Untouched pages cost nothing, so an offset that wraps round gets zeros to read and does not crash.
+            pages = mmap.mmap(-1, before + size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE)
+            return torch.frombuffer(pages, dtype=torch.uint8, offset=before)
+        # Other workers hold such views too, but only for one call.
+        deadline = time.monotonic() + _ROOM_SECONDS
+        while size > 2**30 and (room := torch.cuda.mem_get_info(device))[0] - size < room[1] // 4:
+            if size > room[1] // 2 or time.monotonic() > deadline:
+                raise NoRoomError("too little of the GPU's memory is free")
+            time.sleep(0.05)
+        return torch.empty(size, dtype=torch.uint8, device=device)
+    except (OSError, torch.OutOfMemoryError) as error:
+        raise NoRoomError(str(error)) from error

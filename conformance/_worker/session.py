@@ -1,0 +1,205 @@
+"""The worker's side of each request: load a target, call a subject, run a chunk of a sweep."""
+
+import contextlib
+import importlib
+import importlib.metadata
+import os
+import platform
+import sys
+import traceback
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from conformance._case import Argument, Call, DType, Operand
+from conformance._operation import Sweep
+from conformance._targets import Target
+from conformance._worker.allocations import GuardedAllocations, poisoned_allocator
+from conformance._worker.loading import load_target
+from conformance._worker.messages import NO_POISON, Listed, Listing, Poison, Reply
+from conformance._worker.operands import BareOperand, GuardedOperand, NoRoomError
+from conformance._worker.tensors import to_outputs
+
+_PACKAGES = ("torch", "triton", "numpy", "ml_dtypes", "hypothesis")
+# Slow to import, and known neither to start threads nor to touch the GPU, so a fork after them is safe.
+_SAFE_TO_PRELOAD = ("triton",)
+_SAFE_WITHOUT_A_GPU = ("torch._dynamo",)
+
+
+class Session:
+    def __init__(self, gpu: int = 0, threads: int | None = None) -> None:
+        self._gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+        self._gpu = gpu % max(self._gpus, 1)
+        if not self._gpus:
+            os.environ.setdefault("TRITON_INTERPRET", "1")
+        elif self._gpu:
+            torch.cuda.set_device(self._gpu)
+        if threads:
+            torch.set_num_threads(threads)
+        self._subjects: dict[str, tuple[Callable[..., Any], str]] = {}
+        self._unguarded: set[str] = set()
+        self._interpreter = _InterpreterWatch()
+
+    def load(self, target: Target) -> Listing:
+        settings = _triton_settings()
+        self._subjects.clear()
+        seen: Counter[str] = Counter()
+        listed = []
+        for entry in load_target(target):
+            declared = name = entry.subject.name
+            occurrence = seen[declared]
+            seen[declared] += 1
+            while name in self._subjects:
+                name = f"{declared}#{occurrence + 1}" if name == declared else f"{name}#"
+            device = self._device(entry.subject.device)
+            self._subjects[name] = entry.instrumented, device or "cpu"
+            version = _version(entry.subject.library) if entry.subject.library else None
+            listed.append(Listed(replace(entry.subject, name=name), declared, occurrence, device, version))
+        environment = {
+            "python": platform.python_version(),
+            "platform": platform.platform(),
+            "packages": {name: version for name in _PACKAGES if (version := _version(name))},
+            "devices": [torch.cuda.get_device_name(index) for index in range(self._gpus)],
+        }
+        # A target that configures Triton before importing it must go on doing both itself.
+        safe = _SAFE_TO_PRELOAD + (() if self._gpus else _SAFE_WITHOUT_A_GPU)
+        preload = [name for name in safe if name in sys.modules and settings == _triton_settings()]
+        return Listing(tuple(listed), environment, tuple(preload))
+
+    def _device(self, wanted: str | None) -> str | None:
+        if wanted == "cpu" or (wanted is None and not self._gpus):
+            return "cpu"
+        index = int(wanted.partition(":")[2] or self._gpu) if wanted else self._gpu
+        return f"cuda:{index}" if index < self._gpus else None
+
+    def call(self, name: str, call: Call, views: Mapping[str, str], poison: Poison) -> Reply:
+        reply = self._attempt(name, lambda function, device: self._call(name, function, device, call, views, poison))
+        if reply.kind == "exception" and "not resizable" in reply.message and name not in self._unguarded:
+            # A storage between guard zones cannot grow, which is no fault of the subject's.
+            self._unguarded.add(name)
+            return self.call(name, call, views, poison)
+        if "far" in views.values() and self._subjects[name][1] != "cpu" and reply.kind != "crash":
+            torch.cuda.empty_cache()
+        return reply
+
+    def sweep(self, name: str, sweep: Sweep, chunk: int) -> Reply:
+        module, _, attribute = sweep.function.partition(":")
+        run = getattr(importlib.import_module(module), attribute)
+
+        def action(function: Callable[..., Any], device: str) -> Reply:
+            compared, suspects = run(function, device, sweep.params, chunk)
+            return Reply("returned", compared=int(compared), suspects=tuple(suspects))
+
+        return self._attempt(name, action)
+
+    def _attempt(self, name: str, action: Callable[[Callable[..., Any], str], Reply]) -> Reply:
+        function, device = self._subjects[name]
+        self._interpreter.reset()
+        try:
+            with contextlib.nullcontext() if device == "cpu" else torch.cuda.device(device):
+                reply = action(function, device)
+        except NoRoomError as error:
+            return Reply("skipped", message=str(error))
+        except NotImplementedError as error:
+            return Reply("unsupported", message=_first_line(error) or "it raised NotImplementedError")
+        except (Exception, SystemExit) as error:
+            message = f"{type(error).__name__}: {_first_line(error)}".removesuffix(": ")
+            log = "".join(traceback.format_exception(error))
+            if not _usable(device):
+                return Reply("crash", message=f"left the GPU unusable ({message})", log=log)
+            reply = Reply("exception", message=message, log=log)
+        return replace(reply, ran_on=self._ran_on(device))
+
+    def _call(
+        self, name: str, function: Callable[..., Any], device: str, call: Call, views: Mapping[str, str], poison: Poison
+    ) -> Reply:
+        placed: dict[str, GuardedOperand | BareOperand] = {}
+        for operand in call.operands:
+            view = views.get(operand.name) if operand.viewable else None
+            if view == "far" or poison == NO_POISON:
+                placed[operand.name] = BareOperand(operand, view, device)
+            else:
+                placed[operand.name] = GuardedOperand(operand, view, device, poison.guard)
+
+        def realise(argument: Argument) -> object:
+            if isinstance(argument, Operand):
+                return placed[argument.name].tensor
+            return getattr(torch, argument.name) if isinstance(argument, DType) else argument
+
+        args = [realise(argument) for argument in call.args]
+        kwargs = {keyword: realise(argument) for keyword, argument in call.kwargs.items()}
+        allocations = GuardedAllocations(device, poison)
+        with contextlib.ExitStack() as stack:
+            # A copy of a far view with the same strides would be gigabytes to poison.
+            if "far" not in views.values() and poison != NO_POISON:
+                stack.enter_context(poisoned_allocator(device, poison.fill))
+                if name not in self._unguarded:
+                    stack.enter_context(allocations)
+            result = function(*args, **kwargs)
+        if device != "cpu":
+            torch.cuda.synchronize(device)
+        try:
+            outputs = to_outputs(result)
+        except TypeError as error:
+            return Reply("wrong-return", message=str(error))
+        damage = {operand.name: operand.damage() for operand in placed.values()}
+        changed = tuple(operand for operand, (inside, _) in damage.items() if inside)
+        overrun = (*(operand for operand, (_, outside) in damage.items() if outside), *allocations.overrun())
+        return Reply("returned", outputs, changed=changed, overrun=overrun)
+
+    def _ran_on(self, device: str) -> dict[str, str]:
+        if self._interpreter.launched:
+            return {"kind": "interpreter", "name": "Triton's interpreter"}
+        if device == "cpu":
+            return {"kind": "cpu", "name": f"CPU ({platform.machine()})"}
+        return {"kind": "gpu", "name": torch.cuda.get_device_name(device)}
+
+
+class _InterpreterWatch:
+    """Notices launches under Triton's interpreter, whose results must not pass for a GPU's."""
+
+    def __init__(self) -> None:
+        self.launched = False
+        self._watching = False
+
+    def reset(self) -> None:
+        self.launched = False
+        executor = getattr(sys.modules.get("triton.runtime.interpreter"), "GridExecutor", None)
+        if executor is None or self._watching:
+            return
+        self._watching = True
+        launch = executor.__call__
+
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            self.launched = True
+            return launch(*args, **kwargs)
+
+        executor.__call__ = watched
+
+
+def _usable(device: str) -> bool:
+    """False after a CUDA fault, which lasts as long as the process."""
+    try:
+        if device != "cpu":
+            torch.cuda.synchronize(device)
+    except RuntimeError:
+        return False
+    return True
+
+
+def _first_line(error: BaseException) -> str:
+    return next(iter(str(error).strip().splitlines()), "")[:300]
+
+
+def _triton_settings() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if name.startswith(("TRITON_", "TORCH"))}
+
+
+def _version(distribution: str) -> str | None:
+    try:
+        return importlib.metadata.version(distribution)
+    except importlib.metadata.PackageNotFoundError:
+        return getattr(sys.modules.get(distribution.replace("-", "_")), "__version__", None)

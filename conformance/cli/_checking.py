@@ -1,0 +1,85 @@
+"""What `run`, `fuzz` and `replay` share: their options, and how they end."""
+
+import re
+import shlex
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, NoReturn
+
+import typer
+
+from conformance._io import InputError, printable, write_atomic
+
+if TYPE_CHECKING:
+    from conformance._engine.settings import Settings
+
+DEFAULT_OUT = Path("mxcheck-out")
+DEFAULT_CORPUS = Path("mxcheck-corpus")
+
+Targets = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[TARGET]...", help="FILE.py, a module or an adapter, each with an optional :SUBJECT."),
+]
+Out = Annotated[Path, typer.Option(metavar="DIR", help="Where results.json, report.html and the cases go.")]
+Select = Annotated[
+    list[str] | None,
+    typer.Option("--select", "-k", metavar="TEXT", help="Only subjects whose name has this text or fits this glob."),
+]
+Jobs = Annotated[int | None, typer.Option("--jobs", "-j", min=1, max=256, metavar="N", help="Workers side by side.")]
+KnownFile = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="Accepted findings. Default: mxcheck-known.toml, if it is there.")
+]
+Timeout = Annotated[
+    float | None, typer.Option(min=0.001, max=1e6, metavar="SECONDS", help="How long one call may take.")
+]
+InProcess = Annotated[bool, typer.Option("--in-process", help="Call subjects in this process, for a debugger.")]
+
+
+def command_line() -> str:
+    return shlex.join(["mxcheck", *sys.argv[1:]])
+
+
+def parse_duration(text: str) -> float:
+    """Seconds, from text such as 90, 45s, 10m or 1h30m."""
+    part = r"(\d+\.?\d*|\.\d+) *(h(?:ours?|rs?)?|m(?:in(?:ute)?s?)?|s(?:ec(?:ond)?s?)?|$) *"
+    written = text.strip().lower()
+    parts = re.findall(part, written) if not re.sub(part, "", written) else []
+    seconds = sum(float(number) * {"h": 3600, "m": 60}.get(unit[:1], 1) for number, unit in parts)
+    if not 0 < seconds < 1e9:
+        raise InputError(f"--time: expected a duration such as 90s, 10m or 1h30m, got {text!r}")
+    return float(seconds)
+
+
+def check(targets: Sequence[str] | None, settings: "Settings") -> dict[str, Any]:
+    """Run with progress, write the report and print the summary."""
+    from conformance._engine.runner import run
+    from conformance._targets import DEFAULT_TARGET, parse_target
+    from conformance.cli._progress import shown_progress
+
+    parsed = [parse_target(text) for text in targets or [DEFAULT_TARGET]]
+    with shown_progress(live=not settings.in_process) as progress:
+        results = run(parsed, settings, progress)
+    present(results, settings.out)
+    return results
+
+
+def present(results: dict[str, Any], out: Path | None) -> None:
+    from rich.console import Console
+
+    from conformance.cli._views import import_reports
+
+    reports = import_reports()
+    if out is not None:
+        write_atomic(out / "report.html", reports.render_html(results))
+    console = Console(highlight=False)
+    reports.print_summary(results, console)
+    lines = [f"Data from {note}." for note in results["run"]["data"]]
+    for line in lines + ([f"Report: {out / 'report.html'}"] if out is not None else []):
+        print(printable(line).encode(console.encoding, "backslashreplace").decode(console.encoding))
+
+
+def leave(results: dict[str, Any], fail_stale: bool = False) -> NoReturn:
+    from conformance._runs import exit_code
+
+    raise typer.Exit(exit_code(results) or int(fail_stale and bool(results["stale_known"])))
