@@ -9,7 +9,7 @@ from mxgpu._arguments import as_axis, as_bytes, as_layout, as_tensor_scale, chec
 from mxgpu._launch import ceil_div
 from mxgpu._swizzle import swizzle, unswizzle
 from mxref.formats import Format, get_format
-from mxref.layouts import swizzled_shape
+from mxref.layouts import get_layout, swizzled_shape
 
 
 def resized(shape: Sequence[int], axis: int, length: int) -> tuple[int, ...]:
@@ -79,6 +79,28 @@ class MXTensor:
     @property
     def device(self) -> torch.device:
         return self.data.device
+
+    @property
+    def mT(self) -> "MXTensor":
+        """The same bytes with the last two axes swapped. Swizzled data stays in the hardware's order."""
+        rank = len(self.shape)
+        if rank < 2:
+            raise ValueError(f"mT: expected at least two axes; got shape {self.shape}")
+        flat = self.scale_layout is not None and get_layout(self.scale_layout).flat
+        return MXTensor(
+            self.data.mT,
+            self.scales if flat else self.scales.mT,
+            self.format,
+            axis={rank - 1: rank - 2, rank - 2: rank - 1}.get(self.axis, self.axis),
+            shape=(*self.shape[:-2], self.shape[-1], self.shape[-2]),
+            tensor_scale=self.tensor_scale,
+            data_layout=self.data_layout,
+            scale_layout=self.scale_layout,
+        )
+
+    def contiguous(self) -> "MXTensor":
+        data, scales = self.data.contiguous(), self.scales.contiguous()
+        return self._with(data, scales, self.tensor_scale, self.data_layout, self.scale_layout)
 
     def to(self, device: torch.device | str | int) -> "MXTensor":
         tensor_scale = None if self.tensor_scale is None else self.tensor_scale.to(device)

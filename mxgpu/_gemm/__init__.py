@@ -1,0 +1,1 @@
+"""Matrix products. `api` checks the arguments, `table` chooses a configuration, and `portable` or `hopper` runs it."""

@@ -1,0 +1,99 @@
+"""A GEMM's operand as plain fields, and the arithmetic that a pair of them gets."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from mxgpu._tensor import MXTensor
+
+DTYPES = {
+    "bf16": torch.bfloat16,
+    "fp16": torch.float16,
+    "e4m3": torch.float8_e4m3fn,
+    "e5m2": torch.float8_e5m2,
+    "int8": torch.int8,
+    "uint8": torch.uint8,
+}
+FP8 = ("e4m3", "e5m2")
+INTEGERS = ("int8", "uint8")
+PREPARED = ("hopper_value_mma3", "hopper_scale_w4")
+_KINDS = {dtype: kind for kind, dtype in DTYPES.items()}
+_ACCUMULATIONS = {"float32": "float32", "fp32": "float32", "float16": "float16", "fp16": "float16", "fp8": "fp8"}
+
+
+class Operand(NamedTuple):
+    """`kind` is a block format or a key of `DTYPES`. FP8 data is viewed as uint8, which every target accepts."""
+
+    data: torch.Tensor
+    scales: torch.Tensor | None
+    tensor_scale: torch.Tensor | None
+    kind: str
+    shape: Sequence[int]
+    data_layout: str | None = None
+    scale_layout: str | None = None
+
+    @property
+    def is_prepared(self) -> bool:
+        return self.kind == "mxfp4" and (self.data_layout, self.scale_layout) == PREPARED
+
+    def in_layouts(self, data_layout: str | None = None, scale_layout: str | None = None) -> "Operand":
+        if self.scales is None or (self.data_layout, self.scale_layout) == (data_layout, scale_layout):
+            return self
+        layouts = {"data_layout": self.data_layout, "scale_layout": self.scale_layout}
+        mx = MXTensor(self.data, self.scales, self.kind, axis=-1, shape=self.shape, tensor_scale=None, **layouts)
+        mx = mx.to_layout(data_layout, scale_layout)
+        return self._replace(data=mx.data, scales=mx.scales, data_layout=data_layout, scale_layout=scale_layout)
+
+    def rows(self, first: int, count: int) -> "Operand":
+        """A run of a matrix's rows."""
+        if count >= self.shape[0]:
+            return self
+        plain = self.in_layouts()
+        data = plain.data[first : first + count]
+        scales = None if plain.scales is None else plain.scales[first : first + count]
+        return plain._replace(data=data, scales=scales, shape=(len(data), self.shape[1]))
+
+
+def as_operand(argument: str, value: torch.Tensor | MXTensor, axes: Sequence[str]) -> Operand:
+    """`axes` names the axes that it must have."""
+    if not isinstance(value, torch.Tensor | MXTensor):
+        raise TypeError(f"{argument}: expected a torch.Tensor or an MXTensor; got {type(value).__name__}")
+    if len(value.shape) != len(axes):
+        raise ValueError(f"{argument}: expected shape ({', '.join(axes)}); got {tuple(value.shape)}")
+    if isinstance(value, MXTensor):
+        if value.axis != len(axes) - 1:
+            raise ValueError(
+                f"{argument}: expected blocks along K, the last axis; got axis {value.axis}. "
+                "For a weight stored as (K, N), pass its `.mT`"
+            )
+        layouts = value.data_layout, value.scale_layout
+        return Operand(value.data, value.scales, value.tensor_scale, value.format, value.shape, *layouts)
+    if value.dtype not in _KINDS:
+        known = ", ".join([str(dtype) for dtype in _KINDS])
+        raise TypeError(f"{argument}: expected an MXTensor or one of {known}; got {value.dtype}")
+    kind = _KINDS[value.dtype]
+    return Operand(value.detach().view(torch.uint8) if kind in FP8 else value.detach(), None, None, kind, value.shape)
+
+
+def arithmetic_of(a: str, b: str, accumulate: str | torch.dtype) -> str:
+    """What the tensor core is given: "bf16", "fp16", "tf32", "int8", "fp8", or "half" for fp16 with fp16 sums."""
+    sums = _ACCUMULATIONS.get(str(accumulate).lower().removeprefix("torch."))
+    if sums is None:
+        raise ValueError(f"accumulate: expected 'float32', 'float16' or 'fp8'; got {accumulate!r}")
+    if sums == "float16":
+        if a != "fp16" or b != "fp16":
+            raise ValueError(f"accumulate: 'float16' needs two float16 operands; got {a} and {b}")
+        return "half"
+    if sums == "fp8":
+        if a not in FP8 or b not in FP8:
+            raise ValueError(f"accumulate: 'fp8' needs two unscaled FP8 operands; got {a} and {b}")
+        return "fp8"
+    if a in INTEGERS or b in INTEGERS:
+        if a not in INTEGERS or b not in INTEGERS:
+            raise TypeError(f"b: expected integers on both sides or on neither; got {a} and {b}")
+        return "int8"
+    if a in ("fp16", *FP8) and b in ("fp16", *FP8):
+        return "fp16"
+    # tf32 is the one type that holds both float16's precision and the range of a scale.
+    return "tf32" if "fp16" in (a, b) else "bf16"
