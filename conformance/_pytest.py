@@ -63,7 +63,6 @@ def as_tests(
     root = Path(out).absolute()
     jobs = find_jobs(_worker(), parsed, Settings(root, **common))
 
-    @pytest.mark.parametrize("job", jobs, ids=[job.listed.subject.name for job in jobs])
     def test(job: Any) -> None:
         name = job.listed.subject.name
         unique = hashlib.sha256(repr((str(caller), job.target.location, name, level, seed)).encode()).hexdigest()[:8]
@@ -82,6 +81,7 @@ def as_tests(
         if record["verdict"] != "pass":
             pytest.fail(_describe(record, settings.out), pytrace=False)
 
+    pytest.mark.parametrize("job", jobs, ids=[job.listed.subject.name for job in jobs])(test)
     return test
 
 

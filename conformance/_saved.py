@@ -106,9 +106,9 @@ def _restored(plain: Array, dtype: str) -> Array:
     if dtype == plain.dtype.name:
         return plain
     if dtype == "bfloat16" and plain.dtype == np.float32:
-        return np.asarray(bits_of(plain) >> np.uint32(16)).astype(np.uint16).view(ml_dtypes.bfloat16)
+        return np.asarray((bits_of(plain) >> np.uint32(16)).astype(np.uint16).view(ml_dtypes.bfloat16))
     if dtype.startswith("float8_") and plain.dtype == np.uint8:
-        return plain.view(getattr(ml_dtypes, dtype))
+        return np.asarray(plain.view(getattr(ml_dtypes, dtype)))
     raise ValueError(f"an array of {plain.dtype} cannot hold {dtype}")
 
 
@@ -157,7 +157,9 @@ def _from_header(header: Mapping[str, Any], arrays: Mapping[str, Array]) -> Save
             raise ValueError(f"{name} should be a {kind.__name__}")
         return header[name]
 
-    fields = {key: tuple(value) if isinstance(value, list) else value for key, value in typed("subject", dict).items()}
+    fields: Any = {
+        key: tuple(value) if isinstance(value, list) else value for key, value in typed("subject", dict).items()
+    }
     subject = Subject(**fields)
     subject = replace(checker_class(subject.op).declare(subject), name=str(subject.name))
     views, poison, footprint = typed("views", dict), Poison(*typed("poison", list)), typed("footprint", dict)

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from conformance._engine.bench import Bench, WorkerLostError
 from conformance._engine.examination import Examination, SweepError
 from conformance._engine.interrupts import Interrupts
@@ -85,7 +87,7 @@ def _examine(job: Job, examination: Examination, interrupts: Interrupts) -> tupl
     """What kept the examination from its end, if anything, and whether that also ends the run."""
     trouble = None
     try:
-        with interrupts.allowed():
+        with interrupts.allowed(), np.errstate(all="ignore"):
             examination.bench.worker.load(job.target)
             if job.saved is not None:
                 examination.run_saved(job.saved)

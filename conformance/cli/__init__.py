@@ -17,6 +17,8 @@ _COMMANDS: dict[str, dict[str, bool]] = {
     "replay": {},
     "fuzz": {},
     "list": {},
+    "explain": {"ignore_unknown_options": True},
+    "inspect": {},
     "report": {},
 }  # fmt: skip
 

@@ -1,0 +1,34 @@
+import contextlib
+
+import pytest
+
+from conformance._engine.interrupts import Interrupts
+from conformance._engine.runner import Run, find_jobs
+from conformance._engine.settings import Settings
+from conformance._targets import parse_target
+from conformance._worker.client import ForkedWorker
+from tests.engine.driving import SUBJECTS
+
+
+@pytest.fixture(scope="session")
+def worker():
+    """Importing torch is most of a short run, so the tests share a fork server."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(SUBJECTS)
+        shared = ForkedWorker()
+    with contextlib.closing(shared):
+        yield shared
+
+
+@pytest.fixture
+def check(worker, tmp_path):
+    """Write subjects to a file, run them and give the results."""
+
+    def run(source, **options):
+        path = tmp_path / "mine.py"
+        path.write_text(f"import os, time, torch\nfrom plain import quantize, subject\n{source}")
+        settings = Settings(tmp_path / "out", **{"level": "quick", "jobs": 1, **options})
+        worker.replace()
+        return Run(worker, settings, Interrupts()).of_jobs(find_jobs(worker, [parse_target(str(path))], settings))
+
+    return run
