@@ -1,8 +1,9 @@
-"""Reads global accesses and matrix instructions out of PTX and AMDGCN text."""
+"""Reads global accesses and matrix instructions out of PTX and AMDGCN, with the help of Triton's IR."""
 
+import math
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import PurePath
 
@@ -20,6 +21,8 @@ _PTX_ASYNC = re.compile(r"\bcp\.async\.c[ag]\.shared[\w:]*\.global[\w:.]*\s+\[[^
 _PTX_BULK = re.compile(r"\bcp\.(?:reduce\.)?async\.bulk\.(?!prefetch)(?:[\w:]+\.)*?(shared|global)")
 _AMD = re.compile(r"^\s*(?:global|buffer|flat)_(load|store)_(?:lds_)?[us]?(byte|short|dword)(?:x(\d))?")
 _AMD_BYTES = {"byte": 1, "short": 2, "dword": 4}
+_IR_ACCESS = re.compile(r"\btt\.(?:load|store) .* : (?:tensor<([\dx]*)x)?!tt\.ptr<(\w+).* loc\((#loc\d*)\)")
+_IR_LOCATION = re.compile(r'^(#loc\d*) = loc\((?:"([^"]*)":(\d+):|.*?(#loc\d*))', re.MULTILINE)
 _MATRIX = re.compile(r"\b(tcgen05\.mma|wgmma\.mma_async|mma\.sync|v_mfma_\w+)\b([\w:.]*)")
 
 
@@ -56,9 +59,30 @@ def _accesses_in(line: str) -> Iterator[tuple[bool, int, int]]:
         yield verb == "store", 8 * size, size
 
 
-def narrowest(accesses: Sequence[Access]) -> Access | None:
-    """The narrowest stream that carries the kernel's data. A stream is the accesses of one width from one line."""
-    streams = {access: count * access.bytes for access, count in Counter(accesses).items()}
+def bookkeeping(ir: str, threads: int) -> set[str]:
+    """The source lines that move only scalars, 64-bit integers, or tiles too small for a wide access in each thread."""
+    locations = {name: rest for name, *rest in _IR_LOCATION.findall(ir)}
+    lines: dict[str, bool] = {}
+    for shape, element, location in _IR_ACCESS.findall(ir):
+        bits = re.search(r"\d+", element)
+        size = math.prod(map(int, (shape or "1").split("x"))) * int(bits[0]) // 8 if bits else math.inf
+        # A name or a call site wraps the place itself.
+        for _ in locations:
+            file, line, location = locations.get(location, ("", "", ""))
+            if not location:
+                source = f"{PurePath(file).name}:{line}"
+                lines[source] = lines.get(source, True) and (element == "i64" or size < _LEAST_BYTES * threads)
+                break
+    return {source for source, is_small in lines.items() if is_small}
+
+
+def narrowest(accesses: Sequence[Access], minor: Collection[str] = ()) -> Access | None:
+    """The narrowest stream that carries the kernel's data. A stream is the accesses of one width from one line.
+
+    The lines in `minor` count only if there are no others.
+    """
+    counts = Counter([access for access in accesses if access.source not in minor] or accesses)
+    streams = {access: count * access.bytes for access, count in counts.items()}
     if not streams:
         return None
     most = max(streams.values())

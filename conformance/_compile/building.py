@@ -82,7 +82,9 @@ def build(job: Job) -> Compilation:
     code = compiled.asm["ptx" if job.chip.backend == "cuda" else "amdgcn"]
     registers, spills = _nvidia_resources(compiled.asm["cubin"]) if job.chip.backend == "cuda" else _amd_resources(code)
     accesses = assembly.accesses(code)
-    load, store = (assembly.narrowest([each for each in accesses if each.is_store == kind]) for kind in (False, True))
+    minor = assembly.bookkeeping(compiled.asm["source"], compiled.metadata.num_warps * job.chip.warp_size)
+    load = assembly.narrowest([access for access in accesses if not access.is_store], minor)
+    store = assembly.narrowest([access for access in accesses if access.is_store], minor)
     outcome = replace(
         outcome,
         registers=registers,

@@ -47,9 +47,7 @@ def compile_kernel(
     for function, keywords in _configurations(kernel, args, constants):
         if not shipping.is_kernel(function):
             raise TypeError(f"kernel: expected a @triton.jit function, got {function!r}")
-        config = ", ".join(f"{name}={value}" for name, value in keywords.items() if not hasattr(value, "shape"))
-        _check_arguments(function, args, keywords)
-        launches.append((function, args, keywords, config))
+        launches.append((function, args, keywords, _label(function, args, keywords)))
     batch = Batch(__name__, {"launches": shipping.pack(launches), "targets": names, "demands": vars(demands)})
     batch.run()
     return batch.results
@@ -66,13 +64,19 @@ def plan(launches: Any, targets: list[str], demands: dict[str, Any]) -> list[Job
     ]
 
 
-def _check_arguments(kernel: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> None:
-    """Other keywords are options, which differ from one target to the next."""
+def _label(kernel: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> str:
+    """The constants and options of a launch, after checking that its arguments fit the kernel."""
     signature = inspect.signature(kernel.fn)
+    options = {name: value for name, value in keywords.items() if name not in signature.parameters}
     try:
-        signature.bind(*args, **{name: value for name, value in keywords.items() if name in signature.parameters})
+        given = signature.bind(*args, **{name: keywords[name] for name in keywords.keys() - options.keys()}).arguments
     except TypeError as error:
         raise TypeError(f"{kernel.fn.__name__}: {error}") from None
+    constants = {name: given[name] for name in given if "constexpr" in str(signature.parameters[name].annotation)}
+    return ", ".join(
+        f"{name}={value.fn.__name__ if hasattr(value, 'fn') else value}"
+        for name, value in (constants | options).items()
+    )
 
 
 def _configurations(kernel: Any, args: tuple[Any, ...], constants: dict[str, Any]) -> Iterator[tuple[Any, Any]]:

@@ -2,73 +2,72 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import chain
 
 import torch
 
-from conformance._compile import calls
+from conformance._compile import calls, gemm_calls
 from conformance._compile.building import identity
 from conformance._compile.chips import Chip, get_chips
 from conformance._compile.records import Compilation, Demands, Job
 from mxgpu._launch import Launch, Target, recording
 
-_FAMILIES = (calls.casts, calls.swizzles, calls.device_functions)
-
 
 def plan(targets: list[str], everything: bool, words: Sequence[str], shard: Sequence[int]) -> list[Job | Compilation]:
     """A job for each distinct launch, and a reason wherever a call or a kernel has no build for a chip."""
     chips = get_chips(targets)
-    planned: dict[str, Job | Compilation] = {}
-    for call in (call for family in _FAMILIES for call in family()):
-        if (everything or call.in_default_set) and all(word.lower() in call.label.lower() for word in words):
-            for entry in _entries(call, chips):
-                planned.setdefault(identity(entry) if isinstance(entry, Job) else repr(entry), entry)
-    built = {(entry.name, entry.chip.name) for entry in planned.values() if isinstance(entry, Job)}
-    index, count = shard
-    return [
-        entry
-        for entry in planned.values()
-        if isinstance(entry, Job) or entry.config or (entry.kernel, entry.target) not in built
-    ][index - 1 :: count]
-
-
-def _entries(call: calls.Call, chips: Sequence[Chip]) -> Iterator[Job | Compilation]:
-    jobs: dict[Chip, list[Job]] = {}
-    refusals = []
+    distinct: dict[str, Job | Compilation] = {}
     for chip in chips:
-        try:
-            jobs[chip] = _jobs(call, chip)
-        except NotImplementedError as error:
-            refusals.append(Compilation("", call.label, chip.name, "unsupported", str(error)))
-        except Exception as error:
-            refusals.append(Compilation("", call.label, chip.name, "fail", f"{type(error).__name__}: {error}"))
-    names = list(dict.fromkeys(job.name for own in jobs.values() for job in own))
-    verb = call.label.split()[0]
-    for chip, own in jobs.items():
-        yield from own
-        chosen = dict.fromkeys(job.name for job in own)
-        for name in names:
-            if name not in chosen:
-                reason = f"mxgpu does not use it on {chip.name}, where {verb} runs {', '.join(chosen)}"
-                yield Compilation(name, "", chip.name, "unsupported", reason)
-    for refusal in refusals:
-        yield replace(refusal, kernel=names[-1] if names else verb)
+        for call in _calls(chip, everything):
+            if all(word.lower() in call.label.lower() for word in words):
+                for entry in _entries(call, chip):
+                    distinct.setdefault(identity(entry) if isinstance(entry, Job) else repr(entry), entry)
+    planned = list(distinct.values())
+    index, count = shard
+    return [*planned, *_unused([entry for entry in planned if isinstance(entry, Job)], chips)][index - 1 :: count]
 
 
-def _jobs(call: calls.Call, chip: Chip) -> list[Job]:
-    with recording(Target(chip.backend, chip.arch, chip.processors)) as launches:
-        run = call.prepare()
-        launches.clear()
-        run()
-    if not launches:
-        raise RuntimeError("the call launched no kernel")
-    return [
+def _target(chip: Chip) -> Target:
+    return Target(chip.backend, chip.arch, chip.processors)
+
+
+def _calls(chip: Chip, everything: bool) -> list[calls.Call]:
+    with recording(_target(chip)):
+        offered = chain(calls.casts(), calls.swizzles(), calls.device_functions(), gemm_calls.gemms(everything))
+        return [call for call in offered if everything or call.in_default_set]
+
+
+def _entries(call: calls.Call, chip: Chip) -> Sequence[Job | Compilation]:
+    verb = call.label.split()[0].removeprefix("grouped_")
+    try:
+        with recording(_target(chip)) as launches:
+            run = call.prepare()
+            launches.clear()
+            run()
+    except NotImplementedError as error:
+        return [Compilation(verb, call.label, chip.name, "unsupported", str(error))]
+    except Exception as error:
+        return [Compilation(verb, call.label, chip.name, "fail", f"{type(error).__name__}: {error}")]
+    jobs = [
         Job(launch.kernel, launch.args, launch.constants, call.label, chip, _demands(call, launch), selected=True)
         for launch in launches
     ]
+    return jobs or [Compilation(verb, call.label, chip.name, "fail", "the call launched no kernel")]
 
 
 def _demands(call: calls.Call, launch: Launch) -> Demands:
+    if "gemm" in launch.kernel.__name__:
+        return replace(call.demands, matrix=True)
     tensors = [argument for argument in launch.args if isinstance(argument, torch.Tensor)]
-    if tensors and all(tensor.numel() == 1 for tensor in tensors):
-        return Demands(8, 8)
-    return call.demands
+    return Demands(8, 8) if all(tensor.numel() == 1 for tensor in tensors) else call.demands
+
+
+def _unused(jobs: Sequence[Job], chips: Sequence[Chip]) -> Iterator[Compilation]:
+    users: dict[str, dict[str, None]] = {}
+    for job in jobs:
+        users.setdefault(job.name, {})[job.chip.name] = None
+    for kernel, names in users.items():
+        reason = f"mxgpu selects this kernel only on {', '.join(names)}; elsewhere these calls run without it"
+        yield from (
+            Compilation(kernel, "", chip.name, "unsupported", reason) for chip in chips if chip.name not in names
+        )

@@ -60,6 +60,8 @@ def _take_apart(thing: Any) -> tuple[Any, ...]:
         return "tensor", thing.dtype, size, thing.shape, thing.stride(), offset
     if isinstance(thing, torch.dtype):
         return "imported", "torch", str(thing).removeprefix("torch.")
+    if isinstance(thing, torch.device):
+        return "device", str(thing)
     if isinstance(thing, ModuleType):
         return "imported", thing.__name__, ""
     if isinstance(thing, JITCallable | InterpretedFunction | FunctionType):
@@ -156,6 +158,7 @@ def _object(kind: type, attributes: dict[str, Any]) -> object:
 
 _BUILDERS: Mapping[str, Callable[..., Any]] = {
     "tensor": _tensor,
+    "device": torch.device,
     "imported": _imported,
     "function": _function,
     "named": lambda name, fields, *items: collections.namedtuple(name, fields)(*items),

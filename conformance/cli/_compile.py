@@ -3,7 +3,6 @@
 import importlib.metadata
 import json
 import platform
-import re
 import shlex
 import sys
 import time
@@ -16,10 +15,9 @@ import typer
 from conformance._compile.chips import CHIPS, get_chips
 from conformance._compile.client import Batch
 from conformance._io import InputError, printable, write_atomic
-from conformance._runs import exit_code
 from conformance._runs.reading import RESULTS
 from conformance._version import VERSION
-from conformance.cli._views import import_reports
+from conformance.cli._checking import DEFAULT_OUT, command_line, leave, present
 
 
 def compile(
@@ -31,45 +29,38 @@ def compile(
     target: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help=f"Some of {', '.join(CHIPS)}. [default: all]")
     ] = None,
-    out: Annotated[Path, typer.Option(metavar="DIR", help="Where to write.")] = Path("mxcheck-out"),
-    jobs: Annotated[int | None, typer.Option(metavar="N", min=1, help="Builds at once. [default: every core]")] = None,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Where to write.")] = DEFAULT_OUT,
+    jobs: Annotated[
+        int | None, typer.Option("--jobs", "-j", metavar="N", min=1, help="Builds at once. [default: every core]")
+    ] = None,
     shard: Annotated[str | None, typer.Option(metavar="I/N", help="Part I of N; merge with `mxcheck report`.")] = None,
 ) -> None:
     """Compile mxgpu's kernels for seven GPUs, with no GPU or driver, and check the generated code."""
-    from rich.console import Console
+    from conformance._engine.settings import parse_shard
 
-    targets, (index, count) = [chip.name for chip in get_chips(target or None)], _parse_shard(shard or "1/1")
+    targets, part = [chip.name for chip in get_chips(target or None)], parse_shard("1/1" if shard is None else shard)
     selection = {"targets": targets, "everything": everything, "words": words or []}
-    batch = Batch("conformance._compile.recording", selection | {"shard": [index, count]})
+    batch = Batch("conformance._compile.recording", selection | {"shard": [part.index, part.count]})
     _check_writable(out)
     started, clock = datetime.now(UTC), time.monotonic()
     _run(batch, jobs)
     if batch.total == 0:
         raise InputError(f"no configuration matches {shlex.join(sys.argv[1:])}" + "; try --all" * (not everything))
     run = {
-        "command": shlex.join(["mxcheck", *sys.argv[1:]]),
+        "command": command_line(),
         "targets": ["mxgpu"],
         "select": shlex.join([*targets, *["--all"] * everything, *(words or [])]),
         "started": started.isoformat(timespec="seconds"),
         "seconds": round(time.monotonic() - clock, 1),
+        "data": [],
         "complete": batch.complete,
-        "shard": {"index": index, "count": count} if shard else None,
+        "shard": vars(part) if shard else None,
     }
     results = {"schema": 1, "version": VERSION, "run": run, "environment": _environment(), "subjects": []}
     results["compile"] = [vars(compilation) for compilation in batch.results]
-    reports = import_reports()
     write_atomic(out / RESULTS, json.dumps(results, indent=1))
-    write_atomic(out / "report.html", reports.render_html(results))
-    reports.print_summary(results, Console())
-    print(f"Report: {printable(out / 'report.html')}")
-    raise typer.Exit(exit_code(results))
-
-
-def _parse_shard(text: str) -> tuple[int, int]:
-    found = re.fullmatch(r"([0-9]{1,6})/([0-9]{1,6})", text.strip())
-    if not found or not 1 <= int(found[1]) <= int(found[2]):
-        raise InputError(f"--shard: expected I/N with I from 1 to N, such as 2/4; got {text!r}")
-    return int(found[1]), int(found[2])
+    present(results, out)
+    leave(results)
 
 
 def _check_writable(out: Path) -> None:
@@ -83,12 +74,15 @@ def _run(batch: Batch, processes: int | None) -> None:
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
 
+    from conformance._engine.interrupts import Interrupts
+
     console = Console(stderr=True)
     columns = *Progress.get_default_columns(), MofNCompleteColumn()
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
         task = bar.add_task("Compiling", total=None)
         try:
-            batch.run(processes, lambda: bar.update(task, completed=len(batch.done), total=batch.total))
+            with Interrupts().handled() as interrupts, interrupts.allowed():
+                batch.run(processes, lambda: bar.update(task, completed=len(batch.done), total=batch.total))
         except (KeyboardInterrupt, InputError) as error:
             if not batch.done:
                 raise InputError(str(error) or "interrupted") from None

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from conformance._compile.assembly import Access, accesses, matrix_instruction, narrowest
+from conformance._compile.assembly import Access, accesses, bookkeeping, matrix_instruction, narrowest
 
 LINES = {
     "@%p1 ld.global.v4.b32 { %r1, %r2, %r3, %r4 }, [ %rd1 + 0 ];": [(False, 128)],
@@ -40,6 +40,24 @@ def test_every_access_is_found_among_any_other_text(lines, noise):
 def test_an_access_names_its_source_line():
     text = '.loc 2 17 4\n.loc 2 0 4\nld.global.b32 %r1, [%rd1];\n.file 1 "/a/b.py"\n.file 2 "/folder" "mine.py"'
     assert accesses(text) == [Access(False, 32, 4, "mine.py:17")]
+
+
+IR = """
+%0 = tt.load %p : !tt.ptr<f32> loc(#loc1)
+%1 = tt.load %q, %mask : tensor<4096x!tt.ptr<i64>> loc(#loc2)
+%2 = tt.load %r : tensor<128x4x!tt.ptr<i8>> loc(#loc7)
+%3 = tt.load %s : tensor<128x8x!tt.ptr<bf16>, #blocked> loc(#loc4)
+%4 = tt.load %t : !tt.ptr<bf16> loc(#loc4)
+%5 = tt.load %u : !tt.ptr<tensor<64x64xf16>> loc(#loc5)
+#loc6 = loc("scales"(#loc3))
+#loc7 = loc(callsite(#loc6 at #loc4))
+""" + "".join(f'#loc{n} = loc("/a/k.py":{n}:9)\n' for n in range(1, 6))
+
+
+@seeded
+@given(st.permutations(IR.splitlines()))
+def test_scalars_tables_and_small_tiles_are_bookkeeping(lines):
+    assert bookkeeping("\n".join(lines), threads=128) == {"k.py:1", "k.py:2", "k.py:3"}
 
 
 def stream(count, bits, source):
