@@ -1,0 +1,72 @@
+"""Inputs for decode and dequantize, made a block at a time."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from conformance._case import Array
+from conformance._casts.kinds import Kind, values_of
+
+FINITE_CLASSES = ("normal", "wide", "sparse", "zeros", "tiny", "huge")
+VALUE_CLASSES = (*FINITE_CLASSES, "inf", "nan")
+
+# Codes of shape (blocks, width), and one scale byte for each block.
+Blocks = tuple[Array, Array]
+
+
+class Codes:
+    def __init__(self, kind: Kind, rng: np.random.Generator, *, finite: bool, signed_scales: bool = False) -> None:
+        """`signed_scales` lets in the e4m3 scale bytes from 0x80, which hardware does not take as NVFP4 scales."""
+        self.kind, self.rng, self.width = kind, rng, kind.width
+        self.values = values_of(kind.element)[: 1 << kind.element.bits]
+        self.finite_codes = _where(np.isfinite(self.values))
+        self.codes = self.finite_codes if finite else _where(np.ones(len(self.values), bool))
+        if kind.format:
+            scales = values_of(kind.scale)[: 128 if kind.is_nvfp4 and not signed_scales else 256]
+            self.finite_scales = np.arange(kind.scale.max_code + 1, dtype=np.uint8)
+            self.scales = _where(np.isfinite(scales) | (not finite))
+        else:
+            self.finite_scales = self.scales = np.zeros(1, np.uint8)
+
+    def mixed(self, classes: Sequence[str], count: int) -> Blocks:
+        """Blocks of these classes, in random order."""
+        parts = [self._of_class(name, -(-count // len(classes))) for name in classes]
+        codes, scales = (np.concatenate(arrays) for arrays in zip(*parts, strict=True))
+        order = self.rng.permutation(len(codes))[:count]
+        return codes[order], scales[order]
+
+    def every_pair(self, turns: int = 1) -> Blocks:
+        """Every code with every scale. Each turn moves the codes one lane on."""
+        length = max(self.width, -(-len(self.codes) // self.width) * self.width)
+        shifts = np.arange(turns)[:, None, None] + np.arange(len(self.scales))[:, None]
+        codes = np.resize(self.rng.permutation(self.codes), length)[(np.arange(length) + shifts) % length]
+        scales = np.tile(np.repeat(self.scales, length // self.width), turns)
+        return codes.reshape(-1, self.width), scales
+
+    def _of_class(self, name: str, count: int) -> Blocks:
+        codes = self.rng.choice(self.finite_codes, (count, self.width))
+        scales = self._middle_scales(count)
+        if name == "wide":
+            scales = self.rng.choice(self.finite_scales, count)
+        elif name in ("tiny", "huge"):
+            scales = self.rng.choice(self.finite_scales[:12] if name == "tiny" else self.finite_scales[-20:], count)
+        elif name in ("sparse", "zeros"):
+            codes[self.rng.random(codes.shape) < (0.9 if name == "sparse" else 1)] = 0
+        elif name in ("inf", "nan"):
+            special = _where(np.isinf(self.values) if name == "inf" else np.isnan(self.values))
+            if len(special):
+                codes[np.arange(count), self.rng.integers(0, self.width, count)] = self.rng.choice(special, count)
+            if name == "nan" and self.kind.format:
+                scales[::2] = self.kind.scale.max_code + 1
+        return codes, scales
+
+    def _middle_scales(self, count: int) -> Array:
+        """Scales under which no dtype overflows."""
+        if self.kind.is_nvfp4:
+            return self.rng.integers(0x08, 0x7F, count, np.uint8)
+        top = self.rng.integers(-3 if self.kind.emax < 15 else 5, 14, count)
+        return (top + 127 - self.kind.emax).astype(np.uint8)
+
+
+def _where(mask: Array) -> Array:
+    return np.flatnonzero(mask).astype(np.uint8)

@@ -1,0 +1,181 @@
+"""Names the causes of a cast's wrong values, and remembers them for the subject's other cases."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from conformance._case import Array
+from conformance._casts import faults_of_place, faults_of_rounding, faults_of_scale, faults_of_widening, options
+from conformance._casts.causes import cause
+from conformance._casts.dialects import Inference, alternatives, choice_text
+from conformance._casts.model import Fault, Model, Trial, Verdict
+from conformance._casts.search import Fit, Search
+from conformance._operation import UNEXPLAINED, Cause, Probe
+from conformance._subject import Subject
+
+# Searches that may end without an explanation, before a subject's further failures count as more of the same.
+_MOST_FUTILE = 3
+_MOST_SCALE_BYTES = 4
+_MOST_BLOCKS = 2048
+
+
+class Diagnosis:
+    def __init__(
+        self,
+        subject: Subject,
+        inference: Inference,
+        model: Model,
+        survey: Callable[[str, Probe], list[Trial]],
+        around: Callable[[Trial, Array, Probe], list[Trial]],
+    ) -> None:
+        self._subject, self._inference, self._model = subject, inference, model
+        self._survey, self._around = survey, around
+        self._allowed: Sequence[str] = subject.options.get("allow", ())
+        self._excuses: tuple[Fault, ...] = ()
+        # The faults that reproduced some result of the subject, and the dtypes whose survey has been explained.
+        self._known: list[Fault] = []
+        self._surveyed: set[str] = set()
+        self._futile = 0
+
+    def unexcused(self, trial: Trial, verdict: Verdict) -> int:
+        """How many values are wrong, other than by a convention that the subject declares."""
+        if not (verdict.count and self._allowed):
+            return verdict.count
+        if not self._judge(trial, self._excuses).count:
+            return 0
+        fit = Search(self._judge, [trial], 1).explain(self._named(self._allowed))
+        self._excuses = fit.faults if len(fit.faults) >= len(self._excuses) else self._excuses
+        return fit.left
+
+    def causes(self, trial: Trial, probe: Probe) -> list[Cause]:
+        survey = self._study(trial, probe)
+        fit = self._recognised(trial, self._known)
+        if fit.left and self._futile < _MOST_FUTILE:
+            fit = self._investigate([trial], fit.faults, probe)
+            if not self._learn(fit, trial, survey):
+                fit = self._recognised(trial, self._known)
+            self._futile += bool(fit.left)
+        causes = {fault.cause.slug: fault.cause for fault in reversed(fit.faults)}
+        named = [found for slug, found in reversed(causes.items()) if slug not in self._allowed]
+        return named + [UNEXPLAINED] * bool(fit.left or not named)
+
+    def shows(self, trial: Trial, wanted: Cause, probe: Probe) -> bool:
+        if not self._surveyed:
+            return any(found.slug == wanted.slug for found in self.causes(trial, probe))
+        own, others = self._split(wanted)
+        fit = self._recognised(trial, [*others, *own])
+        if wanted.slug == UNEXPLAINED.slug:
+            return bool(fit.left)
+        if fit.left and any(not fault.local for fault in own):
+            # A region such as the last rows has other bounds in another shape.
+            slugs = ["zeroed" if wanted.slug == "tail-dropped" else wanted.slug]
+            fit = Search(self._judge, [trial], 1).explain(self._named(slugs), [f for f in fit.faults if f in others])
+        return any(fault.cause.slug == wanted.slug for fault in fit.faults) and (not fit.left or self._futile > 0)
+
+    def blame(self, trial: Trial, wanted: Cause | None) -> Array:
+        """The wrong values that are due to one cause, or all of them if it cannot be told."""
+        wrong = self._judge(trial, ()).wrong
+        if wanted is not None:
+            own, others = self._split(wanted)
+            rest = Search(self._judge, [trial]).choose([*others, *own])
+            without = self._judge(trial, [fault for fault in rest.faults if fault not in own]).wrong
+            due = wrong & without & ~rest.verdicts[0].wrong if own else wrong & without
+            return due if due.any() or (self._known and wanted.slug == UNEXPLAINED.slug) else wrong
+        return wrong
+
+    def _judge(self, trial: Trial, faults: Sequence[Fault]) -> Verdict:
+        return self._model(trial, self._inference.dialect, faults)
+
+    def _split(self, wanted: Cause) -> tuple[list[Fault], list[Fault]]:
+        own = [fault for fault in self._known if fault.cause.slug == wanted.slug]
+        return own, [fault for fault in self._known if fault not in own]
+
+    def _recognised(self, trial: Trial, faults: Sequence[Fault]) -> Fit:
+        """Which of the known faults a trial needs. A large one is judged by some of its wrong blocks, if it can be."""
+        if trial.given.size > _MOST_BLOCKS * trial.kind.width and all(fault.local for fault in faults):
+            rows, blocks = np.nonzero(self._judge(trial, ()).wrong.any(axis=-1))
+            wrong = trial.sample(rows, blocks)
+            step = max(len(rows) // _MOST_BLOCKS, 1)
+            fit = Search(self._judge, [trial.sample(rows[::step], blocks[::step])]).choose(faults)
+            if not fit.left and (step == 1 or not self._judge(wrong, fit.faults).count):
+                return fit
+            trial = wrong
+        return Search(self._judge, [trial]).choose(faults)
+
+    def _study(self, trial: Trial, probe: Probe) -> list[Trial]:
+        """Explain the survey first: one small case fits too many faults."""
+        survey = self._survey(trial.dtype.name, probe)
+        if trial.dtype.name not in self._surveyed:
+            self._surveyed.add(trial.dtype.name)
+            fit = Search(self._judge, survey).choose(self._known)
+            if fit.left:
+                fit = self._investigate(survey, fit.faults, probe)
+                self._known += [fault for fault in fit.faults if fault not in self._known]
+                self._futile += bool(fit.left)
+        return survey
+
+    def _investigate(self, trials: list[Trial], start: Sequence[Fault], probe: Probe) -> Fit:
+        search = Search(self._judge, trials)
+        fit = search.explain(self._candidates, start)
+        for trial, verdict in zip(trials, fit.verdicts, strict=True):
+            scale_bytes = np.unique(verdict.scales[verdict.wrong.any(axis=-1)])
+            if 0 < len(scale_bytes) <= _MOST_SCALE_BYTES:
+                more = self._around(trial, scale_bytes, probe)
+                wider = Search(self._judge, [*trials, *more]).explain(self._candidates, fit.faults)
+                return min(fit, search.fit(wider.faults), key=lambda found: found.left)
+        return fit
+
+    def _learn(self, fit: Fit, trial: Trial, survey: list[Trial]) -> bool:
+        """Keep new faults, and say if all were as found. One that the survey contradicts needs many values."""
+        search, sound = Search(self._judge, survey), True
+        for fault in [fault for fault in fit.faults if fault not in self._known]:
+            others = [other for other in fit.faults if other is not fault]
+            if fault.local and not fault.rescale and search.fit([*others, fault]).left > search.fit(others).left:
+                if self._judge(trial, others).count - fit.left < 8:
+                    sound = False
+                    continue
+                summary = f"{fault.cause.summary.removesuffix('.')}, in some cases and not in others."
+                fault = replace(fault, cause=replace(fault.cause, summary=summary))
+                sound = False
+            self._known.append(fault)
+        return sound
+
+    def _named(self, slugs: Sequence[str]) -> Callable[[Trial, Verdict], Iterable[Fault]]:
+        return lambda trial, verdict: (fault for fault in self._candidates(trial, verdict) if fault.cause.slug in slugs)
+
+    def _candidates(self, trial: Trial, verdict: Verdict) -> list[Fault]:
+        dialect, declared = self._inference.dialect, self._inference.declared
+        with np.errstate(all="ignore"):
+            if options.narrows(self._subject.op):
+                own = [
+                    *faults_of_rounding.candidates(trial, verdict),
+                    *faults_of_scale.candidates(trial, verdict, dialect, "threshold" in declared),
+                ]
+            else:
+                own = list(faults_of_widening.candidates(trial, verdict))
+            return [*own, *faults_of_place.candidates(trial, verdict), *self._other_dialects(trial)]
+
+    def _other_dialects(self, trial: Trial) -> Iterator[Fault]:
+        dialect, declared = self._inference.dialect, self._inference.declared
+        questions = alternatives(self._subject.op, trial.kind)
+        answers = [answer for name, group in questions.items() if name != "threshold" for answer in group]
+        for answer in (*answers, {"rounding": "nearest_even"}):
+            ((name, value),) = answer.items()
+            if value != getattr(dialect, name):
+                found, usual = ("=".join(choice_text(trial.kind, name, v)) for v in (value, getattr(dialect, name)))
+                source = "it declares" if name in declared else "its other results have"
+                yield Fault(
+                    cause("dialect-differs", f"These results have {found}, and {source} {usual}."), choices=answer
+                )
+        for name, freedom, summary in (
+            ("signed_zero", None, "A zero result does not have the sign that the subject declares."),
+            (
+                "zero_block_scale",
+                None,
+                f"An all-zero block's scale is not byte {dialect.zero_block_scale}, as declared.",
+            ),
+            ("exact", False, "The result is lawful, but it is not the reference's, as exact=True demands."),
+        ):
+            if getattr(dialect, name) is not freedom:
+                yield Fault(cause("dialect-differs", summary), choices={name: freedom})

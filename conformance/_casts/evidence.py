@@ -1,0 +1,151 @@
+"""The tables, pictures and sentences that show a cast's failing case."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from conformance._case import Array
+from conformance._casts.kinds import grid_of, values_of
+from conformance._casts.model import Trial, Verdict
+from conformance._casts.narrowing import quotients
+from conformance._evidence import Json, code_cell, confined, map_picture, number_text, periodic, row, table, value_cell
+from conformance._operation import Evidence
+
+_MOST_TABLES = 2
+_FEW_WRONG = 4
+
+
+@np.errstate(all="ignore")
+def describe(
+    trial: Trial, verdict: Verdict, blamed: Array | None, narrows: bool, others: Sequence[tuple[Trial, Array]]
+) -> Evidence:
+    """`blamed` marks the wrong values to show, and is None if there was no result. `others` are surveys, so marked."""
+    wrong = np.zeros(trial.given.shape, bool) if blamed is None else blamed
+    blocks = np.argwhere(wrong.any(axis=-1))[:_MOST_TABLES].tolist() or [[0, 0]]
+    tables = [_table(trial, verdict, r, b, narrows, blamed is not None) for r, b in blocks]
+    if not wrong.any():
+        return Evidence(tables)
+    pictures = _number_line(trial, verdict, wrong) if narrows else _code_map([(trial, wrong), *others])
+    if wrong.shape[0] * wrong.shape[1] > 1:
+        pictures.append(map_picture("Wrong values", trial.matrix(wrong), tile=None))
+    return Evidence(tables, pictures, _pattern(trial, verdict, wrong, narrows))
+
+
+def _table(trial: Trial, verdict: Verdict, r: int, b: int, narrows: bool, returned: bool) -> Json:
+    kind, rows = trial.kind, []
+
+    def value(array: Array, lane: int) -> Json:
+        return value_cell(array[r, b].astype(trial.dtype), lane)
+
+    def code(array: Array, lane: int) -> Json:
+        return code_cell(array[r, b, lane], kind.element)
+
+    if kind.is_nvfp4:
+        name = "tensor divisor" if trial.divides else "tensor scale"
+        rows.append(row(name, False, value_cell(np.array(trial.factor, np.float32)), None, None))
+    if kind.format:
+        stored, right = (code_cell(scales[r, b, 0], kind.scale) for scales in (trial.scales, verdict.scales))
+        cells = (None, right, stored if returned else None) if narrows else (stored, None, None)
+        rows.append(row("scale", returned and verdict.wrong_scales[r, b, 0], *cells))
+    source, result = (value, code) if narrows else (code, value)
+    for lane in range(min(kind.width, trial.length - b * kind.width)):
+        differs = not narrows or verdict.values[r, b, lane] != trial.actual[r, b, lane]
+        rows.append(
+            row(
+                f"[{r}, {b * kind.width + lane}]",
+                returned and verdict.wrong[r, b, lane] and differs,
+                source(trial.given, lane),
+                result(verdict.values, lane),
+                result(trial.actual, lane) if returned else None,
+            )
+        )
+    return table(f"Block {b} of row {r}" if kind.format else f"Row {r}", rows)
+
+
+def _number_line(trial: Trial, verdict: Verdict, wrong: Array) -> list[Json]:
+    element = trial.kind.element
+    grid, scaled = grid_of(element)[:-1], quotients(trial, verdict.scales)
+    inside = wrong & ~verdict.wrong_scales & (np.abs(scaled) > grid[0]) & (np.abs(scaled) < grid[-1])
+    if not inside.any():
+        return []
+    at = tuple(np.argwhere(inside)[0])
+    quotient = scaled[at]
+    index = np.searchsorted(grid, abs(quotient), side="right")
+    below, above = sorted(np.copysign(grid[index - 1 : index + 1], quotient))
+    expected, actual = (number_text(values_of(element)[codes[at]]) for codes in (verdict.values, trial.actual))
+    return [
+        {
+            "kind": "number_line",
+            "title": "The scaled input between its two neighbouring codes",
+            "input": number_text(np.float32(quotient)),
+            "below": number_text(below),
+            "above": number_text(above),
+            "position": float((quotient - below) / (above - below)),
+            "expected": expected,
+            "actual": actual,
+        }
+    ]
+
+
+def _code_map(marked: Sequence[tuple[Trial, Array]]) -> list[Json]:
+    kind = marked[0][0].kind
+    shape = (1 << kind.element.bits, 256 if kind.format else 1)
+    seen, bad = np.zeros(shape, bool), np.zeros(shape, bool)
+    for trial, wrong in marked:
+        codes, scales, wrong = trial.matrix(trial.given), trial.matrix(trial.scales), trial.matrix(wrong)
+        seen[codes, scales] = True
+        bad[codes[wrong], scales[wrong]] = True
+    if not kind.format:
+        return [map_picture("Wrong codes", bad.reshape(-1, 16), "code / 16", "code % 16", checked=seen.reshape(-1, 16))]
+    return [map_picture("Every code with every scale", bad, "code", "scale byte", checked=seen)]
+
+
+def _pattern(trial: Trial, verdict: Verdict, blocks: Array, narrows: bool) -> list[str]:
+    kind, wrong = trial.kind, trial.matrix(blocks)
+    rows, columns = wrong.shape
+    count = np.count_nonzero(wrong)
+    sentences = [f"{count:,} of {wrong.size:,} values are wrong, in a {rows} × {columns} {trial.dtype.name} case."]
+    if count < _FEW_WRONG:
+        return sentences
+    features = {"row": np.arange(rows)[:, None], "lane": np.arange(columns) % kind.width}
+    if kind.format:
+        features |= {"block column": np.arange(columns) // kind.width, "scale byte": trial.matrix(verdict.scales)}
+    else:
+        features["column"] = np.arange(columns)
+    features["expected code" if narrows else "code"] = trial.matrix(verdict.values if narrows else trial.given)
+    # The cases keep like values together, so rows tell something only when the values do not.
+    by_value = confined(wrong, {name: features.pop(name) for name in list(features) if name[-4:] in ("byte", "code")})
+    by_place = confined(wrong, features) + periodic("row", np.flatnonzero(wrong.any(axis=1)))
+    by_lane = [text for text in by_place if "lane" in text] + periodic("lane", np.flatnonzero(blocks.any(axis=(0, 1))))
+    inputs = trial.given if narrows else values_of(kind.element)[trial.given]
+    by_value += _kinds_of_input(inputs, blocks)
+    if narrows:
+        by_value += _kinds_of_error(trial, verdict, blocks)
+    mostly_full = count > 0.7 * np.count_nonzero(wrong.any(axis=1)) * np.count_nonzero(wrong.any(axis=0))
+    return sentences + by_value + list(dict.fromkeys(by_lane + (by_place if mostly_full or not by_value else [])))
+
+
+def _kinds_of_input(inputs: Array, wrong: Array) -> list[str]:
+    kinds = {
+        "negative inputs": inputs < 0,
+        "positive inputs": inputs > 0,
+        "zeros": inputs == 0,
+        "blocks that hold NaN": np.isnan(inputs).any(axis=-1, keepdims=True),
+        "blocks that hold Inf": np.isinf(inputs).any(axis=-1, keepdims=True),
+    }
+    return [f"Only {name}." for name, mask in kinds.items() if not (wrong & ~mask).any() and mask.mean() < 0.7]
+
+
+def _kinds_of_error(trial: Trial, verdict: Verdict, wrong: Array) -> list[str]:
+    scales = wrong.any(axis=-1, keepdims=True) & verdict.wrong_scales
+    if scales.any():
+        steps = np.unique(trial.scales[scales].astype(np.int64) - verdict.scales[scales])
+        by = f", by {' or '.join(f'{step:+}' for step in steps)}" if len(steps) <= 3 else ""
+        return [f"{np.count_nonzero(scales):,} scale bytes are wrong{by}."]
+    sentences = ["The scales are right."] * bool(trial.kind.format)
+    grid = grid_of(trial.kind.element)
+    if np.isin(np.abs(quotients(trial, verdict.scales)[wrong]), (grid[1:] + grid[:-1]) / 2).all():
+        sentences.append("Only exact ties.")
+    if (np.abs(trial.actual[wrong].astype(np.int64) - verdict.values[wrong]) == 1).all():
+        sentences.append("Each wrong code is next to the right one.")
+    return sentences

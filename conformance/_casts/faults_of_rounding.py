@@ -1,0 +1,246 @@
+"""Ways to go wrong between a scaled value and its code."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import cache, partial
+
+import numpy as np
+
+from conformance._case import Array
+from conformance._casts.causes import cause
+from conformance._casts.kinds import Kind, flushed, grid_of, half_away, least_normal, rounded, through, values_of
+from conformance._casts.model import Bend, Fault, Run, Trial, Verdict, bending, fitted, loosely
+from conformance._casts.narrowing import encoded, quotients
+from conformance._evidence import number_text
+
+_FLOAT32_NORMAL = 2.0**-126
+_MOST_THRESHOLDS = 3
+
+
+def candidates(trial: Trial, verdict: Verdict) -> Iterator[Fault]:
+    yield from _fixed(trial.kind, trial.dtype.name)
+    codes_only = verdict.wrong & ~verdict.wrong_scales
+    if codes_only.any():
+        yield from _low_clamp(trial, verdict, codes_only)
+        yield from _moved_thresholds(trial, verdict, codes_only)
+
+
+@cache
+def _fixed(kind: Kind, dtype: str) -> tuple[Fault, ...]:
+    return (*_modes(), *_ranges(kind), *_flushes(kind, dtype), *_carries(kind), *_narrowings(kind), *_nonfinite(kind))
+
+
+def _recoding(recode: Callable[[Array, Run], Array]) -> Bend:
+    """Change the codes that `recode` makes differently from the quotient, and leave other faults' work alone."""
+
+    def bend(codes: Array, run: Run) -> Array:
+        made = recode(run["quotient"], run)
+        return np.where(made != encoded(run, run["quotient"]), made, codes)
+
+    return bend
+
+
+def _mode(rounding: str) -> Callable[[Array, Run], Array]:
+    return lambda q, run: encoded(run, q, rounding)
+
+
+def _by_sign(negative: str, positive: str) -> Callable[[Array, Run], Array]:
+    return lambda q, run: np.where(q < 0, encoded(run, q, negative), encoded(run, q, positive))
+
+
+def _to_odd(q: Array, run: Run) -> Array:
+    away, inward = encoded(run, q, "nearest_away"), encoded(run, q, "nearest_toward_zero")
+    return np.where(away & 1, away, inward)
+
+
+def _on_grid(q: Array, run: Run, to_integer: Callable[[Array], Array]) -> Array:
+    element = run.kind.element
+    return rounded(q, element.fraction_bits, element.emin, to_integer)
+
+
+def _add_half(q: Array, run: Run) -> Array:
+    return encoded(run, _on_grid(q.astype(np.float32), run, lambda units: np.trunc(units + np.copysign(0.5, units))))
+
+
+def _modes() -> Iterator[Fault]:
+    for slug, summary, recode in (
+        ("ties-away", "Ties round away from zero.", _mode("nearest_away")),
+        ("ties-toward-zero", "Ties round toward zero.", _mode("nearest_toward_zero")),
+        ("ties-up", "Ties round up, toward +Inf.", _by_sign("nearest_toward_zero", "nearest_away")),
+        ("ties-down", "Ties round down, toward -Inf.", _by_sign("nearest_away", "nearest_toward_zero")),
+        ("ties-to-odd", "Ties round to the odd code.", _to_odd),
+        ("ties-away", "Ties round away from zero: it adds a half in float32 and truncates.", _add_half),
+        ("truncation", "Elements are truncated toward zero, not rounded.", _mode("toward_zero")),
+        ("directed-rounding", "Elements round up, toward +Inf.", _mode("up")),
+        ("directed-rounding", "Elements round down, toward -Inf.", _mode("down")),
+        ("directed-rounding", "Elements round away from zero.", _mode("away")),
+    ):
+        yield bending(slug, summary, codes=_recoding(recode))
+
+
+def _carries(kind: Kind) -> Iterator[Fault]:
+    element = kind.element
+    if element.is_integer or not element.has_zero:
+        return
+    mantissa = np.uint8((1 << element.mantissa_bits) - 1)
+
+    def losing(instead: Callable[[Array], Array], subnormals_too: bool) -> Bend:
+        def bend(codes: Array, run: Run) -> Array:
+            below = encoded(run, run["quotient"], "toward_zero")
+            carried = (below & mantissa == mantissa) & (codes == below + 1)
+            carried &= (below & ~np.uint8(kind.sign_bit) > mantissa) | subnormals_too
+            return np.where(carried, instead(below), codes)
+
+        return bend
+
+    for what, instead in (
+        ("wraps to zero and the exponent stays", lambda below: below & ~mantissa),
+        ("is ORed into the exponent, not added", lambda below: below & ~mantissa | mantissa + 1),
+        ("stays at its largest value", lambda below: below),
+    ):
+        for subnormals_too in (True, False):
+            summary = f"The carry out of the mantissa is lost: a mantissa that overflows {what}."
+            yield bending("carry-lost", summary, codes=losing(instead, subnormals_too))
+
+
+def _narrowings(kind: Kind) -> Iterator[Fault]:
+    element = kind.element
+    for dtype in ("bfloat16", "float16"):
+        store = partial(lambda values, run, dtype: through(values, dtype), dtype=dtype)
+        yield bending("double-rounding", f"The value is rounded to {dtype} and then to {element.name}.", quotient=store)
+        if kind.format:
+            yield bending("narrow-intermediate", f"The input is converted to {dtype} first.", input=store)
+    for bits in range(element.fraction_bits + 1, 24):
+        for emin in (-126, element.emin):
+            place = f"{bits} fraction bits" + " of the element's own exponent" * (emin == element.emin)
+            cut = partial(_shortened, bits=bits, emin=emin, to_integer=np.trunc)
+            if bits < 23 or emin == element.emin:
+                yield bending("sticky-bits-lost", f"Rounding sees only {place}: lower bits are dropped.", quotient=cut)
+            if bits <= element.fraction_bits + 3 or bits in (10, 15):
+                for to_integer in (np.rint, half_away):
+                    step = partial(_shortened, bits=bits, emin=emin, to_integer=to_integer)
+                    yield bending("double-rounding", f"The value is rounded to {place}, and then again.", quotient=step)
+    cut = partial(_shortened, bits=7, emin=-126, to_integer=np.trunc)
+    yield bending("sticky-bits-lost", "Only the top 16 bits of a float32 input are read.", input=cut)
+
+
+def _shortened(values: Array, run: Run, bits: int, emin: int, to_integer: Callable[[Array], Array]) -> Array:
+    return rounded(values, bits, emin, to_integer)
+
+
+def _flushes(kind: Kind, dtype: str) -> Iterator[Fault]:
+    element = kind.element
+    if not element.is_integer and element.has_zero:
+        normal, exponent = 2.0**element.emin, np.uint8((1 << element.bits - 1) - (1 << element.mantissa_bits))
+
+        def after(codes: Array, run: Run) -> Array:
+            return np.where(codes & exponent, codes, codes & np.uint8(kind.sign_bit))
+
+        def to_normal(q: Array, run: Run) -> Array:
+            return np.where(np.abs(q) < normal, np.rint(q / normal) * normal, q)
+
+        slug = "subnormals-flushed"
+        yield bending(slug, "Subnormal elements become zero.", codes=after)
+        yield bending(
+            slug, "Values below the least normal element become zero.", quotient=lambda q, _: flushed(q, normal)
+        )
+        yield bending(slug, "Subnormal elements are never made: values round to zero or a normal.", quotient=to_normal)
+        summary = "Values below the least subnormal element become zero, even those that round up to it."
+        yield bending(slug, summary, quotient=lambda q, _: flushed(q, element.least))
+    summary = "Subnormal inputs are read as zero."
+    yield bending("input-flushed", summary, input=lambda x, _: flushed(x, _FLOAT32_NORMAL))
+    if dtype == "float16":
+        yield bending("input-flushed", summary, input=lambda x, run: flushed(x, least_normal(run.trial.dtype)))
+    if kind.format:
+
+        def unless_subnormal(q: Array, run: Run) -> Array:
+            return np.where(np.abs(run["input"]) < _FLOAT32_NORMAL, np.copysign(0, q), q)
+
+        yield bending(
+            "input-flushed", "Subnormal inputs are read as zero when they are scaled.", quotient=unless_subnormal
+        )
+
+
+def _ranges(kind: Kind) -> Iterator[Fault]:
+    element, slug = kind.element, "saturation-missing"
+    if kind.format and element.nan_code is not None:
+        becomes = "Inf" if element.nonfinite == "ieee" else "NaN"
+        summary = f"There is no clamp before the cast: values past {number_text(element.max)} become {becomes}."
+        yield Fault(cause(slug, summary), choices={"saturate": False})
+
+    def beyond(trial: Trial) -> Array:
+        return np.asarray(np.abs(quotients(trial, trial.scales)) > element.max)
+
+    def unsaturated(trial: Trial) -> Array:
+        return np.asarray(~(np.abs(values_of(element)[trial.actual]) == element.max) | (_signs_differ(trial)))
+
+    summary = f"Values past {number_text(element.max)} do not saturate: the code wraps round or overflows."
+    yield loosely(slug, summary, lambda trial: beyond(trial) & np.isfinite(trial.given), unsaturated, "codes")
+    if element.bits < 8 and not kind.is_packed:
+        spare = np.uint8(0xFF << element.bits & 0xFF)
+        summary = f"The codes are right, but bits above the low {element.bits} are set."
+        bend: Bend = lambda codes, run: codes | run.trial.actual & spare  # noqa: E731
+        yield replace(bending("spare-bits-set", summary, placed=bend), loose=True)
+
+
+def _signs_differ(trial: Trial) -> Array:
+    return np.asarray(np.signbit(values_of(trial.kind.element)[trial.actual]) != np.signbit(trial.given))
+
+
+def _nonfinite(kind: Kind) -> Iterator[Fault]:
+    if kind.format:
+        return
+    values = values_of(kind.element)
+    yield loosely(
+        "nan-lost",
+        "NaN comes out as a number.",
+        lambda trial: np.isnan(trial.given),
+        lambda trial: ~np.isnan(values[trial.actual]),
+        "codes",
+    )
+    yield loosely(
+        "inf-lost",
+        "Inf comes out small, or with the wrong sign.",
+        lambda trial: np.isinf(trial.given),
+        lambda trial: values[trial.actual] * np.sign(trial.given) < kind.element.max,
+        "codes",
+    )
+
+
+def _low_clamp(trial: Trial, verdict: Verdict, wrong: Array) -> Iterator[Fault]:
+    magnitudes = np.abs(values_of(trial.kind.element)[trial.actual[wrong]])
+    distinct, counts = np.unique(magnitudes, return_counts=True)
+    limit = float(distinct[counts.argmax()])
+    if trial.kind.element.max / 8 <= limit < trial.kind.element.max:
+        summary = f"Elements saturate at {number_text(limit)}, not at {number_text(trial.kind.element.max)}."
+        yield fitted(bending("clamp-too-low", summary, quotient=lambda q, _: np.clip(q, -limit, limit)))
+
+
+def _moved_thresholds(trial: Trial, verdict: Verdict, wrong: Array) -> Iterator[Fault]:
+    """A chain of comparisons with a wrong constant: the wrong values fill a range beside a midpoint."""
+    grid, table = grid_of(trial.kind.element)[:-1], values_of(trial.kind.element)
+    q, got = np.abs(quotients(trial, verdict.scales)[wrong]).astype(np.float32), np.abs(table[trial.actual[wrong]])
+    lower = np.clip(np.searchsorted(grid, q, side="right") - 1, 0, len(grid) - 2)
+    intervals = np.unique(lower)
+    if len(intervals) > _MOST_THRESHOLDS:
+        return
+    for index in intervals:
+        low, high, here = grid[index], grid[index + 1], lower == index
+        if (got[here] == high).all():
+            start, stop, value = q[here].min(), (low + high) / 2, high
+        elif (got[here] == low).all():
+            start, stop, value = (low + high) / 2, q[here].max(), low
+        else:
+            continue
+        if low < start and stop < high:
+            summary = (
+                f"The code changes from {number_text(low)} to {number_text(high)} near "
+                f"{start if value == high else stop:.4g}, not halfway between them."
+            )
+            yield fitted(
+                bending("threshold-misplaced", summary, quotient=partial(_pulled, span=(start, stop), to=value))
+            )
+
+
+def _pulled(q: Array, run: Run, span: tuple[float, float], to: float) -> Array:
+    return np.where((np.abs(q) >= span[0]) & (np.abs(q) <= span[1]), np.copysign(to, q), q).astype(q.dtype)

@@ -1,0 +1,96 @@
+"""The lawful orders of NVFP4's float32 steps.
+
+`a` is a block's largest magnitude, `s` its scale, `e` an element, `g` the tensor scale and `G` its inverse.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from conformance._case import Array
+from conformance._casts.model import Dialect, Trial
+
+_ONE, _SIX = np.float32(1), np.float32(6)
+
+
+class Factors(NamedTuple):
+    g: np.float32
+    G: np.float32
+    # The one of the two that the subject has, in float64. The other is 1.
+    times: np.float64
+    over: np.float64
+
+
+def factors(trial: Trial) -> Factors:
+    given = np.float32(trial.factor)
+    if trial.divides:
+        return Factors(_ONE / given, given, np.float64(1), np.float64(given))
+    return Factors(given, _ONE / given, np.float64(given), np.float64(1))
+
+
+SCALE_STEPS: Mapping[str, Callable[[Array, Factors], Array]] = {
+    "a/(6·g)": lambda a, f: a / (_SIX * f.g),
+    "(a/6)/g": lambda a, f: a / _SIX / f.g,
+    "G·(a/6)": lambda a, f: f.G * (a / _SIX),
+    "(a/g)/6": lambda a, f: a / f.g / _SIX,
+    "(a·G)/6": lambda a, f: a * f.G / _SIX,
+    # On CUDA, torch divides by a Python number by multiplying with its reciprocal.
+    "(a·(1/6))/g": lambda a, f: a * (_ONE / _SIX) / f.g,
+    "G·(a·(1/6))": lambda a, f: f.G * (a * (_ONE / _SIX)),
+    "exact": lambda a, f: a.astype(np.float64) * f.over / (6 * f.times),
+}
+
+# What becomes of a scale byte at the bottom of e4m3.
+LEAST_SCALES: Mapping[str, Callable[[Array], Array]] = {
+    "may be 0": lambda byte: byte,
+    "at least 2^-6": lambda byte: np.maximum(byte, 0x08),
+    "0 becomes 0.125": lambda byte: np.where(byte == 0, np.uint8(0x20), byte),
+    "at least 2^-9": lambda byte: np.maximum(byte, 0x01),
+    "0 becomes 1": lambda byte: np.where(byte == 0, np.uint8(0x38), byte),
+}
+
+ELEMENT_STEPS: Mapping[str, Callable[[Array, Array, Factors], Array]] = {
+    "x/(s·g)": lambda x, s, f: x / (s * f.g),
+    "x·((1/g)/s)": lambda x, s, f: x * (f.G / s),
+    "x/(s/G)": lambda x, s, f: x / (s / f.G),
+    "(x/g)/s": lambda x, s, f: x / f.g / s,
+    "(x/s)/g": lambda x, s, f: x / s / f.g,
+    "(x·G)/s": lambda x, s, f: x * f.G / s,
+    "exact": lambda x, s, f: x.astype(np.float64) * f.over / (s.astype(np.float64) * f.times),
+}
+
+PRODUCT_STEPS: Mapping[str, Callable[[Array, Array, Factors], Array]] = {
+    "exact": lambda e, s, f: e.astype(np.float64) * s * f.times / f.over,
+    "(e·s)·g": lambda e, s, f: e * s * f.g,
+    "e·(s·g)": lambda e, s, f: e * (s * f.g),
+    "e·(s/G)": lambda e, s, f: e * (s / f.G),
+    "(e·s)/G": lambda e, s, f: e * s / f.G,
+    "(e·g)·s": lambda e, s, f: e * f.g * s,
+}
+
+QUANTIZE_ORDERS: Mapping[str, Mapping[str, str]] = {
+    "modelopt": {"scale_step": "a/(6·g)", "least_scale": "may be 0", "element_step": "x/(s·g)"},
+    "torchao": {"scale_step": "(a/6)/g", "least_scale": "at least 2^-6", "element_step": "x·((1/g)/s)"},
+    "compressed_tensors": {"scale_step": "G·(a/6)", "least_scale": "0 becomes 0.125", "element_step": "x/(s/G)"},
+}
+ZERO_BLOCK_SCALES: Mapping[str, int] = {"modelopt": 0x38, "torchao": 0x08, "compressed_tensors": 0x20}
+
+DEQUANTIZE_ORDERS: Mapping[str, Mapping[str, str]] = {
+    "exact": {"product_step": "exact"},
+    "torchao": {"product_step": "e·(s·g)"},
+    "modelopt": {"product_step": "e·(s·g)"},
+    "compressed_tensors": {"product_step": "e·(s/G)"},
+}
+
+
+def order_name(dialect: Dialect) -> str | None:
+    """The library whose order of quantizing this is."""
+    for name, steps in QUANTIZE_ORDERS.items():
+        if all(getattr(dialect, step) == choice for step, choice in steps.items()):
+            return name
+    return None
+
+
+def order_text(dialect: Dialect) -> str:
+    return order_name(dialect) or f"scale {dialect.scale_step} ({dialect.least_scale}), element {dialect.element_step}"

@@ -1,0 +1,180 @@
+"""Confines a fault to where it acts: one sign, some lanes, a scale byte, the last rows."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from conformance._case import Array
+from conformance._casts.causes import cause
+from conformance._casts.kinds import grid_of, values_of
+from conformance._casts.model import Fault, Trial
+from conformance._casts.narrowing import quotients
+from conformance._evidence import number_text, runs_text
+
+# Steps that have one value for each block.
+_BLOCK_STEPS = {"amax", "exponent", "wanted", "scale", "stored", "scale_bytes"}
+_FEW = 3
+_TILES = (2, 4, 8, 16, 32, 64, 128, 256)
+
+
+@dataclass(frozen=True)
+class _Feature:
+    """A small integer for each value. `words` describe a set of them, or give None for one too odd to believe."""
+
+    of: Callable[[Trial], Array]
+    words: Callable[[Array, Trial], str | None]
+    per_block: bool = True
+    local: bool = True
+    # Words for "this value and all above it" and "and all below it".
+    upward: str | None = None
+    downward: str | None = None
+    is_tail: bool = False
+
+
+def _inputs(trial: Trial) -> Array:
+    return values_of(trial.kind.element)[trial.given] if trial.given.dtype == np.uint8 else trial.given
+
+
+def _sign(trial: Trial) -> Array:
+    return np.asarray(np.signbit(_inputs(trial)), np.int64)
+
+
+def _amax_lane(trial: Trial) -> Array:
+    return np.asarray(np.abs(_inputs(trial)).argmax(axis=-1, keepdims=True))
+
+
+def _interval(trial: Trial) -> Array:
+    """The element's value at or below each input's magnitude, counted from zero."""
+    kind = trial.kind
+    magnitudes = np.abs(_inputs(trial) if trial.given.dtype == np.uint8 else quotients(trial, trial.scales))
+    return np.asarray(np.maximum(np.searchsorted(grid_of(kind.element), magnitudes, side="right") - 1, 0))
+
+
+def _interval_words(chosen: Array, trial: Trial) -> str | None:
+    grid = np.append(grid_of(trial.kind.element), np.inf)
+    low, high = number_text(grid[chosen[0]]), number_text(grid[chosen[-1] + 1])
+    if len(chosen) <= _FEW and trial.given.dtype == np.uint8:
+        return f"for elements of magnitude {', '.join(number_text(value) for value in grid[chosen])}"
+    return f"for elements from {low} up to {high}" if chosen[-1] - chosen[0] < len(chosen) else None
+
+
+def _listed(noun: str, most: int) -> Callable[[Array, Trial], str | None]:
+    def words(chosen: Array, _: Trial) -> str | None:
+        steps = np.unique(np.diff(chosen))
+        regular = most > _FEW and len(steps) <= 2
+        if len(chosen) > most or not (len(chosen) <= _FEW or regular):
+            return None
+        return f"{noun}{'s' * (len(chosen) > 1)} {runs_text(chosen)}"
+
+    return words
+
+
+def _signs(noun: str) -> Callable[[Array, Trial], str | None]:
+    return lambda chosen, _: f"for {('positive', 'negative')[chosen[0]]} {noun}" if len(chosen) == 1 else None
+
+
+def _rows(trial: Trial) -> Array:
+    return np.arange(len(trial.given))[:, None, None]
+
+
+def _blocks(trial: Trial) -> Array:
+    return np.arange(trial.given.shape[1])[None, :, None]
+
+
+def _columns(trial: Trial) -> Array:
+    return _blocks(trial) * trial.kind.width + np.arange(trial.kind.width)
+
+
+def _last(noun: str, size: Callable[[Trial], int]) -> Callable[[Array, Trial], str | None]:
+    def words(chosen: Array, trial: Trial) -> str | None:
+        count = int(chosen[-1]) + 1
+        if count == 1:
+            return f"in the last {noun}"
+        tile = next((1 << bit for bit in range(1, 18) if size(trial) % (1 << bit) == count), None)
+        return f"in the {noun}s after the last whole tile of {tile}" if tile and count < size(trial) else None
+
+    return words
+
+
+def _remainder(noun: str, of: Callable[[Trial], Array], tile: int) -> _Feature:
+    def words(chosen: Array, trial: Trial) -> str | None:
+        repeats = of(trial).size >= chosen[0] + tile + 1
+        return f"in {noun}s that leave {chosen[0]} when divided by {tile}" if len(chosen) == 1 and repeats else None
+
+    return _Feature(lambda trial: of(trial) % tile, words, local=False)
+
+
+_FEATURES = (
+    _Feature(_sign, _signs("values"), per_block=False),
+    _Feature(lambda trial: np.arange(trial.kind.width), _listed("in lane", 24), per_block=False),
+    _Feature(
+        lambda trial: trial.scales,
+        _listed("under scale byte", _FEW),
+        upward="under scale bytes from {}",
+        downward="under scale bytes up to {}",
+    ),
+    _Feature(_interval, _interval_words, per_block=False),
+    _Feature(lambda trial: np.take_along_axis(_sign(trial), _amax_lane(trial), -1), _signs("largest magnitudes")),
+    _Feature(_amax_lane, _listed("where the largest magnitude is in lane", 24)),
+    _Feature(lambda t: len(t.given) - 1 - _rows(t), _last("row", lambda t: len(t.given)), local=False, is_tail=True),
+    _Feature(
+        lambda t: t.given.shape[1] - 1 - _blocks(t),
+        _last("block", lambda t: t.given.shape[1]),
+        local=False,
+        is_tail=True,
+    ),
+    _Feature(
+        lambda t: np.maximum(t.length - 1 - _columns(t), 0),
+        _last("column", lambda t: t.length),
+        per_block=False,
+        local=False,
+        is_tail=True,
+    ),
+    *(_remainder(noun, of, tile) for tile in _TILES for noun, of in (("row", _rows), ("block", _blocks))),
+    _Feature(_rows, _listed("in row", 1), local=False, upward="from row {} on"),
+    _Feature(_blocks, _listed("in block", 1), local=False, upward="from block {} of a row on"),
+    _Feature(
+        lambda trial: _rows(trial) * trial.given.shape[1] + _blocks(trial),
+        lambda chosen, trial: None,
+        local=False,
+        upward="from block {} of the tensor on",
+    ),
+)
+
+
+def confinements(
+    fault: Fault, trials: Sequence[Trial], helps: Sequence[Array], harms: Sequence[Array]
+) -> Iterator[Fault]:
+    """The fault in each region that holds all the values it mends and none that it spoils, the plainest first."""
+    if not fault.bends or fault.choices or fault.rescale or fault.region or fault.loose:
+        return
+    first = next(trial for trial, mask in zip(trials, helps, strict=True) if mask.any())
+    for feature in _FEATURES:
+        if not feature.per_block and _BLOCK_STEPS & fault.bends.keys():
+            continue
+        values = [np.broadcast_to(feature.of(trial), trial.given.shape) for trial in trials]
+        inside, outside = (
+            np.flatnonzero(np.bincount(np.concatenate([of[mask] for of, mask in zip(values, masks, strict=True)])))
+            for masks in (helps, harms)
+        )
+        chosen = np.arange(inside[-1] + 1) if feature.is_tail else inside
+        if not outside.size or np.intersect1d(chosen, outside).size:
+            continue
+        if words := feature.words(chosen, first):
+            yield _confined(fault, feature, words, lambda of, chosen=chosen: np.isin(of, chosen))
+        elif feature.upward and outside[-1] < inside[0]:
+            yield _confined(fault, feature, feature.upward.format(inside[0]), lambda of, at=inside[0]: of >= at)
+        elif feature.downward and outside[0] > inside[-1]:
+            yield _confined(fault, feature, feature.downward.format(inside[-1]), lambda of, at=inside[-1]: of <= at)
+
+
+def _confined(fault: Fault, feature: _Feature, words: str, within: Callable[..., Array]) -> Fault:
+    slug, summary = fault.cause.slug, fault.cause.summary.removesuffix(".")
+    is_dropped = slug == "zeroed" and feature.is_tail
+    return replace(
+        fault,
+        cause=cause("tail-dropped" if is_dropped else slug, f"{summary}, but only {words}."),
+        region=lambda trial: within(feature.of(trial)),
+        local=fault.local and feature.local,
+    )

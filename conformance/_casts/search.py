@@ -1,0 +1,185 @@
+"""Finds the faults under which a model gives what the subject gave."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
+
+import numpy as np
+
+from conformance._case import Array, bits_of
+from conformance._casts.model import Fault, Trial, Verdict
+from conformance._casts.regions import confinements
+
+Judge = Callable[[Trial, Sequence[Fault]], Verdict]
+# The faults worth trying on a trial, the likeliest first. Some take their parameters from what is still wrong.
+Candidates = Callable[[Trial, Verdict], Iterable[Fault]]
+
+_MOST_FAULTS = 8
+# Faults are ranked on this many wrong blocks, and the best few are tried on the whole.
+_SAMPLED_BLOCKS = 96
+_SHORTLIST = 6
+_LARGE_TRIAL = 1 << 17
+# Values that must agree before a fault with fitted parameters or a region is believed.
+_LEAST_SUPPORT = 4
+# An explanation that leaves more than this share wrong may be a coincidence: zeros look like flushing, for one.
+_MOST_LEFT = 0.25
+
+
+@dataclass(frozen=True, eq=False)
+class Fit:
+    """How the model with some faults does on each trial."""
+
+    faults: tuple[Fault, ...]
+    verdicts: list[Verdict]
+
+    @cached_property
+    def left(self) -> int:
+        return sum(verdict.count for verdict in self.verdicts)
+
+
+class _Change:
+    """What further faults do to a fit."""
+
+    def __init__(self, old: Fit, new: Fit) -> None:
+        self.fit = new
+        pairs = list(zip(old.verdicts, new.verdicts, strict=True))
+        self.mends = [before.wrong & ~after.wrong for before, after in pairs]
+        self.breaks = [after.wrong & ~before.wrong for before, after in pairs]
+        # Values for which the faults predict a change, and not the one that happened.
+        self.misses = [
+            before.wrong & after.wrong & ~after.wrong_scales & (bits_of(before.values) != bits_of(after.values))
+            for before, after in pairs
+        ]
+        self.mended, self.broken, self.missed = map(_count, (self.mends, self.breaks, self.misses))
+        # A wrong scale makes a whole block wrong, and is still only one observation.
+        self.support = sum(
+            _count([mends & ~before.wrong_scales, mends.any(axis=-1, keepdims=True) & before.wrong_scales])
+            for mends, (before, _) in zip(self.mends, pairs, strict=True)
+        )
+
+
+def _count(masks: Iterable[Array]) -> int:
+    return sum(int(np.count_nonzero(mask)) for mask in masks)
+
+
+def _doubt(fault: Fault) -> int:
+    """How readily a fault fits by chance."""
+    return 3 if fault.loose else 2 if fault.fitted else 1 if fault.region else 0
+
+
+class Search:
+    """A greedy search over some trials, all of which an explanation has to fit."""
+
+    def __init__(self, judge: Judge, trials: Sequence[Trial], least_support: int = _LEAST_SUPPORT) -> None:
+        self._judge, self._trials, self._least_support = judge, trials, least_support
+
+    def fit(self, faults: Iterable[Fault]) -> Fit:
+        faults = tuple(faults)
+        return Fit(faults, [self._judge(trial, faults) for trial in self._trials])
+
+    def choose(self, faults: Sequence[Fault]) -> Fit:
+        """Those of `faults` that the trials need. The later ones are dropped first."""
+        fit = self.fit(faults)
+        if fit.left and faults:
+            nothing = self.fit(())
+            fit = self._pruned(fit)
+            if fit.left and _Change(nothing, fit).broken:
+                fit = self._grown(nothing, lambda trial, verdict: faults, confine=False)
+        return self._pruned(fit)
+
+    def explain(self, candidates: Candidates, start: Sequence[Fault] = ()) -> Fit:
+        """`start` and further faults. Where wrong values remain, only those faults stay that hold up by themselves."""
+        first = self.fit(start)
+        fit = self._pruned(self._grown(first, candidates, confine=True))
+        for fault in reversed(fit.faults):
+            if fit.left and fault not in start:
+                without = self.fit(other for other in fit.faults if other is not fault)
+                fit = fit if self._stands_alone(fault, _Change(without, fit)) else without
+        size = sum(trial.given.size for trial in self._trials)
+        return first if fit.left > _MOST_LEFT * size or (fit.left and _Change(first, fit).broken) else fit
+
+    def _grown(self, fit: Fit, candidates: Candidates, confine: bool) -> Fit:
+        while fit.left and len(fit.faults) < _MOST_FAULTS:
+            changes = list(self._additions(fit, candidates, confine))
+            # What holds without exception goes first, since a looser fault may swallow it together with another.
+            clean = [
+                change for change in changes if not (change.broken or change.missed or change.fit.faults[-1].loose)
+            ]
+            nearly_all = [change for change in changes if not change.fit.left and not change.fit.faults[-1].loose]
+            strong = [change for change in changes if change.mended > fit.left // 2 and not change.fit.faults[-1].loose]
+            if not (pool := nearly_all or (clean + strong) or changes):
+                break
+            fit = min(pool, key=lambda change: (change.fit.left, _doubt(change.fit.faults[-1]))).fit
+        return fit
+
+    def _pruned(self, fit: Fit) -> Fit:
+        for fault in sorted(reversed(fit.faults), key=_doubt, reverse=True):
+            without = self.fit(other for other in fit.faults if other is not fault)
+            if without.left <= fit.left:
+                fit = without
+        return fit
+
+    def _stands_alone(self, fault: Fault, change: _Change) -> bool:
+        if fault.loose:
+            domains = (np.broadcast_to(fault.domain(t), t.given.shape) for t in self._trials if fault.domain)
+            return fault.domain is not None and change.mended >= 0.3 * _count(domains)
+        enough = change.support >= self._least_support * (4 if _doubt(fault) else 1)
+        return enough and not change.broken and change.missed <= change.mended // 8
+
+    def _additions(self, current: Fit, candidates: Candidates, confine: bool) -> Iterator[_Change]:
+        for fault in self._shortlist(current, candidates):
+            change = _Change(current, self.fit((*current.faults, fault)))
+            if self._is_credible(change, current, trusted=not confine):
+                yield change
+                if not change.fit.left and not _doubt(fault):
+                    return
+            if confine and change.broken and change.support >= self._least_support:
+                for narrower in islice(confinements(fault, self._trials, change.mends, change.breaks), 3):
+                    confined = _Change(current, self.fit((*current.faults, narrower)))
+                    if self._is_credible(confined, current, trusted=False) and confined.missed <= confined.mended // 8:
+                        yield confined
+                        break
+
+    def _is_credible(self, change: _Change, current: Fit, trusted: bool) -> bool:
+        fault = change.fit.faults[-1]
+        if not trusted and _doubt(fault) in (1, 2) and change.support < self._least_support:
+            return False
+        # A fault that hides another can look harmful until that one is found too, but not by much.
+        slack = change.mended // 4 if change.mended > current.left // 4 else 0
+        explains = change.missed <= change.mended or change.mended > current.left // 5
+        return change.mended > 0 and change.broken <= slack and explains
+
+    def _shortlist(self, current: Fit, candidates: Candidates) -> list[Fault]:
+        """The faults that do best on a sample, and those that mend most there whatever else they break."""
+        scores: list[tuple[float, float, Fault]] = []
+        for trial, verdict in zip(self._trials, current.verdicts, strict=True):
+            if verdict.count:
+                scores += self._scores(trial, verdict, current, candidates)
+        numbered = [(net, gross, number, fault) for number, (net, gross, fault) in enumerate(scores) if gross]
+        chosen = []
+        for doubt in (0, 1, 2, 3):
+            alike = [entry for entry in numbered if _doubt(entry[3]) == doubt]
+            chosen += sorted(alike, key=lambda entry: -entry[0])[:_SHORTLIST]
+            chosen += sorted(alike, key=lambda entry: (-entry[1], -entry[0]))[: _SHORTLIST // 2]
+        ranked = sorted(chosen, key=lambda entry: (_doubt(entry[3]), -entry[1], entry[2]))
+        return list(dict.fromkeys(entry[3] for entry in ranked))
+
+    def _scores(
+        self, trial: Trial, verdict: Verdict, current: Fit, candidates: Candidates
+    ) -> Iterator[tuple[float, float, Fault]]:
+        """For each candidate, the wrong values that it would mend less those it would break, and the former alone."""
+        rows, blocks = np.nonzero(verdict.wrong.any(axis=-1))
+        chosen = np.random.default_rng(0).permutation(len(rows))[:_SAMPLED_BLOCKS]
+        sample = trial.sample(rows[chosen], blocks[chosen])
+        local = [fault for fault in current.faults if fault.local]
+        can_sample = len(local) == len(current.faults) or trial.given.size > _LARGE_TRIAL
+        on_sample = (sample, local, self._judge(sample, local).wrong, len(rows) / len(chosen))
+        for fault in candidates(trial, verdict):
+            if fault not in current.faults:
+                on, faults, before, weight = (
+                    on_sample if fault.local and can_sample else (trial, current.faults, verdict.wrong, 1)
+                )
+                after = self._judge(on, (*faults, fault)).wrong
+                mended = _count([before & ~after])
+                yield weight * (mended - _count([after & ~before])), weight * mended, fault
