@@ -39,7 +39,7 @@ class Shortcut:
             x.itemsize <= 4
             and not (format.has_tensor_scale or format.element.is_integer)
             and rounding == "nearest_even"
-            and any(threshold == format.threshold(rule) for rule in SCALE_RULES)
+            and (threshold * 64 % 1 == 0 or any(threshold == format.threshold(rule) for rule in SCALE_RULES))
         )
 
     def quantize(self, blocks: Array) -> tuple[Codes, Codes] | None:

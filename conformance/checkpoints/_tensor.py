@@ -101,6 +101,12 @@ def boxes(shape: tuple[int, ...], widest: int | None = None) -> Iterator[tuple[s
                 yield slice(row, min(row + down, height)), slice(column, min(column + across, width))
 
 
+def stored_factors(piece: mxref.MXArray) -> Array:
+    """For each row of a piece, nvfp4's tensor scale as the file has it, be that multiplier or divisor. Else ones."""
+    factor = piece.tensor_scale if piece.tensor_divisor is None else piece.tensor_divisor
+    return np.broadcast_to(np.float32(1) if factor is None else factor, piece.shape[:1])
+
+
 def _span(columns: range, elements: int, size: int) -> range:
     """The bytes of `columns`, where every `elements` of them take `size` bytes."""
     return range(columns.start * size // elements, -(-columns.stop * size // elements))
@@ -122,7 +128,7 @@ class Plain(Tensor):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Scaled(Tensor):
-    """`factor` holds nvfp4's tensor scale, one or one for each index of some leading axes. It `divides` or multiplies."""
+    """`factor` is nvfp4's tensor scale, one or one for each index of some leading axes. It `divides` or multiplies."""
 
     data: Stored
     factor: Stored | None
@@ -132,7 +138,7 @@ class Scaled(Tensor):
     def kind(self) -> mxref.Format:
         return mxref.get_format(self.format or "")
 
-    def factors(self, rows: range) -> Array:
+    def _factors(self, rows: range) -> Array:
         """The tensor scale of each row, as stored."""
         if self.factor is None or not rows:
             return np.ones(len(rows), np.float32)
@@ -147,7 +153,7 @@ class Scaled(Tensor):
         codes, scales = self._codes_and_scales(rows, columns)
         if not self.kind.has_tensor_scale:
             return mxref.MXArray(codes, scales, self.kind)
-        return self._with_factor(codes, scales, self.factors(rows))
+        return self._with_factor(codes, scales, self._factors(rows))
 
     def _reshaped(self, matrix: mxref.MXArray) -> mxref.MXArray:
         codes, scales = matrix.codes.reshape(self.shape), matrix.scales.reshape(self.kind.scales_shape(self.shape))

@@ -19,6 +19,7 @@ _COMMANDS: dict[str, dict[str, bool]] = {
     "list": {},
     "explain": {"ignore_unknown_options": True},
     "inspect": {},
+    "compare": {},
     "report": {},
 }  # fmt: skip
 

@@ -156,7 +156,7 @@ def test_torchaos_own_files(tmp_path, element, swizzled):
 
 def test_a_part_starts_at_a_block(tmp_path):
     tensor = open_checkpoint(store(tmp_path / "m", quantized(weights(), "gpt-oss"), "gpt-oss"))[NAME]
-    with pytest.raises(ValueError, match="columns: .*multiple of 64"):
+    with pytest.raises(ValueError, match=r"columns: .*multiple of 64"):
         tensor.read_part(slice(1), slice(3, 9))
     with pytest.raises(TypeError, match="expected two slices"):
         tensor.read_part(0)

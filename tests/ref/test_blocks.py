@@ -86,7 +86,7 @@ def test_the_shortcut_equals_the_definition_at_every_scale(format):
         bits = tops << 16 | rng.choice([0, 0, 1, 0x8000, 0xFFFF], tops.shape)
         bits[0], bits[1, 1:] = 0, 0
         x = (bits | rng.integers(0, 2, tops.shape) << 31).astype(np.uint32).view(np.float32)
-        rule = mxref.SCALE_RULES[field % 4]
+        rule = (*mxref.SCALE_RULES, 1 + rng.integers(1, 64) / 64)[field % 5]
         for narrow in (x, (x.view(np.uint32) >> 16).astype(np.uint16).view(DTYPES["bfloat16"])):
             assert_same_bytes(
                 mxref.quantize(narrow, format, -1, rule), mxref.quantize(cast(narrow, np.float64), format, -1, rule)

@@ -1,0 +1,1 @@
+"""`mxcheck explain`: numbers as people type them, and what quantizing does to them."""

@@ -1,0 +1,172 @@
+"""Compares two checkpoints, tensor by tensor."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from conformance._casts.kinds import Kind
+from conformance._casts.model import Dialect, Trial
+from conformance._io import InputError
+from conformance.checkpoints import _names
+from conformance.checkpoints._containers import FLOAT_DTYPES
+from conformance.checkpoints._diagnosis import Diagnosis
+from conformance.checkpoints._dialect import describe, infer, wrong_count
+from conformance.checkpoints._equality import likeness
+from conformance.checkpoints._findings import Advance, Finding, malformed
+from conformance.checkpoints._judging import Judgement, judge, sample
+from conformance.checkpoints._tensor import Tensor
+from conformance.checkpoints._views import Error, Pair, is_customary, line_up
+
+_MOST_PASSES = 3
+# How many tensors lend blocks to the inference of a dialect, at first and after each pass that fails.
+_WITNESSES = 16
+
+Match = tuple[Tensor | None, Tensor | None]
+
+
+@dataclass
+class Outcome:
+    """`verdict` is pass, fail or unchecked. `original` is the name in the first checkpoint."""
+
+    name: str
+    original: str | None
+    format: str | None
+    dtype: str
+    shape: tuple[int, ...]
+    verdict: str = "unchecked"
+    detail: str = ""
+    arrangement: str = ""
+    largest_error: float | None = None
+    relative_error: float | None = None
+    findings: list[Finding] = field(default_factory=list)
+
+    def settle(self, findings: Sequence[Finding], detail: str = "", error: Error | None = None) -> "Outcome":
+        self.findings = list(findings)
+        self.verdict = "fail" if findings else "pass"
+        self.detail = ", ".join(finding.cause for finding in findings) or detail
+        if error:
+            self.largest_error, self.relative_error = error.largest, error.relative
+        return self
+
+
+@dataclass
+class Comparison:
+    """`dialects` is by format, for the tensors that have an unquantized original."""
+
+    outcomes: list[Outcome]
+    dialects: dict[str, dict[str, str]]
+
+
+def match(
+    first: Mapping[str, Tensor],
+    second: Mapping[str, Tensor],
+    rename: Callable[[str], str],
+    wanted: Callable[[str], bool],
+) -> list[Match]:
+    """The pairs of tensors, and those that have no partner."""
+    if not any(tensor.format for tensor in second.values()):
+        swapped = "; the first has, so swap the arguments" * any(tensor.format for tensor in first.values())
+        raise InputError(f"the second checkpoint has no MX tensor{swapped}")
+    paired = list(_names.pairs(list(first), list(second), rename))
+    if not any(second[name].format for _, name in paired):
+        ours = next(name for name, tensor in second.items() if tensor.format)
+        like = [name for name, tensor in first.items() if tensor.shape == second[ours].shape] or list(first)
+        theirs = f", which has names like {like[0]!r}" if like else ""
+        raise InputError(
+            f"no MX tensor, such as {ours!r}, has a namesake in the first checkpoint{theirs}; use --rename OLD=NEW"
+        )
+    firsts, seconds = (set(names) for names in zip(*paired, strict=True))
+    matches: list[Match] = [(first[one], second[other]) for one, other in paired]
+    matches += [(None, tensor) for name, tensor in second.items() if name not in seconds]
+    matches += [(tensor, None) for name, tensor in first.items() if name not in firsts]
+    matches = [pair for pair in matches if any(tensor and wanted(tensor.name) for tensor in pair)]
+    if not any(tensor and tensor.format for pair in matches for tensor in pair):
+        raise InputError("--only selects no MX tensor, so nothing was compared")
+    return matches
+
+
+def compare(matches: Sequence[Match], may_transpose: bool, advance: Advance) -> Comparison:
+    outcomes, quantized = [], dict[str, list[tuple[Outcome, Pair]]]()
+    for first, second in matches:
+        shown = second or first
+        assert shown
+        outcomes.append(outcome := Outcome(shown.name, first and first.name, shown.format, shown.dtype, shown.shape))
+        if not (pair := _comparable(first, second, may_transpose, outcome)):
+            advance(second.nbytes if second else 0)
+        elif shown.format and not pair.first.tensor.format:
+            quantized.setdefault(shown.format, []).append((outcome, pair))
+        else:
+            found = likeness(pair, advance)
+            outcome.settle(found.findings, found.text, found.error)
+    dialects = {format: _judge_all(Kind.named(format), group, advance) for format, group in quantized.items()}
+    return Comparison(outcomes, dialects)
+
+
+def _comparable(first: Tensor | None, second: Tensor | None, may_transpose: bool, outcome: Outcome) -> Pair | None:
+    """The two lined up, or None once `outcome` says why they cannot be."""
+    if broken := [malformed(tensor) for tensor in (first, second) if tensor and tensor.format and tensor.problem]:
+        outcome.settle(broken)
+    elif first is None or second is None:
+        outcome.detail = f"only in the {'first' if first else 'second'} checkpoint"
+        is_weight = (
+            len(outcome.shape) > 1 and outcome.dtype in FLOAT_DTYPES and not _names.may_be_left_out(outcome.name)
+        )
+        if outcome.format or (first and is_weight):
+            outcome.settle([Finding("missing" if first else "no-original", f"It is {outcome.detail}")])
+    elif (
+        first.problem or second.problem or (second.format is None and second.dtype not in (first.dtype, *FLOAT_DTYPES))
+    ):
+        outcome.detail = first.problem or second.problem or f"stored as {second.dtype}, which is not an MX format"
+        if second.format:
+            outcome.settle([Finding("no-original", f"Its original cannot be read: {outcome.detail}")])
+    elif second.format and not first.format and first.dtype not in FLOAT_DTYPES:
+        outcome.settle([Finding("no-original", f"Its original is {first.dtype}; expected {', '.join(FLOAT_DTYPES)}")])
+    elif not (pair := line_up(first, second)):
+        outcome.settle(
+            [Finding("shape-differs", f"Its shape is {list(second.shape)}, and the first's {list(first.shape)}")]
+        )
+    elif pair.first.transposed and not (may_transpose or is_customary(pair)):
+        outcome.settle([Finding("transposed", "It is the original transposed; pass --transpose if that is intended")])
+    else:
+        outcome.arrangement = pair.how
+        return pair
+    return None
+
+
+@dataclass
+class _Pass:
+    """One reading of all the tensors of a format."""
+
+    dialect: Dialect
+    results: list[tuple[list[Finding], Error]] = field(default_factory=list)
+    whole: Judgement = field(default_factory=Judgement)
+
+
+def _judge_all(kind: Kind, group: Sequence[tuple[Outcome, Pair]], advance: Advance) -> dict[str, str]:
+    """Infer a dialect from a sample and check everything. If what fails points to a better one, start over."""
+    pairs = [pair for _, pair in group]
+    trials: list[Trial] = [trial for pair in pairs[:: -(-len(pairs) // _WITNESSES)] for trial in sample(pair)]
+    passes = [_read_all(pairs, infer(trials) if trials else Dialect(), advance)]
+    while (last := passes[-1]).whole.failures and len(passes) < _MOST_PASSES:
+        trials += last.whole.witnesses
+        better = infer(trials)
+        if 2 * wrong_count(trials, better) >= wrong_count(trials, last.dialect) or any(
+            p.dialect == better for p in passes
+        ):
+            break
+        passes.append(_read_all(pairs, better, advance))
+    best = min(passes, key=lambda one: one.whole.wrong.count)
+    for (outcome, _), (findings, error) in zip(group, best.results, strict=True):
+        outcome.settle(findings, "bit-exact", error)
+    return describe(kind, best.dialect, best.whole.witnesses)
+
+
+def _read_all(pairs: Sequence[Pair], dialect: Dialect, advance: Advance) -> _Pass:
+    result, diagnosis = _Pass(dialect), Diagnosis(dialect)
+    for pair in pairs:
+        judgement = judge(pair, dialect, advance)
+        result.results.append((diagnosis.findings(pair, judgement), judgement.error))
+        result.whole.wrong.count += judgement.wrong.count
+        result.whole.failures += judgement.failures[: _WITNESSES - len(result.whole.failures)]
+        for side, edge in judgement.edges.items():
+            result.whole.note_edge(side, *edge)
+    return result
