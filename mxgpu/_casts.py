@@ -120,7 +120,7 @@ def _quantize(
         covered = torch.Size(ceil_div(n, multiple) * multiple for n, multiple in zip(plain, layout.tile, strict=True))
         scales_strides, scales_align, placement = (math.prod(covered), covered[0], covered[1]), 1, placement_of(layout)
     batches, lines, length = values.shape
-    tile = choose_tile(values, size, target, quantizing=True)
+    tile = choose_tile(values, size, target, quantizing=True, covered=covered)
     grid, *tiles = grid_of(tile, batches, *covered)
     (values_strides, values_align), (data_strides, data_align) = addressing(values), addressing(data)
     launch(

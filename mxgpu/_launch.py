@@ -77,6 +77,13 @@ def target_of(tensor: torch.Tensor) -> Target:
     return _gpu_target(tensor.get_device())
 
 
+def on_hopper(tensor: torch.Tensor) -> bool:
+    """Unlike `target_of`, this can be traced by `torch.compile`."""
+    if torch.compiler.is_compiling():
+        return tensor.is_cuda and not torch.version.hip and torch.cuda.get_device_capability(tensor.device) == (9, 0)
+    return target_of(tensor).sm == 90
+
+
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
     """Run `kernel` on the device of its first argument, a tensor or a tensor descriptor."""
     if 0 in grid:

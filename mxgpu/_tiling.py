@@ -62,17 +62,22 @@ def _power_of_two(n: int) -> int:
     return 1 << (n - 1).bit_length()
 
 
-def choose_tile(values: torch.Tensor, block_size: int, target: Target, quantizing: bool) -> Tile:
+def choose_tile(
+    values: torch.Tensor, block_size: int, target: Target, quantizing: bool, covered: Sequence[int] = ()
+) -> Tile:
+    """`covered` is the lines and blocks to visit, where padding makes them more than the values have."""
     _, lines, length = values.shape
     across = values.stride(1) == 1 and values.stride(2) != 1
     if target.interpreted:
         # The interpreter pays for each program, and little for its size.
-        blocks = min(_power_of_two(ceil_div(length, block_size)), 2048)
+        lines, blocks = covered or (lines, ceil_div(length, block_size))
+        blocks = min(_power_of_two(blocks), 2048)
         return Tile(min(_power_of_two(lines), 4096 // blocks), blocks, across=across)
     if across:
-        return Tile(256, 1, 2 if quantizing else 4, across=True)
+        return Tile(256, 1, 2 if quantizing or not target.sm else 4, across=True)
     blocks = (_SHORT_LINE if length <= _SHORT_LINE else 256) // block_size
-    return Tile(4096 // block_size // blocks, blocks)
+    # AMD's warps are twice as wide, and each thread needs 16 packed bytes.
+    return Tile(4096 // block_size // blocks, blocks, 4 if target.sm else 2)
 
 
 def grid_of(tile: Tile, batches: int, lines: int, blocks: int) -> tuple[tuple[int], int | None, int | None]:

@@ -9,7 +9,7 @@ from mxgpu._arguments import FLOATS, check_device, check_dtype, check_tensor
 from mxgpu._gemm import dispatch, table
 from mxgpu._gemm.config import GemmConfig, accumulator_of, to_text
 from mxgpu._gemm.operands import PREPARED, Operand, arithmetic_of, as_operand
-from mxgpu._launch import target_of
+from mxgpu._launch import on_hopper
 from mxgpu._tensor import MXTensor
 
 Matrix: TypeAlias = torch.Tensor | MXTensor
@@ -88,7 +88,7 @@ def prepare(weight: _Weight) -> _Weight:
     result: Any = weight
     if not isinstance(weight, MXTensor):
         result = result.contiguous()
-    elif weight.format == "mxfp4" and weight.shape[-1] % 2 == 0 and target_of(operand.data).sm == 90:
+    elif weight.format == "mxfp4" and weight.shape[-1] % 2 == 0 and on_hopper(operand.data):
         result = weight.to_layout(*PREPARED)
     else:
         result = weight.to_layout().contiguous()

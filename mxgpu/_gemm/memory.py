@@ -66,5 +66,6 @@ def add_slices(out: torch.Tensor, slices: torch.Tensor, a: Operand, b: Operand, 
         BLOCK=_SUMS_PER_PROGRAM,
         ALIGN=16 // out.element_size() if aligned else 1,
         EARLY=early,
+        num_warps=4 if target.sm else 2,
         **({"launch_pdl": True} if early else {}),
     )

@@ -25,6 +25,7 @@ class _How(NamedTuple):
     b: tl.constexpr
     arithmetic: tl.constexpr
     ptx: tl.constexpr
+    pins: tl.constexpr
     block_m: tl.constexpr
     block_n: tl.constexpr
     block_k: tl.constexpr
@@ -38,9 +39,10 @@ class _How(NamedTuple):
 def _constants(
     a: str, b: str, arithmetic: str, config: GemmConfig, target: Target, groups: int, aligned: bool, out_align: int
 ) -> dict[str, Any]:
+    pins = target.sm > 0 and target.sm // 10 not in (10, 11)  # tcgen05 takes no operand from registers
     tile = config.block_m, config.block_n, config.block_k
     capacity = max(256, triton.next_power_of_2(groups))
-    how = (a, b, arithmetic, target.sm > 0, *tile, config.descriptors or "none", capacity, aligned, out_align)
+    how = (a, b, arithmetic, target.sm > 0, pins, *tile, config.descriptors or "none", capacity, aligned, out_align)
     options = {"num_warps": config.warps, "num_stages": config.stages, "num_ctas": config.cluster}
     return {"HOW": _How(*map(tl.constexpr, how)), **options}
 

@@ -30,7 +30,7 @@ def _converted(x: tl.tensor, ARITHMETIC: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _pinned(codes: tl.tensor, HOW: tl.constexpr) -> tl.tensor:
     """Triton would load codes in the tensor core's arrangement, 4 bytes at a time. It moves nothing across this."""
-    if HOW.ptx:
+    if HOW.pins:
         codes = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [codes], tl.uint8, False, 4)
     return codes
 
@@ -123,12 +123,20 @@ def _sum_tile(
 
 @triton.jit
 def _store(
-    sums: tl.tensor, out: tl.tensor, strides: tl.tuple, at: tl.tuple, limits: tl.tuple, ALIGN: tl.constexpr
+    sums: tl.tensor, out: tl.tensor, strides: tl.tuple, at: tl.tuple, limits: tl.tuple, HOW: tl.constexpr
 ) -> None:
     split, row, column = at
     n, m = column.to(tl.int64) + tl.arange(0, sums.shape[0]), row.to(tl.int64) + tl.arange(0, sums.shape[1])
-    where, inside = locate(out, (strides[0], strides[2], strides[1]), split, n, m, limits[1], limits[0], ALIGN)
-    tl.store(where, codecs.narrow(sums, out.dtype.element_ty), inside)
+    values = codecs.narrow(sums, out.dtype.element_ty)
+    if HOW.ptx:
+        # Triton 3.6 cannot transpose a cluster's sums, and on AMD it stores 16 bits at a time unless they are.
+        where, inside = locate(
+            out, (strides[0], strides[2], strides[1]), split, n, m, limits[1], limits[0], HOW.out_align
+        )
+    else:
+        where, inside = locate(out, strides, split, m, n, limits[0], limits[1], HOW.out_align)
+        values = tl.trans(values)
+    tl.store(where, values, inside)
 
 
 @triton.jit
@@ -185,7 +193,7 @@ def gemm_kernel(
             HOW,
         )
         sums = apply_tensor_scales(sums, a_scale, b_scale, group * b_scale_group)
-        _store(sums, out, (out_batch, out_row, out_step), (split.to(tl.int64), row, column), (end, N), HOW.out_align)
+        _store(sums, out, (out_batch, out_row, out_step), (split.to(tl.int64), row, column), (end, N), HOW)
 
 
 @triton.jit
@@ -234,5 +242,5 @@ def gemm_list_kernel(
         (0, tl.load(entry + 5), None if HOW.out_align > 1 else tl.load(entry + 6)),
         (0, row, column),
         (M, N),
-        HOW.out_align,
+        HOW,
     )

@@ -67,7 +67,9 @@ def _portable(problem: Problem) -> tuple[GemmConfig, GemmConfig, GemmConfig]:
     stages = 3 if problem.target.sm else 2
     depth = 128 if problem.arithmetic in ("int8", "fp8") else 64
     large = GemmConfig("portable", 128, 128, 32 if problem.arithmetic == "tf32" else depth, 8, stages)
-    return GemmConfig("portable", 16, 64, 128, 4, stages), GemmConfig("portable", 64, 64, depth, 4, stages), large
+    # AMD's warps are twice as wide, and each thread needs 16 bytes to store.
+    few_rows = GemmConfig("portable", 16, 128 if problem.target.backend == "hip" else 64, 128, 4, stages)
+    return few_rows, GemmConfig("portable", 64, 64, depth, 4, stages), large
 
 
 def _tiles(config: GemmConfig, problem: Problem) -> int:

@@ -1,0 +1,125 @@
+"""quantize and dequantize against a copy, beside triton_kernels and compiled torchao."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+import mxgpu
+import mxref
+from benchmarks import peers
+from benchmarks.tables import Table, checked_time, lines_on_host, on_host, require, sample, times
+from benchmarks.timing import copy_bandwidth
+
+SIZE = 16384
+_OF_COPY = "≥ {:.0%} of copy"
+_OVER_PEER = "≥ {:.1f}× triton_kernels"
+
+
+class Row(NamedTuple):
+    operation: str
+    format: str
+    axis: int
+    dtype: torch.dtype = torch.bfloat16
+
+    @property
+    def neighbour(self) -> "Row":
+        return Row(self.operation, "mxfp4" if self.format == "mxfp4" else "mxfp8_e4m3", self.axis)
+
+
+TARGETS = {
+    Row("quantize", "mxfp4", -1): (0.85, _OF_COPY),
+    Row("quantize", "mxfp8_e4m3", -1): (0.95, _OF_COPY),
+    Row("dequantize", "mxfp4", -1): (1.2, _OVER_PEER),
+    Row("dequantize", "mxfp8_e4m3", -1): (1.0, _OVER_PEER),
+    **{
+        Row(operation, format, 0): (0.7, _OF_COPY)
+        for operation in ("quantize", "dequantize")
+        for format in ("mxfp4", "mxfp8_e4m3")
+    },
+}
+OTHERS = [
+    Row(operation, format, -1, dtype)
+    for operation in ("quantize", "dequantize")
+    for format, dtype in [
+        *((format, dtype) for format in ("mxfp4", "mxfp8_e4m3") for dtype in (torch.float16, torch.float32)),
+        *((format, torch.bfloat16) for format in ("mxfp8_e5m2", "mxint8", "mxfp6_e2m3", "mxfp6_e3m2", "nvfp4")),
+    ]
+]
+
+
+class _Cast:
+    """One row's input, and the checks of a result on 64 whole lines of it."""
+
+    def __init__(self, row: Row, x: torch.Tensor) -> None:
+        self.row, self.x, self.lines = row, x.to(row.dtype), sample(SIZE, 64)
+        self.mx = mxgpu.quantize(self.x, row.format, row.axis)
+        self.bytes = self.x.nbytes + self.mx.data.nbytes + self.mx.scales.nbytes
+
+    def _along_rows(self, matrix: Any) -> Any:
+        return matrix.mT if self.row.axis == 0 else matrix
+
+    def check_quantized(self, mx: mxgpu.MXTensor, rule: str = "floor") -> None:
+        actual = lines_on_host(self._along_rows(mx), self.lines)
+        values = on_host(self._along_rows(self.x)[self.lines])
+        right = mxref.quantize(values, self.row.format, -1, rule, tensor_scale=actual.tensor_scale)
+        require(np.array_equal(actual.codes, right.codes) and np.array_equal(actual.scales, right.scales), "quantize")
+
+    def check_pair(self, pair: tuple[torch.Tensor, torch.Tensor], rule: str) -> None:
+        self.check_quantized(mxgpu.MXTensor(*pair, self.row.format, axis=self.row.axis), rule)
+
+    def check_dequantized(self, values: torch.Tensor) -> None:
+        actual = on_host(self._along_rows(values)[self.lines])
+        right = mxref.dequantize(lines_on_host(self._along_rows(self.mx), self.lines), actual.dtype)
+        require(actual.tobytes() == right.tobytes(), "dequantize")
+
+    def ours(self) -> float:
+        if self.row.operation == "dequantize":
+            return checked_time(partial(mxgpu.dequantize, self.mx, self.row.dtype), self.check_dequantized)
+        call = partial(mxgpu.quantize, self.x, self.row.format, self.row.axis, tensor_scale=self.mx.tensor_scale)
+        return checked_time(call, self.check_quantized)
+
+    def theirs(self, table: Table) -> tuple[float, float]:
+        _, format, axis, dtype = self.row
+        make: Callable[[], Any]
+        if self.row.operation == "dequantize":
+            make = partial(peers.triton_kernels_dequantize, self.mx.data, self.mx.scales, format, dtype, axis)
+            return table.peer("triton_kernels", make, self.check_dequantized), math.nan
+        make = partial(peers.triton_kernels_quantize, self.x, format, axis)
+        first = table.peer("triton_kernels", make, partial(self.check_pair, rule="round_up"))
+        make = partial(peers.torchao_quantize, self.x, format)
+        return first, table.peer("torchao", make, partial(self.check_pair, rule="floor")) if axis else math.nan
+
+    def of_copy(self, time: float) -> float:
+        return self.bytes / time / 1000 / copy_bandwidth()
+
+
+def report() -> list[Table]:
+    x = torch.randn(SIZE, SIZE, dtype=torch.bfloat16, device="cuda")
+    columns = ["Operation", "mxgpu", "Of copy", "triton_kernels", "Speed-up", "torchao, compiled", "Target"]
+    main, shares = Table(f"Casts, {SIZE} × {SIZE} bf16, µs", columns), {}
+    for row, (target, unit) in TARGETS.items():
+        cast = _Cast(row, x)
+        ours, (triton_kernels, torchao) = cast.ours(), cast.theirs(main)
+        shares[row] = cast.of_copy(ours)
+        verdict = main.verdict(shares[row] if unit == _OF_COPY else triton_kernels / ours, target, unit)
+        name = f"{row.operation} {row.format}, {'last' if row.axis else 'first'} axis"
+        main.add(name, ours, f"{shares[row]:.0%}", triton_kernels, times(triton_kernels / ours), torchao, verdict)
+    main.close()
+
+    others = Table("The other casts, last axis, µs", ["Operation", "Values", "mxgpu", "Of copy", "Target"])
+    for row in OTHERS:
+        cast = _Cast(row, x)
+        ours = cast.ours()
+        target = 0.6 if row.format.startswith(("nvfp4", "mxfp6")) else 0.9 * shares[row.neighbour]
+        verdict = others.verdict(cast.of_copy(ours), target, _OF_COPY)
+        others.add(f"{row.operation} {row.format}", str(row.dtype)[6:], ours, f"{cast.of_copy(ours):.0%}", verdict)
+    cast = _Cast(Row("quantize", "nvfp4", -1), x)
+    ours = checked_time(partial(mxgpu.quantize, x, "nvfp4"), cast.check_quantized)
+    cast.bytes += x.nbytes
+    share = f"{cast.of_copy(ours):.0%}"
+    others.add("quantize nvfp4, finding its tensor scale", "bfloat16", ours, share, "none; counts two reads")
+    return [main, others.close()]

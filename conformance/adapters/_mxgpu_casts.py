@@ -1,0 +1,75 @@
+"""Subjects for mxgpu's casts, which are allowed no dialect."""
+
+import functools
+
+import torch
+
+import conformance
+import mxgpu
+import mxref
+
+_subject = functools.partial(conformance.subject, library="mxcheck", exact=True)
+
+
+def _quantize(
+    x: torch.Tensor,
+    tensor_scale: torch.Tensor | None = None,
+    *,
+    format: str,
+    scale_rule: str = "floor",
+    scale_layout: str | None = None,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    mx = mxgpu.quantize(x, format, -1, scale_rule, tensor_scale=tensor_scale, scale_layout=scale_layout)
+    return mx.data, mx.scales
+
+
+def _quantize_first_axis(
+    x: torch.Tensor, tensor_scale: torch.Tensor | None = None, *, format: str
+) -> tuple[torch.Tensor, torch.Tensor]:
+    mx = mxgpu.quantize(x.mT.contiguous(), format, 0, tensor_scale=tensor_scale).mT
+    return mx.data, mx.scales
+
+
+def _dequantize(
+    data: torch.Tensor,
+    scales: torch.Tensor,
+    dtype: torch.dtype,
+    *,
+    format: str,
+    tensor_scale: torch.Tensor | None = None,
+    first_axis: bool = False,
+) -> torch.Tensor:
+    mx = mxgpu.MXTensor(data, scales, format, tensor_scale=tensor_scale)
+    return mxgpu.dequantize(mx.mT.contiguous(), dtype).mT if first_axis else mxgpu.dequantize(mx, dtype)
+
+
+for _name, _format in mxref.FORMATS.items():
+    _rule = None if _format.has_tensor_scale else "floor"
+    _length = 8 // _format.element.bits
+    _quantizes = functools.partial(_subject, "quantize", _name, k_multiple=_length, scale_rule=_rule)
+    _dequantizes = functools.partial(_subject, "dequantize", _name, k_multiple=_length)
+    _quantizes(name=f"quantize_{_name}")(functools.partial(_quantize, format=_name))
+    _dequantizes(name=f"dequantize_{_name}")(functools.partial(_dequantize, format=_name))
+    if _name in ("mxfp4", "mxfp8_e4m3", "nvfp4"):
+        _quantizes(name=f"quantize_{_name}_first_axis", strided=False)(
+            functools.partial(_quantize_first_axis, format=_name)
+        )
+        _dequantizes(name=f"dequantize_{_name}_first_axis", strided=False)(
+            functools.partial(_dequantize, format=_name, first_axis=True)
+        )
+
+for _name, _rule in (("mxfp4", "even"), ("mxfp4", "round_up"), ("mxfp4", "ceil"), ("mxfp8_e4m3", "round_up")):
+    _subject("quantize", _name, name=f"quantize_{_name}_{_rule}", scale_rule=_rule, strided=False)(
+        functools.partial(_quantize, format=_name, scale_rule=_rule)
+    )
+
+for _name, _layout in (("mxfp8_e4m3", "blackwell_scale"), ("mxfp4", "hopper_scale_w4")):
+    _subject("quantize", _name, name=f"quantize_{_name}_{_layout}", scale_layout=_layout, strided=False)(
+        functools.partial(_quantize, format=_name, scale_layout=_layout)
+    )
+
+
+@_subject("quantize", "nvfp4", tensor_scale="returned", strided=False)
+def quantize_nvfp4_own_tensor_scale(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
+    mx = mxgpu.quantize(x, "nvfp4")
+    return mx.data, mx.scales, mx.tensor_scale

@@ -1,0 +1,6 @@
+"""mxcheck's own kernels. They enter by the same decorator as anybody's."""
+
+import importlib
+
+for _part in ("casts", "layouts", "gemms"):
+    importlib.import_module(f"conformance.adapters._mxgpu_{_part}")

@@ -1,0 +1,75 @@
+"""The public operations where torch programs put them: in graphs, on streams, and under the compiler."""
+
+import pytest
+import torch
+
+import mxgpu
+from tests.gpu.products import operand
+
+
+def casts(x):
+    fp4, fp8 = mxgpu.quantize(x, "nvfp4"), mxgpu.quantize(x, "mxfp8", 0, "round_up", scale_layout="blackwell_scale")
+    return [fp4.data, mxgpu.dequantize(fp4, torch.bfloat16), mxgpu.dequantize(fp8)]
+
+
+def products(x):
+    weight, activations = mxgpu.quantize(x, "mxfp4"), mxgpu.quantize(x[:5], "mxfp8")
+    split = mxgpu.GemmConfig(split=2)
+    return [mxgpu.gemm(x[:3], mxgpu.prepare(weight)), mxgpu.gemm(activations, weight, torch.float32, config=split)]
+
+
+def groups(x):
+    weights = mxgpu.prepare(mxgpu.quantize(x.view(2, -1, x.shape[1]), "mxfp4"))
+    offsets = torch.arange(3, device=x.device) * (len(x) // 2)
+    listed = mxgpu.grouped_gemm([x[:3], x[:1, :64]], [mxgpu.quantize(x, "nvfp4"), mxgpu.quantize(x[:, :64], "nvfp4")])
+    return [mxgpu.grouped_gemm(x, weights, offsets), *listed]
+
+
+PROGRAMS = [casts, products, groups]
+
+
+def assert_equal(actual, expected):
+    assert all(torch.equal(one, other) for one, other in zip(actual, expected, strict=True))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("program", PROGRAMS)
+def test_under_torch_compile(program, dynamic, device):
+    torch.compiler.reset()
+    backend = "inductor" if device == "cuda" else "aot_eager"
+    compiled = torch.compile(program, fullgraph=True, dynamic=dynamic, backend=backend)
+    for rows in (16, 24):
+        x = operand("bf16", (rows, 128), device)
+        assert_equal(compiled(x), program(x))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("program", PROGRAMS)
+def test_a_graph_replays_on_new_data(program, device):
+    x = operand("bf16", (16, 128), device)
+    program(x)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        results = program(x)
+    for seed in (1, 2):
+        x.copy_(operand("bf16", (16, 128), device, seed))
+        expected = program(x)
+        graph.replay()
+        assert_equal(results, expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("program", PROGRAMS)
+def test_work_waits_for_its_own_stream_and_never_for_the_host(program, device):
+    x = operand("bf16", (16, 128), device)
+    expected, late = program(x), torch.zeros_like(x)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(200_000_000)
+        late.copy_(x)
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            results = program(late)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    torch.cuda.synchronize()
+    assert_equal(results, expected)
