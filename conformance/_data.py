@@ -1,20 +1,21 @@
-"""`--data`: real tensors from safetensors and .npy files, cut to matrices of a bounded size."""
+"""`--data`: real tensors from checkpoints and .npy files, cut to matrices of a bounded size."""
 
 import math
 import mmap
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import ml_dtypes
 import numpy as np
 
+import mxref
 from conformance._case import Array
-from conformance._io import InputError, parse_json
+from conformance._io import InputError
 from conformance._npy import view_npy
 from conformance._operation import Level
+from conformance.checkpoints import Tensor, open_checkpoint
 
 _FLOATS = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
-_MOST_HEADER_BYTES = 2**26
 _MOST_COLUMNS = 4096
 # Tensors per file, and elements per tensor.
 _LIMITS = {"quick": (2, 2**16), "standard": (8, 2**18), "exhaustive": (64, 2**20)}
@@ -25,64 +26,61 @@ def load_data(paths: Sequence[Path], level: Level) -> tuple[dict[str, Array], li
     most_tensors, most_elements = _LIMITS[level]
     matrices, notes = {}, []
     for path in paths:
-        tensors = [(name, tensor) for name, tensor in _tensors(path) if tensor.size]
+        tensors = {name: tensor for name, tensor in _tensors(path).items() if math.prod(tensor.shape)}
         if not tensors:
-            raise InputError(f"{path} holds no float64, float32, bfloat16 or float16 values")
-        chosen = _spread([pair for pair in tensors if pair[1].ndim > 1], most_tensors)
-        chosen += _spread([pair for pair in tensors if pair[1].ndim <= 1], most_tensors - len(chosen))
-        cut = {name: _matrix(tensor, most_elements) for name, tensor in chosen}
+            raise InputError(f"{path} holds no float64, float32, bfloat16, float16 or block-scaled values")
+        chosen = _spread([name for name in sorted(tensors) if len(tensors[name].shape) > 1], most_tensors)
+        chosen += _spread(
+            [name for name in sorted(tensors) if len(tensors[name].shape) < 2], most_tensors - len(chosen)
+        )
+        cut = {name: _matrix(tensors[name], most_elements) for name in chosen}
         for name, matrix in cut.items():
             label = f"{path.name} {name}".strip()
             matrices[f"{path} {name}".strip() if label in matrices else label] = matrix
-        taken, held = sum(matrix.size for matrix in cut.values()), sum(tensor.size for _, tensor in tensors)
+        taken, held = (sum(math.prod(part.shape) for part in group.values()) for group in (cut, tensors))
         notes.append(f"{path.name}: {taken:,} of {held:,} values, from {len(cut)} of {len(tensors)} tensors")
     return matrices, notes
 
 
-def _spread(tensors: list[tuple[str, Array]], count: int) -> list[tuple[str, Array]]:
-    return [tensors[index] for index in _evenly(len(tensors), count)]
+def _spread(names: list[str], count: int) -> list[str]:
+    return [names[index] for index in np.linspace(0, len(names) - 1, min(len(names), count)).round().astype(int)]
 
 
-def _evenly(size: int, count: int) -> Array:
-    return np.linspace(0, size - 1, min(size, count)).round().astype(np.int64)
-
-
-def _matrix(tensor: Array, most: int) -> Array:
-    """Evenly spaced rows, read without touching the rest of the file."""
-    if tensor.ndim < 2:
-        width = min(tensor.size, _MOST_COLUMNS)
-        tensor = tensor.reshape(-1)[: tensor.size // width * width].reshape(-1, width)
-    columns = min(tensor.shape[-1], _MOST_COLUMNS)
-    rows = _evenly(math.prod(tensor.shape[:-1]), most // columns)
-    matrix = tensor[..., :columns][np.unravel_index(rows, tensor.shape[:-1])]
+def _matrix(tensor: Tensor | Array, most: int) -> Array:
+    """Evenly spaced rows, read without touching the rest of the file. A long vector is folded into rows."""
+    height, width = math.prod(tensor.shape[:-1]), math.prod(tensor.shape[-1:])
+    columns = min(width, max(_MOST_COLUMNS, most // height // _MOST_COLUMNS * _MOST_COLUMNS))
+    step = -(-height // (most // columns))
+    if isinstance(tensor, Tensor):
+        part = tensor.read_part(slice(0, height, step), slice(0, columns))
+        matrix = mxref.dequantize(part) if isinstance(part, mxref.MXArray) else part
+    else:
+        stacked = np.atleast_2d(tensor)
+        matrix = stacked[..., :columns][np.unravel_index(np.arange(0, height, step), stacked.shape[:-1])]
+    if columns > _MOST_COLUMNS:
+        matrix = matrix[:, : columns // _MOST_COLUMNS * _MOST_COLUMNS].reshape(-1, _MOST_COLUMNS)
     with np.errstate(over="ignore", invalid="ignore"):
         return np.ascontiguousarray(matrix, np.float32 if matrix.itemsize > 2 else matrix.dtype.type)
 
 
-def _tensors(path: Path) -> list[tuple[str, Array]]:
+def _tensors(path: Path) -> dict[str, Tensor | Array]:
+    if not path.is_file() or (array := _npy_array(path)) is None:
+        found = open_checkpoint(path).items()
+        return {
+            name: tensor for name, tensor in found if not tensor.problem and (tensor.format or tensor.dtype in _FLOATS)
+        }
+    # np.save writes ml_dtypes' bfloat16 as two untyped bytes.
+    array = array.view(ml_dtypes.bfloat16) if array.dtype == np.dtype("V2") else array
+    return {"": array} if array.dtype.type in _FLOATS.values() else {}
+
+
+def _npy_array(path: Path) -> Array | None:
     try:
         with open(path, "rb") as file:
-            content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        if content[:6] != b"\x93NUMPY":
-            return list(_safetensors(content))
-        array = view_npy(content)
-        # np.save writes ml_dtypes' bfloat16 as two untyped bytes.
-        array = array.view(ml_dtypes.bfloat16) if array.dtype == np.dtype("V2") else array
-        return [("", array)] if array.dtype.type in _FLOATS.values() else []
+            if file.read(6) != b"\x93NUMPY" and path.suffix.lower() != ".npy":
+                return None
+            return view_npy(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror or error}") from error
-    except (ValueError, TypeError, LookupError, OverflowError) as error:
-        raise InputError(f"cannot read {path} as a safetensors or .npy file: {error}") from error
-
-
-def _safetensors(content: mmap.mmap) -> Iterator[tuple[str, Array]]:
-    """By hand, because the library's NumPy side cannot map a file or pass over a type that it lacks."""
-    start = 8 + int.from_bytes(content[:8], "little")
-    if content[8:9] != b"{" or start > min(len(content), _MOST_HEADER_BYTES):
-        raise ValueError("it starts with neither's header")
-    for name, entry in sorted(parse_json(content[8:start].decode(), "its header").items()):
-        if name != "__metadata__" and entry["dtype"] in _FLOATS:
-            dtype, (begin, end) = np.dtype(_FLOATS[entry["dtype"]]), entry["data_offsets"]
-            if not 0 <= begin <= end <= len(content) - start:
-                raise ValueError(f"{name} lies beyond the end of the file")
-            yield name, np.frombuffer(memoryview(content)[start + begin : start + end], dtype).reshape(entry["shape"])
+    except ValueError as error:
+        raise InputError(f"cannot read {path} as a .npy file: {error}") from error

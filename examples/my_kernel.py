@@ -9,7 +9,8 @@ import triton.language as tl
 
 import conformance
 
-BLOCKS = 128
+# Blocks per program. Triton's interpreter is quickest with few, large programs.
+BLOCKS = 32 if torch.cuda.is_available() else 1024
 
 
 @triton.jit

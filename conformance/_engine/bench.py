@@ -1,6 +1,7 @@
 """One subject in a worker: call it on a case, with a time limit, and judge what comes back."""
 
 import contextlib
+import math
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -16,8 +17,9 @@ from conformance._worker.messages import NAN_POISON, Poison, Reply
 # A call that is seen to be compiling gets longer than any of these.
 _FIRST_CALL_SECONDS = 30.0
 _CALL_SECONDS = 10.0
-_SECONDS_PER_ELEMENT = 2e-5
+_MOST_EXTRA_SECONDS = 300.0
 _IMPATIENT_SECONDS = 1.0
+_TELLING_WORK = 2**15
 _SWEEP_SECONDS = 600.0
 
 
@@ -80,6 +82,8 @@ class Bench:
         self._name = checker.subject.name
         self._timeout = timeout or checker.subject.timeout
         self._slowest = 0.0
+        self._largest = 0
+        self._seconds_per_work = 0.0
         self._warm_up: Case | None = None
         self._impatient = False
 
@@ -90,6 +94,10 @@ class Bench:
         if trial.returned and self._warm_up is None:
             self._warm_up = case
         return trial
+
+    @property
+    def has_returned(self) -> bool:
+        return self._warm_up is not None
 
     def probe(self, case: Case) -> Outputs | None:
         trial = self.run(case)
@@ -113,15 +121,26 @@ class Bench:
         started = time.monotonic()
         reply = self.worker.run("call", self._name, call, case.views, poison, seconds=self._limit(case, first))
         if reply.kind == "returned" and not first:
-            self._slowest = max(self._slowest, time.monotonic() - started)
+            seconds, work = time.monotonic() - started, self._work(case)
+            self._slowest, self._largest = max(self._slowest, seconds), max(self._largest, work)
+            self._seconds_per_work = min(self._seconds_per_work or math.inf, seconds / work)
         return self._note(reply)
 
     def _limit(self, case: Case, first: bool) -> float:
-        allowance = 10 * self._slowest + case.size * _SECONDS_PER_ELEMENT
-        limit = self._timeout or (_FIRST_CALL_SECONDS if first else _CALL_SECONDS) + allowance
+        """A subject that is slow throughout, as under an interpreter, gets time in proportion."""
+        expected = max(self._slowest, self._seconds_per_work * self._work(case))
+        extra = min(10 * expected, _MOST_EXTRA_SECONDS)
+        limit = self._timeout or (_FIRST_CALL_SECONDS if first else _CALL_SECONDS) + extra
         if self._impatient and not (first and case is self._warm_up):
-            return min(limit, _IMPATIENT_SECONDS + allowance)
+            return min(limit, _IMPATIENT_SECONDS + 2 * self._slowest)
         return limit
+
+    def least_seconds(self, case: Case) -> float:
+        """How long the case would take at the best pace seen, once a case has been large enough to show a pace."""
+        return self._seconds_per_work * self._work(case) if self._largest >= _TELLING_WORK else 0.0
+
+    def _work(self, case: Case) -> int:
+        return math.prod(axis.size for axis in self.checker.axes(case)) or 1
 
     def _note(self, reply: Reply) -> Reply:
         if reply.kind == "crash" and not self.worker.isolated:

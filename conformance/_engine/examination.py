@@ -37,6 +37,7 @@ class Examination:
         self._effort = settings.effort
         self._shard = shard
         self._tell = tell
+        self._too_slow = 0
         self._numbers = itertools.count()
 
     def run(self, fuzz_until: float | None = None) -> None:
@@ -51,6 +52,9 @@ class Examination:
                 self._fuzz(fuzz_until)
         except StopError as stop:
             self.notes.append(str(stop))
+        if self._too_slow:
+            limit = self._effort.case_seconds
+            self.notes.append(f"{self._too_slow} large cases did not run: each would have taken over {limit:g} s.")
         if skipped := self.inquiry.tally.skipped:
             self.notes.append(f"{skipped} cases with offsets past 2^31 did not run, for want of memory.")
 
@@ -128,11 +132,15 @@ class Examination:
     def _check_all(self, cases: Iterable[Case]) -> None:
         for case in cases:
             number = next(self._numbers)
+            if not self._shard.owns(number):
+                continue
+            if self.bench.least_seconds(case) > self._effort.case_seconds:
+                self._too_slow += 1
             # A kernel that ignores strides fails a far view too, and that says nothing about its offsets.
-            if self._shard.owns(number) and (self.inquiry.strides_are_sound or "far" not in case.views.values()):
+            elif self.inquiry.strides_are_sound or "far" not in case.views.values():
                 # A shard must not be left with one of the two poisons only.
                 turn = number // self._shard.count % 3 == 2
-                self.inquiry.check(case, HUGE_POISON if turn and not self._effort.both_poisons else NAN_POISON)
+                self.inquiry.check(case, HUGE_POISON if turn else NAN_POISON)
 
     def _look_for_races(self, purpose: str) -> None:
         if not self.inquiry.returned or causes.NONDETERMINISTIC.slug in self.inquiry.findings:

@@ -49,7 +49,7 @@ class Inquiry:
     def check(self, case: Case, poison: Poison) -> None:
         trial = self.attempt(case, poison)
         self.count(trial)
-        twice = trial.returned and self._effort.both_poisons and "far" not in case.views.values()
+        twice = self._is_worth_a_twin(trial) and "far" not in case.views.values()
         self.settle(trial, self.attempt(case, other_poison(poison)) if twice else None)
 
     def attempt(self, case: Case, poison: Poison = NAN_POISON) -> Trial:
@@ -86,7 +86,7 @@ class Inquiry:
                     self.add(fault)
         if self._lost_seconds > self._effort.lost_seconds:
             raise StopError("The remaining cases did not run, because so many crashed or hung.")
-        if self._broken >= _HOPELESS_CASES and not self.returned:
+        if self._broken >= _HOPELESS_CASES and not self.bench.has_returned:
             raise StopError("The remaining cases did not run, because no call gave a result.")
 
     def add(self, fault: Fault, remark: str | None = None) -> None:
@@ -107,7 +107,7 @@ class Inquiry:
         if sum(trial.reply.kind in causes.LETHAL_SLUGS for trial in self._deferred) >= _HOPELESS_CASES:
             return None
         trial = self.attempt(case)
-        if trial.returned and self._effort.both_poisons and trial.differs(again := self.attempt(case)):
+        if self._is_worth_a_twin(trial) and trial.differs(again := self.attempt(case)):
             trial = trial if again.differs(self.attempt(case)) else again
             self._deferred.append(trial)
         elif trial.broke:
@@ -130,6 +130,9 @@ class Inquiry:
         # Values that come from poison or from a race can look like any mistake in the wiring.
         others = (self.bench.run(trial.case, poison) for poison in (other_poison(trial.poison), trial.poison))
         return None if any(map(trial.differs, others)) else Fault(hint, trial, wiring=True)
+
+    def _is_worth_a_twin(self, trial: Trial) -> bool:
+        return trial.returned and trial.case.size <= self._effort.twin_elements
 
     def _has_failed(self) -> bool:
         return any(finding.known is None for finding in self.findings.values())

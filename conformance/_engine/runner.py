@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib
 import json
 import os
 import time
@@ -40,6 +41,8 @@ def run(targets: Sequence[Target], settings: Settings, progress: Progress | None
     """Check the targets' subjects, write results.json and return it. After Ctrl-C it is marked incomplete."""
     worker = LocalWorker() if settings.in_process else ForkedWorker()
     with Interrupts().handled() as interrupts, contextlib.closing(worker):
+        # While the worker imports torch, and once for all lanes.
+        importlib.import_module("hypothesis.strategies")
         return Run(worker, settings, interrupts, progress).of_targets(targets)
 
 

@@ -1,5 +1,6 @@
 """What a run was asked to do, and how much effort each level spends."""
 
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -14,8 +15,8 @@ from conformance._saved import SavedCase
 
 @dataclass(frozen=True)
 class Effort:
-    # Whether every case is called under both poisons, or under each in turn.
-    both_poisons: bool
+    # A case of up to this many elements is called under both poisons, and a larger one under each in turn.
+    twin_elements: int
     # Cases per view.
     view_rounds: int
     # Calls spent on looking for a race: at least the first number, and up to the second while they are cheap.
@@ -25,13 +26,15 @@ class Effort:
     shrink_seconds: float
     triage_seconds: float
     lost_seconds: float
+    # A case that is sure to take longer is left out, with a note.
+    case_seconds: float
 
 
 # 150 calls miss a fault of one call in twenty with a probability of 0.05%, before counting every other case's calls.
 EFFORT: Mapping[Level, Effort] = {
-    "quick": Effort(False, 1, (3, 150), 0.1, 5.0, 2.0, 10.0),
-    "standard": Effort(True, 3, (150, 600), 0.5, 20.0, 8.0, 30.0),
-    "exhaustive": Effort(True, 12, (600, 5000), 5.0, 60.0, 60.0, 120.0),
+    "quick": Effort(0, 1, (3, 150), 0.1, 5.0, 2.0, 10.0, 5.0),
+    "standard": Effort(2**15, 3, (150, 600), 0.5, 20.0, 8.0, 30.0, 20.0),
+    "exhaustive": Effort(2**30, 12, (600, 5000), 5.0, 60.0, 60.0, 120.0, math.inf),
 }
 
 

@@ -25,6 +25,8 @@ _LOAD_SECONDS = 600.0
 _COMPILE_SECONDS = 600.0
 _POLL_SECONDS = 0.1
 _LOG_TAIL = 4000
+# In a stack that faulthandler printed, the frames below the subject's.
+_OWN_FRAMES = re.compile(r'  File "[^"]*/_worker/session.py", line \d+ in _call\n(?:  File .*\n)*|Extension modules:.*')
 # Frames that show a late call to be compiling, tuning or importing, and so not to be hung.
 _COMPILING = re.compile(
     r'File "[^"]*(?:/compiler/|/_inductor/(?:compile_fx|codecache|async_compile)|/_dynamo/convert_frame|/autotuner'
@@ -173,8 +175,8 @@ class _ProcessWorker(Worker):
     def _failed(self, reply: Reply) -> Reply:
         code = self._end()
         death = f"exited with status {code}" if code >= 0 else f"was killed by {_signal_name(-code)}"
-        printed = re.sub(r"\nExtension modules:.*", "", self.output())
-        return replace(reply, message=reply.message or death, log=printed + reply.log)
+        printed = _OWN_FRAMES.sub("", self.output()).strip()
+        return replace(reply, message=reply.message or death, log=f"{printed}\n{reply.log}".strip())
 
     def _end(self) -> int:
         connection, self._connection, self._listing = self._connection, None, None

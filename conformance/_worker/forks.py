@@ -42,6 +42,8 @@ class ForkServer:
                     stdin=subprocess.DEVNULL,
                     stdout=self._log,
                     stderr=self._log,
+                    # Threads that spin between calls would take the cores on which results are judged.
+                    env={"OMP_WAIT_POLICY": "PASSIVE", "OPENBLAS_THREAD_TIMEOUT": "4", **os.environ},
                     pass_fds=[theirs.fileno()],
                     start_new_session=True,
                 )

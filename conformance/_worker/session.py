@@ -107,7 +107,7 @@ class Session:
             return Reply("unsupported", message=_first_line(error) or "it raised NotImplementedError")
         except (Exception, SystemExit) as error:
             message = f"{type(error).__name__}: {_first_line(error)}".removesuffix(": ")
-            log = "".join(traceback.format_exception(error))
+            log = _traceback(error)
             if not _usable(device):
                 return Reply("crash", message=f"left the GPU unusable ({message})", log=log)
             reply = Reply("exception", message=message, log=log)
@@ -188,6 +188,14 @@ def _usable(device: str) -> bool:
     except RuntimeError:
         return False
     return True
+
+
+def _traceback(error: BaseException) -> str:
+    """From the subject's own frame on."""
+    frame = error.__traceback__
+    while frame is not None and frame.tb_next is not None and frame.tb_frame.f_code.co_filename == __file__:
+        frame = frame.tb_next
+    return "".join(traceback.format_exception(type(error), error, frame))
 
 
 def _first_line(error: BaseException) -> str:
