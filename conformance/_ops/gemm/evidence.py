@@ -1,0 +1,154 @@
+"""What a report shows of a GEMM case: the wrong outputs, the terms of one of them, a map and a pattern."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from conformance import _evidence as show
+from conformance._case import Array
+from conformance._operation import Evidence, Expected
+from conformance._ops.gemm.judges import BOUNDED, EXACT, MODELLED, UNCHECKED, Lawful, Verdict
+from conformance._ops.gemm.operands import Matrix
+from conformance._ops.gemm.problem import SIDES, Window
+
+JUDGES = {EXACT: "exact", MODELLED: "model", BOUNDED: "bound"}
+_SHOWN_OUTPUTS = 8
+_SHOWN_TERMS = 32
+
+
+def expected_of(lawful: Lawful, dtype: np.dtype[Any]) -> Expected:
+    checked = lawful.judge != UNCHECKED
+    with np.errstate(all="ignore"):
+        reach = np.fmax(lawful.high - lawful.expected, lawful.expected - lawful.low)
+        values = np.where(checked, lawful.expected, 0).astype(dtype)
+    return Expected(values, checked, np.where(checked & (lawful.low != lawful.high) & ~np.isnan(reach), reach, 0.0))
+
+
+def evidence_of(verdict: Verdict) -> Evidence:
+    expected = [expected_of(verdict.lawful, verdict.rules.dtype)]
+    if not verdict.wrong.any():
+        return Evidence(expected=expected)
+    places = np.argwhere(verdict.wrong)
+    picture = show.map_picture("Wrong outputs", verdict.wrong, checked=verdict.checked, tile=_tile(verdict.wrong))
+    tables = [_outputs_table(verdict, places[:_SHOWN_OUTPUTS]), _terms_table(verdict, places[0])]
+    return Evidence(tables, [picture] if verdict.wrong.size > 1 else [], list(_pattern(verdict)), expected)
+
+
+def _outputs_table(verdict: Verdict, places: Array) -> show.Json:
+    def cell(values: Array, place: Array) -> show.Json:
+        return show.value_cell(np.asarray(values[*place]).astype(verdict.rules.dtype))
+
+    lawful, rows = verdict.lawful, []
+    bounded = bool((lawful.judge[*places.T] == BOUNDED).any())
+    for place in places:
+        shown = (lawful.expected, verdict.actual, *((lawful.low, lawful.high) if bounded else ()))
+        label = f"({place[0]}, {place[1]}), {JUDGES[lawful.judge[*place]]}"
+        rows.append(show.row(label, True, *(cell(values, place) for values in shown)))
+    columns = ("expected", "actual", *(("least allowed", "most allowed") if bounded else ()))
+    return show.table("Wrong outputs, and the judge of each", rows, columns)
+
+
+def _terms_table(verdict: Verdict, place: Array) -> show.Json:
+    _, a, b = next(verdict.problem.parts(Window(place[:1], place[1:])))
+    with np.errstate(invalid="ignore"):
+        live = np.flatnonzero(a.values()[0] * b.values()[0] != 0)
+    ks = live if live.size else np.flatnonzero(a.codes[0] | b.codes[0].astype(np.uint16))
+    rows = [show.row(f"k = {k}", False, *_cells(a, k), *_cells(b, k)) for k in ks[:_SHOWN_TERMS]]
+    columns = [
+        name for side, x in zip(SIDES, (a, b), strict=True) for name in (side, f"{side} scale")[: 1 + x.kind.scaled]
+    ]
+    scales = [
+        f"{side}_tensor_scale {show.number_text(float(x.tensor_scale))}"
+        for side, x in zip(SIDES, (a, b), strict=True)
+        if x.tensor_scale is not None
+    ]
+    title = f"The {'first ' * (len(ks) > _SHOWN_TERMS)}terms of output ({place[0]}, {place[1]}) that are not zero"
+    return show.table(", ".join([title, *scales]), rows, columns)
+
+
+def _cells(row: Matrix, k: int) -> list[show.Json]:
+    kind = row.kind
+    if kind.format is None:
+        return [show.value_cell(row.codes.view(kind.dtype), (0, k))]
+    return [
+        show.code_cell(row.codes[0, k], kind.format.element),
+        show.code_cell(row.scales[0, k // kind.block], kind.format.scale),
+    ]
+
+
+def _tile(wrong: Array) -> tuple[int, int] | None:
+    """The largest aligned tile on whose edges the wrong region begins and ends."""
+    sizes = []
+    for hit in (wrong.any(axis=1), wrong.any(axis=0)):
+        edges = np.flatnonzero(np.diff(hit)) + 1
+        common = int(np.gcd.reduce(edges)) if edges.size else 0
+        sizes.append(common & -common)
+    known = [size for size in sizes if size]
+    return (sizes[0] or known[0], sizes[1] or known[0]) if known and min(known) >= 8 else None
+
+
+def _pattern(verdict: Verdict) -> Iterator[str]:
+    problem, wrong = verdict.problem, verdict.wrong
+    m, n, k = problem.shape
+    yield f"{wrong.sum():,} of {verdict.checked.sum():,} judged outputs are wrong at M = {m}, N = {n}, K = {k}."
+    features = {"row": np.arange(m)[:, None], "column": np.arange(n)}
+    if len(problem.group_sizes) > 1:
+        features["group"] = problem.group_of_row[:, None]
+        sizes = ", ".join(map(str, problem.group_sizes[:16]))
+        yield f"The {len(problem.group_sizes)} groups have {sizes}{', …' * (len(problem.group_sizes) > 16)} rows."
+    yield from show.confined(wrong, features)
+    yield from show.periodic("row", np.flatnonzero(wrong.any(axis=1)))
+    yield from show.periodic("column", np.flatnonzero(wrong.any(axis=0)))
+    yield from _sizes_of_errors(verdict)
+    yield from _common_bytes(verdict)
+
+
+def _sizes_of_errors(verdict: Verdict) -> Iterator[str]:
+    actual, expected = verdict.actual[verdict.wrong], verdict.lawful.expected[verdict.wrong]
+    for words, holds in (("zero", actual == 0), ("NaN", np.isnan(actual)), ("infinite", np.isinf(actual))):
+        if holds.all():
+            yield f"Every wrong output is {words}."
+            return
+    if not np.isfinite(expected).any():
+        yield "Every wrong output should be NaN or infinite."
+    elif np.isfinite(expected).all() and np.isfinite(actual).all() and expected.all():
+        yield f"The largest relative error is {np.abs(actual / expected - 1).max():.2g}."
+        for words, holds in (
+            ("should be negative", expected < 0),
+            ("should be positive", expected > 0),
+            ("is too small in magnitude", np.abs(actual) < np.abs(expected)),
+            ("is too large in magnitude", np.abs(actual) > np.abs(expected)),
+        ):
+            if len(actual) >= 12 and holds.all():
+                yield f"Every wrong output {words}."
+    if (verdict.lawful.judge[verdict.wrong] == MODELLED).all():
+        yield f"They were held to all bits of {verdict.rules.model}."
+
+
+def _common_bytes(verdict: Verdict) -> Iterator[str]:
+    """A scale byte that every wrong row has, over elements that are not zero, and no right row has."""
+    problem = verdict.problem
+    for side in SIDES:
+        matrix = problem.side(side)
+        if not matrix.kind.scaled:
+            continue
+        if side == "a":
+            hit, used = verdict.wrong.any(axis=1), np.ones(problem.shape.m, bool)
+        else:
+            groups = problem.group_of_row
+            hit = np.concatenate(
+                [verdict.wrong[groups == group].any(axis=0) for group in range(len(problem.group_sizes))]
+            )
+            used = np.repeat(problem.group_sizes > 0, problem.shape.n)
+        live = np.logical_or.reduceat(matrix.elements() != 0, np.arange(0, matrix.k, matrix.kind.block), axis=-1)
+        holds = np.zeros((len(hit), 257), bool)
+        holds[np.arange(len(hit))[:, None], np.where(live, matrix.scales, np.int16(256)).reshape(len(hit), -1)] = True
+        only = np.flatnonzero((holds[hit].any(axis=0) & ~holds[used & ~hit].any(axis=0))[:256])
+        if (
+            (used & ~hit).sum() >= 8
+            and only.size
+            and holds[hit][:, only].any(axis=1).all()
+            and len(text := show.runs_text(only)) < 40
+        ):
+            yield f"Only rows of {side} with scale byte{'s' * (only.size > 1)} {text}."

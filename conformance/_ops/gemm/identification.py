@@ -1,0 +1,167 @@
+"""Find the accumulator model that gives a subject's bits.
+
+A library picks its kernel by shape, and the order of summation is its own choice. So a model that was identified is
+held against the subject only at shapes where it gave every bit of a probe.
+"""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+import mxref
+from conformance._case import Array
+from conformance._ops.gemm.judges import Rules, Verdict, exact_bits, modelled
+from conformance._ops.gemm.operands import BFLOAT16, Matrix, kind_named, through
+from conformance._ops.gemm.problem import Problem, Shape, Window
+from mxref import ACCUMULATORS, Accumulator
+
+# The first is too short to be split or promoted late, and settles the step. The second settles promotion.
+PROBE_SHAPES = (Shape(64, 64, 128), Shape(64, 96, 1024), Shape(16, 64, 4096), Shape(144, 160, 384), Shape(1, 256, 512))
+_PROMOTIONS = (128, 256, 512, 64, 32)
+# A model costs about 50 µs a step, however few outputs it is tried on.
+_STEPS_PER_SEARCH = 12_000
+
+
+@dataclass
+class Identity:
+    """The model, and for each shape at which it gave all bits, the form that it has there."""
+
+    model: Accumulator | None = None
+    by_shape: dict[Shape, Accumulator] = field(default_factory=dict)
+    probes: int = 0
+
+    def observe(self, problem: Problem, actual: Array, rules: Rules, thorough: bool) -> None:
+        self.probes += 1
+        found = None
+        if self.model is None:
+            first = named_models(rules.envelope)
+            found = fitting(itertools.chain(first, _unnamed_models(actual) if thorough else ()), problem, actual, rules)
+        else:
+            known = [*reversed(self.by_shape.values()), self.model]
+            found = fitting(_within_budget(_orders(known, problem.shape.k), problem.shape.k), problem, actual, rules)
+        if found is not None:
+            self.by_shape[problem.shape] = found
+            self.model = self._summary(self.model or found)
+
+    def _summary(self, model: Accumulator) -> Accumulator:
+        """One interval at every K is promotion. Otherwise it is a split, chosen by shape, and no part of the name."""
+        step = replace(model, promote=None, split=None)
+        longer = {
+            shape.k: found.promote
+            for shape, found in self.by_shape.items()
+            if replace(found, promote=None, split=None) == step
+        }
+        for interval in filter(None, longer.values()):
+            seen = [promote for k, promote in longer.items() if k > interval]
+            if set(seen) == {interval} and (len(seen) > 1 or step.sum_bits < 23):
+                return replace(step, promote=interval)
+        return step
+
+
+def named_models(first: Accumulator) -> Iterator[Accumulator]:
+    models = dict.fromkeys([*ACCUMULATORS.values(), replace(first, promote=None, split=None)])
+    yield from models
+    yield from (replace(model, promote=interval) for interval in (32, 64) for model in models)
+
+
+def _unnamed_models(actual: Array) -> Iterator[Accumulator]:
+    significands = (np.frexp(actual[np.isfinite(actual)])[0] * 2**24).astype(np.int64)
+    used = int(np.bitwise_or.reduce(significands, axis=None, initial=1 << 23))
+    # Only a float32 output shows how many bits the sum has.
+    shown = 24 - (used & -used).bit_length()
+    for kept in (*range(28, 20, -1), *range(8, 21)):
+        widths = {min(kept, 23), shown if shown > 10 else 23}
+        for terms, sum_bits in itertools.product((64, 32, 16, 8, 4, 2), sorted(widths)):
+            model = replace(ACCUMULATORS["hopper_16bit"], terms=terms, alignment_bits=kept, sum_bits=sum_bits)
+            yield from (model, replace(model, rounding="nearest_even"))
+
+
+def _orders(known: Sequence[Accumulator], k: int) -> Iterator[Accumulator]:
+    """The models seen so far under any promotion and split, then other kernels' models."""
+    unsplit = list(dict.fromkeys(replace(model, split=None) for model in known))
+    step = replace(known[-1], promote=None, split=None)
+    yield from (*known, *unsplit, step)
+    yield from (replace(step, promote=interval) for interval in _PROMOTIONS if interval < k)
+    yield from (model for model in ACCUMULATORS.values() if model.terms != 1)
+    parts = (2, 4, 8, 3, 16, 6, 5, 7, *range(9, 16), 32)
+    lengths = dict.fromkeys(-(-k // (count * tile)) * tile for count in parts for tile in (64, 128, 32, 256))
+    yield from (
+        replace(model, split=length) for length in lengths if length < k for model in dict.fromkeys([*unsplit, step])
+    )
+
+
+def _within_budget(models: Iterable[Accumulator], k: int) -> Iterator[Accumulator]:
+    spent = 0
+    for model in dict.fromkeys(models):
+        yield model
+        spent += 8 + k // (model.terms or min(k, model.promote or k, model.split or k) // 8 or 1)
+        if spent > _STEPS_PER_SEARCH:
+            return
+
+
+def fitting(models: Iterable[Accumulator], problem: Problem, actual: Array, rules: Rules) -> Accumulator | None:
+    """The first model that gives every output. Each is tried on a corner first."""
+    corner = Window(np.arange(min(problem.shape.m, 4)), np.arange(min(problem.shape.n, 4)))
+    rows, a, b = next(problem.parts(corner))
+    seen = corner.of(actual)[rows]
+    for model in models:
+        is_exact = model == ACCUMULATORS["exact"]
+        if not is_exact and not np.array_equal(modelled(a, b, model, rules.dtype), seen, equal_nan=True):
+            continue
+        for input_bits in dict.fromkeys((model.input_bits, 16, 8, 32) if model.alignment_bits else (model.input_bits,)):
+            variant = replace(model, input_bits=input_bits)
+            envelope = variant if is_weaker(variant, rules.envelope) else rules.envelope
+            if not Verdict.on(
+                problem, replace(rules, envelope=envelope, model=variant, declared=False), actual
+            ).wrong.any():
+                return variant
+    return None
+
+
+def other_model(verdict: Verdict) -> Accumulator | None:
+    """For a result that is within the bound but not its model's: a model that it does follow."""
+    model, k = verdict.rules.model, verdict.problem.shape.k
+    assert model is not None
+    others = (replace(other, operands=model.operands) for other in _orders([ACCUMULATORS["float32"], model], k))
+    return fitting(
+        _within_budget((other for other in others if other != model), k), verdict.problem, verdict.actual, verdict.rules
+    )
+
+
+def folds_tensor_scales(verdict: Verdict) -> bool:
+    """Whether the result is that of nvfp4 operands dequantized to bf16 with their tensor scales, and not the plain one."""
+    _, *operands = next(verdict.problem.parts(verdict.problem.windows()[0]))
+
+    def dequantized(matrix: Matrix, twice: bool) -> Matrix:
+        if matrix.tensor_scale is None:
+            return matrix
+        factors = matrix.factors() * float(matrix.tensor_scale)
+        factors = matrix.kind.per_element(through(factors, BFLOAT16) if twice else factors, matrix.k)
+        return kind_named("bf16").matrix(matrix.elements() * factors)
+
+    # An order of float32 steps other than ours moves a rare value to the neighbouring bf16.
+    return bool(verdict.wrong.any()) and any(
+        Verdict.on(Problem(*(dequantized(x, twice) for x in operands)), verdict.rules, verdict.actual).wrong.mean()
+        < verdict.wrong.mean() / 8
+        for twice in (False, True)
+    )
+
+
+def is_weaker(model: Accumulator, envelope: Accumulator) -> bool:
+    def kept(accumulator: Accumulator) -> int:
+        return min(accumulator.alignment_bits or 24, 24)
+
+    return model.terms is not None and (exact_bits(model) < exact_bits(envelope) or kept(model) < kept(envelope))
+
+
+def describe(model: mxref.Accumulator) -> str:
+    if model.terms is None:
+        words = "sums are exact, or formed in float64"
+    else:
+        rounding = "toward zero" if model.rounding == "toward_zero" else "to nearest"
+        kept = f"{model.alignment_bits} fraction bits kept of each" if model.alignment_bits else "not truncated"
+        count = f"{model.terms} term{'s' * (model.terms > 1)}"
+        words = f"{count} per step, {kept}, the sum rounded {rounding} to {model.sum_bits} fraction bits"
+    return f"{words}, promoted to float32 every {model.promote} terms" if model.promote else f"{words}, no promotion"
