@@ -123,7 +123,7 @@ def swizzle_kernel(
     row = _move_bits(access, _constant(PLAN.swizzled_row))
     column = _move_bits(access, _constant(PLAN.swizzled_column))
     in_padded = (row < _within_block(padded_rows - top)) & (column < _within_block(padded_columns - left))
-    swizzled += batch * padded_rows * padded_columns + swizzled_offset(top, left, padded_columns, PLACEMENT)
+    swizzled += (batch * padded_rows + top) * padded_columns + left // PLACEMENT.tile_columns * PLACEMENT.run
     first_words = (swizzled + swizzled_offset(row, column, padded_columns, PLACEMENT)).to(tl.pointer_type(tl.uint32))
     word_pointers = tl.multiple_of(first_words + tl.arange(0, 4)[None, :], (16, 16))
 

@@ -11,7 +11,7 @@ import mxgpu
 import mxref
 from conformance._compile.records import Demands
 from conformance.adapters import _mxgpu_codecs
-from conformance.adapters._mxgpu_hopper import hopper_dequantize
+from conformance.adapters._mxgpu_hopper import read_swizzled
 
 FLOATS = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 _SIZE = 4096
@@ -130,8 +130,7 @@ def swizzles() -> Iterator[Call]:
 
 
 def _hopper(mma: int, warps: int, axis: int) -> Callable[[], object]:
-    operands = empty(_SIZE, _SIZE // 2), empty(_SIZE, _SIZE // 32), torch.bfloat16
-    return partial(hopper_dequantize, *operands, mma=mma, warps=warps, axis=axis)
+    return partial(read_swizzled, empty(_SIZE // 4, 2 * _SIZE), empty(_SIZE // 32, _SIZE), mma, warps, axis)
 
 
 def device_functions() -> Iterator[Call]:

@@ -9,7 +9,7 @@ import conformance
 import mxgpu
 import mxref
 from conformance.adapters import _mxgpu_codecs
-from conformance.adapters._mxgpu_hopper import hopper_dequantize
+from conformance.adapters._mxgpu_hopper import hopper_dequantize, swizzled_on_host
 
 _subject = functools.partial(conformance.subject, library="mxcheck")
 
@@ -19,16 +19,16 @@ def _swizzle_transposed(data: torch.Tensor, layout: mxref.Layout) -> torch.Tenso
     return swizzled if layout.flat else swizzled.mT
 
 
-def _there_and_back_and_there(data: torch.Tensor, layout: mxref.Layout) -> torch.Tensor:
-    """A swizzle loses nothing and is checked alone, so this is right only if `unswizzle` is."""
-    return mxgpu.swizzle(mxgpu.unswizzle(mxgpu.swizzle(data, layout), layout, data.shape), layout)
+def _unswizzle(data: torch.Tensor, layout: str) -> torch.Tensor:
+    """A swizzle loses nothing, so between two of the reference's this is right only if `unswizzle` is."""
+    return swizzled_on_host(mxgpu.unswizzle(swizzled_on_host(data, layout), layout, data.shape), layout)
 
 
 for _name, _layout in mxref.LAYOUTS.items():
     _swizzles = functools.partial(_subject, "swizzle", _name, batched=True)
     _swizzles(name=f"swizzle_{_name}")(functools.partial(mxgpu.swizzle, layout=_layout))
     _swizzles(name=f"swizzle_{_name}_first_axis", strided=False)(functools.partial(_swizzle_transposed, layout=_layout))
-    _swizzles(name=f"unswizzle_{_name}", strided=False)(functools.partial(_there_and_back_and_there, layout=_layout))
+    _swizzles(name=f"unswizzle_{_name}", strided=False)(functools.partial(_unswizzle, layout=_name))
 
 for _mma, _warps, _axis in itertools.product((2, 3), (4, 8), (1, 0)):
     _name = f"hopper_dequantize_mma{_mma}_w{_warps}_axis{_axis}"
