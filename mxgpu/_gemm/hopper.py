@@ -42,7 +42,7 @@ def _shape(config: GemmConfig, out_align: int, stagger: bool, early: bool) -> _S
     tile = config.block_m, config.block_n, config.block_k, warpgroup_columns(config)
     ring = config.stages, is_deep(config), config.kernel == "hopper_mxfp4", stage_bytes(config)
     registers = 232 if config.warps == 8 else 104
-    stagger = stagger and config.warps == 8 and config.block_m >= 128 and config.kernel == "hopper_mxfp4"
+    stagger = stagger and not is_deep(config) and config.warps == 8 and config.block_m >= 128 and config.kernel == "hopper_mxfp4"
     return _Shape(*map(gl.constexpr, (*tile, config.warps // 4, *ring, registers, out_align, stagger, early)))
 
 

@@ -1,0 +1,29 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+
+.PHONY: run test lint compile
+
+# Checks mxgpu, or what ARGS names: make run ARGS="examples/my_kernel.py"
+run: .venv/.installed
+	$(BIN)/mxcheck run $(ARGS)
+
+test: .venv/.test
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist loadfile $(ARGS)
+
+lint: .venv/.lint .venv/.test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+compile: .venv/.installed
+	$(BIN)/mxcheck compile $(ARGS)
+
+.venv/.installed: pyproject.toml constraints.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(PIP) --editable .
+	touch $@
+
+.venv/.test .venv/.lint: .venv/.%: .venv/.installed
+	$(PIP) --editable '.[$*]'
+	touch $@
