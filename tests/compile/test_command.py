@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -11,9 +13,9 @@ import pytest
 ROOT = Path(__file__).parents[2]
 
 
-def python(folder, *arguments):
+def python(folder, *arguments, interpret="1"):
     path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-    environment = os.environ | {"PYTHONPATH": path, "TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
+    environment = os.environ | {"PYTHONPATH": path, "TRITON_INTERPRET": interpret, "CUDA_VISIBLE_DEVICES": ""}
     return subprocess.run([sys.executable, *arguments], cwd=folder, env=environment, capture_output=True, text=True)
 
 
@@ -34,6 +36,28 @@ def test_shards_of_a_selection_give_a_table_results_and_a_report(tmp_path):
     found = [(build["target"], build["status"], build["load_bits"], build["store_bits"]) for build in builds]
     assert found == [("sm80", "ok", 16, 128), ("gfx950", "ok", 16, 128)]
     assert all(build["registers"] and build["shared"] <= build["shared_limit"] for build in builds)
+
+
+def test_the_default_set_has_every_kernel_that_mxgpu_launches(tmp_path):
+    sources = "".join(path.read_text() for path in (ROOT / "mxgpu").rglob("*.py"))
+    kernels = set(re.findall(r"^def _?(\w+)_kernel\(", sources, re.MULTILINE))
+    listing = "from conformance._compile.recording import plan; print(*{j.name for j in plan(['sm90'], 0, [], (1, 1))})"
+    done = python(tmp_path, "-c", listing, interpret="0")
+    assert "swizzle" in kernels and kernels <= set(done.stdout.split()), done.stderr
+
+
+@pytest.mark.parametrize(
+    ("alignment", "reason"),
+    [(1, "loads are 8 bits wide, not 16"), (16, "128 bits wide, but the operand is aligned to only 16")],
+)
+def test_a_library_that_misjudges_alignment_exits_1(alignment, reason, tmp_path):
+    copy = shutil.copytree(ROOT / "mxgpu", tmp_path / "mxgpu")
+    with open(copy / "_swizzle.py", "a") as file:
+        file.write(f"\n_alignment = lambda *_: {alignment}\n")
+    done = mxcheck(tmp_path, "compile", "swizzle", "multiple of 2", "--target", "sm90")
+    assert done.returncode == 1, done.stderr
+    (build,) = json.loads((tmp_path / "mxcheck-out" / "results.json").read_text())["compile"]
+    assert build["status"] == "fail" and reason in build["reason"]
 
 
 @pytest.mark.parametrize(

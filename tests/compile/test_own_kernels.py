@@ -97,10 +97,17 @@ def test_matrix_instructions_and_shared_memory():
     assert "bytes of shared memory, and sm89 has 101,376" in variants["deep"]["sm89"].reason
 
 
-@each(FAULT=["e4m3", "assertion", "spills", "slow dot", "misaligned"])
+@triton.constexpr_function
+def _kills_the_compiler(fault):
+    import os
+
+    return os._exit(9) if fault == "crash" else False
+
+
+@each(FAULT=["e4m3", "assertion", "spills", "slow dot", "crash", "misaligned"])
 @triton.jit
 def faulty_kernel(x, shifted, FAULT: tl.constexpr):
-    tl.static_assert(FAULT != "assertion", "as planned")
+    tl.static_assert(FAULT != "assertion" and not _kills_the_compiler(FAULT), "as planned")
     index = tl.arange(0, 1024)
     if FAULT == "e4m3":
         tl.store(x + index, tl.load(x + index).to(tl.float8e4nv).to(tl.float16))
@@ -120,6 +127,7 @@ def test_each_failure_says_why():
     found = {fault: by_target["sm80"] for fault, by_target in by_variant(results).items()}
     assert found["e4m3"].status == "unsupported" and "fp8e4nv" in found["e4m3"].reason
     assert found["assertion"].status == "fail" and "as planned" in found["assertion"].reason
+    assert (found["crash"].status, found["crash"].reason) == ("fail", "the compiler crashed (exit code 9)")
     assert found["spills"].spills > 0 and found["spills"].registers == 32
     assert "without a matrix instruction" in found["slow dot"].reason
     assert (found["misaligned"].status, found["misaligned"].load_bits) == ("fail", 16)
