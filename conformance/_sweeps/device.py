@@ -6,7 +6,7 @@ judged against `mxref`.
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -61,21 +61,31 @@ def sweep(function: Callable[..., Any], device: str, params: Mapping[str, Any], 
         name: torch.tensor(value.array, device=device) if isinstance(value, Operand) else value
         for name, value in checker.call(template).kwargs.items()
     }
+
+    def call(x: torch.Tensor) -> Sequence[Any]:
+        result = function(x, **keywords)
+        return result if isinstance(result, tuple | list) else (result,)
+
     rows, k = sizes.shape(min(span.blocks, _ELEMENTS_A_CALL[torch.device(device).type] // sizes.block), _WIDTH)
     count = rows * k // sizes.block
     failing: list[Case] = []
     for first in range(0, span.blocks, count):
         x = _fill(span, torch.arange(first, first + count, dtype=torch.int32, device=device), sizes.block)
-        result = function(x.view(rows, k), **keywords)
-        parts = [_per_block(part, count) for part in (result if isinstance(result, tuple | list) else (result,))]
+        parts = [_per_block(part, count) for part in call(x.view(rows, k))]
         for ends, shape in _batches(_run_ends(parts, span, first), sizes):
             if len(failing) == _CASES_A_CHUNK:
-                break
+                return span.patterns, failing
             # Made again, in case the subject wrote over its input.
-            case = template.with_arrays(x=_fill(span, ends.cpu().int() + first, sizes.block).view(shape).numpy())
-            outputs: Outputs = tuple(to_array(part[ends]).reshape(shape[0], -1) for part in parts)
-            if checker.judge(case, outputs) is not None:
-                failing.append(case)
+            small = _fill(span, ends.cpu().int() + first, sizes.block).view(shape)
+            case = template.with_arrays(x=small.numpy())
+            if checker.judge(case, _matrices((part[ends] for part in parts), shape[0])) is None:
+                continue
+            if checker.judge(case, _matrices(call(small.to(device, copy=True)), shape[0])) is None:
+                raise RuntimeError(
+                    f"a {rows} × {k} input of the magnitudes from 0x{span.start:08X} gave wrong results, but the same"
+                    " blocks are right in a small one: the fault depends on the size, the position or the call"
+                )
+            failing.append(case)
     return span.patterns, failing
 
 
@@ -91,6 +101,10 @@ def _fill(span: Span, blocks: torch.Tensor, block: int) -> torch.Tensor:
 
 def _per_block(output: Any, blocks: int) -> torch.Tensor:
     return torch.as_tensor(output).view(torch.uint8).reshape(blocks, -1)
+
+
+def _matrices(outputs: Iterable[Any], rows: int) -> Outputs:
+    return tuple(to_array(_per_block(output, rows)) for output in outputs)
 
 
 def _run_ends(parts: list[torch.Tensor], span: Span, first: int) -> torch.Tensor:
