@@ -1,0 +1,117 @@
+"""Sound subjects. They differ from the reference in every way that is lawful, and most declare nothing."""
+
+import math
+
+import torch
+
+from conformance import subject
+from tests.catalogue import kernels, steps
+from tests.catalogue.steps import amax, blocks, dequantize, k_tiles, matmul, quantize
+
+
+@subject("encode", "e4m3")
+def encode_with_torch(x):
+    return x.float().clamp(-448, 448).to(torch.float8_e4m3fn)
+
+
+@subject("decode", "e2m1")
+def decode_without_negative_zero(codes, dtype):
+    return (steps.decode(codes, "e2m1") + 0.0).to(dtype)
+
+
+@subject("quantize", "mxfp4")
+def quantize_even(x):
+    return quantize(x, "e2m1", threshold=1.75)
+
+
+@subject("quantize", "mxfp8_e4m3")
+def quantize_round_up(x):
+    return quantize(x, "e4m3", threshold=math.nextafter(1.75, 2))
+
+
+@subject("quantize", "mxfp6_e2m3")
+def quantize_ceil_with_unit_zero_blocks(x):
+    data, scales = quantize(x, "e2m3", threshold=math.nextafter(1, 2))
+    return data, scales.masked_fill(amax(blocks(x)) == 0, 127)
+
+
+@subject("quantize", "mxfp8_e5m2", k_multiple=1)
+def quantize_own_threshold_and_short_blocks(x):
+    data, scales = quantize(steps.pad_to(x, 1, 32), "e5m2", threshold=1.625)
+    return data[:, : x.shape[1]], scales
+
+
+@subject("quantize", "mxfp4")
+def quantize_saturates_infinite_blocks(x):
+    largest = amax(blocks(x))
+    return quantize(x, "e2m1", steps.scale_byte(largest, "e2m1").masked_fill(largest.isinf(), 254))
+
+
+@subject("quantize", "nvfp4", finite=True)
+def quantize_in_modelopt_order(x, tensor_scale):
+    return steps.nvfp4_quantize(x, tensor_scale)
+
+
+@subject("quantize", "nvfp4", finite=True)
+def quantize_in_torchao_order(x, tensor_scale):
+    values = blocks(x.float(), 16)
+    # A tensor divisor, because CUDA multiplies by the reciprocal of a Python number.
+    scales = steps.encode((amax(values) / values.new_tensor(6) / tensor_scale).clamp(2**-6, 448), "e4m3")
+    factors = 1 / tensor_scale / steps.decode(scales, "e4m3").float()
+    return steps.pack(steps.encode(values * factors[..., None], "e2m1").flatten(-2)), scales
+
+
+@subject("dequantize", "mxfp6_e3m2")
+def dequantize_saturates(data, scales, dtype):
+    limit = torch.finfo(dtype).max
+    return dequantize(data, scales, "e3m2").clamp(-limit, limit).to(dtype)
+
+
+@subject("dequantize", "nvfp4")
+def dequantize_in_float32(data, scales, dtype, tensor_scale):
+    return (steps.nvfp4_blocks(data, scales).float() * tensor_scale).to(dtype)
+
+
+@subject("swizzle", "blackwell_scale")
+def swizzle_by_permute(data):
+    return steps.blackwell(steps.pad_to(data, 128, 4))
+
+
+@subject("gemm", "bf16", "mxfp4")
+def gemm_dequantizes_to_bfloat16(a, _, b, b_scales):
+    return (a.float() @ dequantize(b, b_scales, "e2m1").bfloat16().float().T).bfloat16()
+
+
+@subject("gemm", "mxfp8_e4m3", "mxfp8_e4m3")
+def gemm_sums_tiles_backwards(a, a_scales, b, b_scales):
+    out = torch.zeros(len(a), len(b), device=a.device)
+    for tiles in reversed(k_tiles(dequantize(a, a_scales, "e4m3"), dequantize(b, b_scales, "e4m3"), 64)):
+        out += matmul(*tiles)
+    return out
+
+
+@subject("gemm", "fp16", "nvfp4")
+def gemm_splits_k_four_ways(a, _, b, b_scales, b_tensor_scale):
+    weights = steps.nvfp4_blocks(b, b_scales).float()
+    parts = [a[:, lane::4].float() @ weights[:, lane::4].T for lane in range(4)]
+    return ((parts[0] + parts[1] + (parts[2] + parts[3])) * b_tensor_scale).half()
+
+
+@subject("grouped_gemm", "bf16", "mxfp4")
+def grouped_in_float64(a, _, b, b_scales, offsets):
+    return steps.grouped(a, dequantize(b, b_scales, "e2m1"), steps.groups(offsets))
+
+
+@subject("quantize", "mxfp4", dtypes="float32")
+def triton_quantize(x):
+    return kernels.quantize(x)
+
+
+@subject("dequantize", "mxfp4", dtypes="float32")
+def triton_dequantize(data, scales, dtype):
+    return kernels.dequantize(data, scales)
+
+
+@subject("gemm", "bf16", "mxfp4")
+def triton_gemm(a, _, b, b_scales):
+    return kernels.gemm(a, b, b_scales)
