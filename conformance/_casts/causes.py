@@ -35,6 +35,7 @@ RULES: Mapping[str, str] = {
     "threshold-misplaced": "The code changes halfway between two neighbouring values.",
     "reciprocal": "The quotient is formed as the subject's nvfp4 order says.",
     "subnormals-flushed": "Subnormal elements are kept.",
+    "subnormal-rounding": _NEAREST,
     "input-flushed": "Subnormal inputs are numbers like any other.",
     "saturation-missing": "A value beyond the element's range becomes the largest code of its sign.",
     "clamp-too-low": "Saturation begins at the element's largest value.",
@@ -73,7 +74,7 @@ RULES: Mapping[str, str] = {
     "tensor-scale-inverted": _TENSOR_SCALE,
     "tensor-scale-choice": "A returned tensor scale is the tensor's largest magnitude divided by 2688.",
     # Decoding
-    "subnormal-misread": _CODES,
+    "subnormal-misread": "A subnormal has no hidden bit, and the exponent of the least normal value.",
     "nan-as-number": _CODES,
     "inf-as-number": _CODES,
     "wrong-element": _CODES,

@@ -28,6 +28,9 @@ from conformance._subject import Subject
 if TYPE_CHECKING:
     from hypothesis.strategies import SearchStrategy
 
+# NaN and overflow are inputs like any other here.
+_quietly = np.errstate(all="ignore")
+
 
 @dataclass(frozen=True, eq=False)
 class _Reading:
@@ -97,6 +100,7 @@ class CastChecker(Checker):
 
     # Judging
 
+    @_quietly
     def wiring(self, case: Case, outputs: Outputs) -> Cause | None:
         trial = self.port.read(case, outputs)
         if isinstance(trial, Cause):
@@ -106,6 +110,7 @@ class CastChecker(Checker):
             return None if self._model(trial, dialect, [NIBBLES_SWAPPED]).count else NIBBLES_SWAPPED.cause
         return None
 
+    @_quietly
     def calibrate(self, probe: Probe) -> None:
         if self._inference.is_settled:
             return
@@ -121,6 +126,7 @@ class CastChecker(Checker):
 
         self._inference.settle(trials, quantize)
 
+    @_quietly
     def calibrate_on(self, results: Iterable[tuple[Case, Outputs]]) -> None:
         """Infer the dialect from results at hand, where there is no subject to call."""
         read = (self.port.read(case, outputs) for case, outputs in results)
@@ -138,6 +144,7 @@ class CastChecker(Checker):
     def restore(self, state: Mapping[str, Any]) -> None:
         self._inference.restore(state)
 
+    @_quietly
     def judge(self, case: Case, outputs: Outputs) -> Mismatch | None:
         size = case.arrays[self._matrix].size
         trial = self.port.read(case, outputs)
@@ -153,16 +160,19 @@ class CastChecker(Checker):
 
     # Explaining
 
+    @_quietly
     def diagnose(self, case: Case, outputs: Outputs, mismatch: Mismatch, probe: Probe) -> Sequence[Cause]:
         reading: _Reading = mismatch.detail
         return [*(self._diagnosis.causes(reading.trial, probe) if reading.trial else ()), *reading.plain]
 
+    @_quietly
     def shows(self, case: Case, outputs: Outputs, mismatch: Mismatch, cause: Cause, probe: Probe) -> bool:
         reading: _Reading = mismatch.detail
         if any(plain.slug == cause.slug for plain in reading.plain):
             return True
         return reading.trial is not None and self._diagnosis.shows(reading.trial, cause, probe)
 
+    @_quietly
     def evidence(
         self, case: Case, outputs: Outputs | None, mismatch: Mismatch | None, cause: Cause | None = None
     ) -> Evidence:
@@ -179,6 +189,7 @@ class CastChecker(Checker):
             others = [(other, blame(other, cause)) for other in self._surveys.get(trial.dtype.name, ())]
             shown = describe(trial, verdict, blame(trial, cause), self._narrows, others)
         free = self._free(trial, verdict)
+        verdict = self._with_usual_zeros(trial, verdict)
         pattern = [*shown.pattern, *self._dtype_pattern()] if mismatch else []
         return replace(shown, pattern=pattern, expected=self.port.expected(trial, verdict, *free))
 
@@ -233,6 +244,14 @@ class CastChecker(Checker):
             other = replace(trial, actual=np.where(verdict.values == 1, np.float32(3), np.float32(1)))
         second = self._model(other, self._inference.dialect, ())
         return second.values == other.actual, second.scales == other.scales
+
+    def _with_usual_zeros(self, trial: Trial, verdict: Verdict) -> Verdict:
+        """In a wrong block the subject's signs of zero say nothing of those it will give once it is mended."""
+        signed = self.dialect().get("signed_zero") != "false" and self._inference.dialect.signed_zero is not False
+        usual = self._model(trial, replace(self._inference.dialect, signed_zero=signed), ())
+        return replace(
+            verdict, values=np.where(verdict.wrong.any(axis=-1, keepdims=True), usual.values, verdict.values)
+        )
 
     def _dtype_pattern(self) -> list[str]:
         failing = [dtype for dtype in self.subject.dtypes if self._tally[dtype, True]]

@@ -39,7 +39,8 @@ class Codes:
         """Every code with every scale. Each turn moves the codes one lane on."""
         length = max(self.width, -(-len(self.codes) // self.width) * self.width)
         shifts = np.arange(turns)[:, None, None] + np.arange(len(self.scales))[:, None]
-        codes = np.resize(self.rng.permutation(self.codes), length)[(np.arange(length) + shifts) % length]
+        deals = [self.rng.permutation(self.codes) for _ in range(-(-length // len(self.codes)))]
+        codes = np.concatenate(deals)[(np.arange(length) + shifts) % length]
         scales = np.tile(np.repeat(self.scales, length // self.width), turns)
         return codes.reshape(-1, self.width), scales
 

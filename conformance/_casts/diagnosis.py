@@ -18,6 +18,12 @@ from conformance._subject import Subject
 _MOST_FUTILE = 3
 _MOST_SCALE_BYTES = 4
 _MOST_BLOCKS = 2048
+_MOST_FORMS = 4
+_LEAST_AGAINST_SURVEY = 8
+
+
+def _family(slug: str) -> str:
+    return "zeroed" if slug == "tail-dropped" else slug
 
 
 class Diagnosis:
@@ -51,10 +57,10 @@ class Diagnosis:
     def causes(self, trial: Trial, probe: Probe) -> list[Cause]:
         survey = self._study(trial, probe)
         fit = self._recognised(trial, self._known)
-        if fit.left and self._futile < _MOST_FUTILE:
-            fit = self._investigate([trial], fit.faults, probe)
-            if not self._learn(fit, trial, survey):
-                fit = self._recognised(trial, self._known)
+        if fit.left and (self._futile < _MOST_FUTILE or any(not fault.local for fault in self._known)):
+            found = self._investigate([trial], fit.faults, probe, survey)
+            self._learn(found, trial, survey)
+            fit = self._recognised(trial, self._known)
             self._futile += bool(fit.left)
         causes = {fault.cause.slug: fault.cause for fault in reversed(fit.faults)}
         named = [found for slug, found in reversed(causes.items()) if slug not in self._allowed]
@@ -64,21 +70,22 @@ class Diagnosis:
         if not self._surveyed:
             return any(found.slug == wanted.slug for found in self.causes(trial, probe))
         own, others = self._split(wanted)
-        fit = self._recognised(trial, [*others, *own])
+        fit = self._recognised(trial, self._known)
         if wanted.slug == UNEXPLAINED.slug:
             return bool(fit.left)
         if fit.left and any(not fault.local for fault in own):
             # A region such as the last rows has other bounds in another shape.
-            slugs = ["zeroed" if wanted.slug == "tail-dropped" else wanted.slug]
-            fit = Search(self._judge, [trial], 1).explain(self._named(slugs), [f for f in fit.faults if f in others])
-        return any(fault.cause.slug == wanted.slug for fault in fit.faults) and (not fit.left or self._futile > 0)
+            start = [fault for fault in fit.faults if fault in others]
+            fit = Search(self._judge, [trial], 1).explain(self._named([wanted.slug]), start)
+        shown = any(_family(fault.cause.slug) == _family(wanted.slug) for fault in fit.faults)
+        return shown and (not fit.left or self._futile > 0)
 
     def blame(self, trial: Trial, wanted: Cause | None) -> Array:
         """The wrong values that are due to one cause, or all of them if it cannot be told."""
         wrong = self._judge(trial, ()).wrong
         if wanted is not None:
-            own, others = self._split(wanted)
-            rest = Search(self._judge, [trial]).choose([*others, *own])
+            own, _ = self._split(wanted)
+            rest = Search(self._judge, [trial]).choose(self._known)
             without = self._judge(trial, [fault for fault in rest.faults if fault not in own]).wrong
             due = wrong & without & ~rest.verdicts[0].wrong if own else wrong & without
             return due if due.any() or (self._known and wanted.slug == UNEXPLAINED.slug) else wrong
@@ -88,7 +95,7 @@ class Diagnosis:
         return self._model(trial, self._inference.dialect, faults)
 
     def _split(self, wanted: Cause) -> tuple[list[Fault], list[Fault]]:
-        own = [fault for fault in self._known if fault.cause.slug == wanted.slug]
+        own = [fault for fault in self._known if _family(fault.cause.slug) == _family(wanted.slug)]
         return own, [fault for fault in self._known if fault not in own]
 
     def _recognised(self, trial: Trial, faults: Sequence[Fault]) -> Fit:
@@ -111,38 +118,60 @@ class Diagnosis:
             fit = Search(self._judge, survey).choose(self._known)
             if fit.left:
                 fit = self._investigate(survey, fit.faults, probe)
-                self._known += [fault for fault in fit.faults if fault not in self._known]
+                new = [fault for fault in fit.faults if fault not in self._known]
+                lawful = [fault for fault in new if not fault.region and len(new) > 1 and fault.answer]
+                self._known += [f for f in new if not (f in lawful and self._inference.revise(f.answer, survey))]
                 self._futile += bool(fit.left)
         return survey
 
-    def _investigate(self, trials: list[Trial], start: Sequence[Fault], probe: Probe) -> Fit:
-        search = Search(self._judge, trials)
-        fit = search.explain(self._candidates, start)
+    def _investigate(
+        self, trials: list[Trial], start: Sequence[Fault], probe: Probe, controls: Sequence[Trial] = ()
+    ) -> Fit:
+        search = Search(self._judge, trials, controls=controls)
+        if self._known:
+            # Another form of a cause already named is likelier than a further cause.
+            fit = Search(self._judge, trials, 1, controls).explain(
+                self._named([f.cause.slug for f in self._known]), start
+            )
+            if not fit.left or self._futile >= _MOST_FUTILE:
+                return fit if not fit.left else search.fit(start)
+
+        def strict(trial: Trial, verdict: Verdict) -> list[Fault]:
+            return [fault for fault in self._candidates(trial, verdict) if fault.domain or not fault.loose]
+
+        fit = search.explain(strict, start)
         for trial, verdict in zip(trials, fit.verdicts, strict=True):
             scale_bytes = np.unique(verdict.scales[verdict.wrong.any(axis=-1)])
             if 0 < len(scale_bytes) <= _MOST_SCALE_BYTES:
                 more = self._around(trial, scale_bytes, probe)
-                wider = Search(self._judge, [*trials, *more]).explain(self._candidates, fit.faults)
-                return min(fit, search.fit(wider.faults), key=lambda found: found.left)
-        return fit
+                wider = Search(self._judge, [*trials, *more], controls=controls).explain(strict, fit.faults)
+                fit = min(fit, search.fit(wider.faults), key=lambda found: found.left)
+                break
+        return min(fit, search.explain(self._candidates, start), key=lambda found: found.left) if fit.left else fit
 
-    def _learn(self, fit: Fit, trial: Trial, survey: list[Trial]) -> bool:
-        """Keep new faults, and say if all were as found. One that the survey contradicts needs many values."""
-        search, sound = Search(self._judge, survey), True
+    def _learn(self, fit: Fit, trial: Trial, survey: list[Trial]) -> None:
+        """Keep a case's new faults. One that the survey contradicts needs many values to show it."""
+        search = Search(self._judge, survey)
         for fault in [fault for fault in fit.faults if fault not in self._known]:
             others = [other for other in fit.faults if other is not fault]
-            if fault.local and not fault.rescale and search.fit([*others, fault]).left > search.fit(others).left:
-                if self._judge(trial, others).count - fit.left < 8:
-                    sound = False
+            kin = [known for known in self._known if _family(known.cause.slug) == _family(fault.cause.slug)]
+            on_survey = search.change(others, fault)
+            is_slight = not kin and Search(self._judge, [trial]).change(others, fault).support < _LEAST_AGAINST_SURVEY
+            if fault.loose and is_slight and not on_survey.mended:
+                continue
+            if not (fault.rescale or fault.region) and on_survey.broken + on_survey.missed > on_survey.mended:
+                if is_slight:
                     continue
                 summary = f"{fault.cause.summary.removesuffix('.')}, in some cases and not in others."
-                fault = replace(fault, cause=replace(fault.cause, summary=summary))
-                sound = False
-            self._known.append(fault)
-        return sound
+                slug = "tail-dropped" if fault.cause.slug == "zeroed" else fault.cause.slug
+                fault = replace(fault, cause=cause(slug, summary), local=False)
+            # Each shape gives a region its own bounds, and all of them together would only slow every later case.
+            self._known = [known for known in self._known if known not in kin[_MOST_FORMS:]]
+            self._known.append(replace(fault, cause=kin[0].cause) if kin else fault)
 
     def _named(self, slugs: Sequence[str]) -> Callable[[Trial, Verdict], Iterable[Fault]]:
-        return lambda trial, verdict: (fault for fault in self._candidates(trial, verdict) if fault.cause.slug in slugs)
+        families = {_family(slug) for slug in slugs}
+        return lambda trial, verdict: (f for f in self._candidates(trial, verdict) if _family(f.cause.slug) in families)
 
     def _candidates(self, trial: Trial, verdict: Verdict) -> list[Fault]:
         dialect, declared = self._inference.dialect, self._inference.declared
@@ -154,7 +183,7 @@ class Diagnosis:
                 ]
             else:
                 own = list(faults_of_widening.candidates(trial, verdict))
-            return [*own, *faults_of_place.candidates(trial, verdict), *self._other_dialects(trial)]
+            return [*faults_of_place.candidates(trial, verdict), *own, *self._other_dialects(trial)]
 
     def _other_dialects(self, trial: Trial) -> Iterator[Fault]:
         dialect, declared = self._inference.dialect, self._inference.declared
@@ -166,7 +195,10 @@ class Diagnosis:
                 found, usual = ("=".join(choice_text(trial.kind, name, v)) for v in (value, getattr(dialect, name)))
                 source = "it declares" if name in declared else "its other results have"
                 yield Fault(
-                    cause("dialect-differs", f"These results have {found}, and {source} {usual}."), choices=answer
+                    cause("dialect-differs", f"These results have {found}, and {source} {usual}."),
+                    choices=answer,
+                    answer=answer,
+                    fitted=True,
                 )
         for name, freedom, summary in (
             ("signed_zero", None, "A zero result does not have the sign that the subject declares."),

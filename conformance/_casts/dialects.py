@@ -39,7 +39,7 @@ def alternatives(op: str, kind: Kind) -> dict[str, list[Choice]]:
         groups |= each("symmetric", (True, False))
     if kind.format is None:
         if not element.has_zero:
-            groups |= each("rounding", ("nearest_even", "nearest_away", "down", "up"))
+            groups |= each("rounding", ("nearest_away", "down", "up")) | each("subnormals_up", (False, True))
         if element.nan_code is not None:
             groups |= each("saturate", (True, False)) | each("keeps_inf", (False, True))
         return groups
@@ -78,6 +78,7 @@ class Inference:
         self._open = {name: answers for name, answers in self._questions.items() if name not in self.declared}
         self._observed: dict[str, str] = {}
         self._tie_breaks = 0
+        self._settled_on: Sequence[Trial] = ()
 
     @property
     def is_settled(self) -> bool:
@@ -108,6 +109,20 @@ class Inference:
             counts = [self._wrong(trials, answer) for answer in self._open[name]]
             self._keep(name, [answer for answer, n in zip(self._open[name], counts, strict=True) if n == min(counts)])
         self._observe(trials)
+        self._settled_on = trials
+
+    def revise(self, answer: Choice, trials: Sequence[Trial]) -> bool:
+        """Take an answer that fits the calibration better once a fault is allowed for, since that fault misled it."""
+        if (
+            not answer
+            or self.declared.keys() & answer.keys()
+            or not self._settled_on
+            or self._settled_on[0] not in trials
+        ):
+            return False
+        self.dialect = replace(self.dialect, **answer)
+        self._open = {name: answers for name, answers in self._open.items() if name not in answer}
+        return True
 
     def verdict(self, trial: Trial) -> Verdict:
         verdict = self._judge(trial, self.dialect)
@@ -130,6 +145,8 @@ class Inference:
         unknown = {name for name, answers in self._open.items() if len(answers) == len(self._questions[name])}
         names = [name for name in self._questions if name not in unknown]
         names += [name for name in ("rounding", "signed_zero", "zero_block_scale") if name in subject.options]
+        if not dialect.subnormals_up:
+            names = [name for name in names if name != "subnormals_up"]
         if not dialect.saturate or subject.finite:
             names = [name for name in names if name != "keeps_inf"]
         described = dict(choice_text(kind, name, getattr(dialect, name)) for name in names)
@@ -162,7 +179,13 @@ class Inference:
         fewest = min(errors.values())
         below, own, own_errors = best_threshold(f, bumped)
         near = any(abs(own - named) < _NEAR for named in errors)
-        if offset or own <= 1 or not fewest or own_errors > (0 if near else fewest // 4):
+        if (
+            offset
+            or own <= 1
+            or not fewest
+            or fewest > len(f) // 2 + own_errors
+            or own_errors > (0 if near else fewest // 4)
+        ):
             return [named for named, count in errors.items() if count == fewest]
         return [self._bisected(below, own, quantize) if quantize else own]
 

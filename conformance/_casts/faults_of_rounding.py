@@ -9,7 +9,7 @@ import numpy as np
 from conformance._case import Array
 from conformance._casts.causes import cause
 from conformance._casts.kinds import Kind, flushed, grid_of, half_away, least_normal, rounded, through, values_of
-from conformance._casts.model import Bend, Fault, Run, Trial, Verdict, bending, fitted, loosely
+from conformance._casts.model import Bend, Fault, Run, Trial, Verdict, bending, fitted, late, loosely
 from conformance._casts.narrowing import encoded, quotients
 from conformance._evidence import number_text
 
@@ -27,7 +27,14 @@ def candidates(trial: Trial, verdict: Verdict) -> Iterator[Fault]:
 
 @cache
 def _fixed(kind: Kind, dtype: str) -> tuple[Fault, ...]:
-    return (*_modes(), *_ranges(kind), *_flushes(kind, dtype), *_carries(kind), *_narrowings(kind), *_nonfinite(kind))
+    return (
+        *_modes(),
+        *_ranges(kind),
+        *_flushes(kind, dtype),
+        *map(late, (*_carries(kind), *_subnormals(kind))),
+        *_narrowings(kind),
+        *_nonfinite(kind),
+    )
 
 
 def _recoding(recode: Callable[[Array, Run], Array]) -> Bend:
@@ -86,10 +93,12 @@ def _carries(kind: Kind) -> Iterator[Fault]:
 
     def losing(instead: Callable[[Array], Array], subnormals_too: bool) -> Bend:
         def bend(codes: Array, run: Run) -> Array:
-            below = encoded(run, run["quotient"], "toward_zero")
-            carried = (below & mantissa == mantissa) & (codes == below + 1)
-            carried &= (below & ~np.uint8(kind.sign_bit) > mantissa) | subnormals_too
-            return np.where(carried, instead(below), codes)
+            q = np.abs(run["quotient"])
+            below = encoded(run, run["quotient"], "toward_zero") | mantissa
+            # In the top binade the clamp may come before the rounding or after it.
+            at_top = (q > element.max) & (run.trial.actual == instead(below))
+            carried = (codes == below + 1) & ((below & ~np.uint8(kind.sign_bit) > mantissa) | subnormals_too)
+            return np.where(carried | at_top & (q < 2.0 ** (element.emax + 1)), instead(below), codes)
 
         return bend
 
@@ -101,6 +110,32 @@ def _carries(kind: Kind) -> Iterator[Fault]:
         for subnormals_too in (True, False):
             summary = f"The carry out of the mantissa is lost: a mantissa that overflows {what}."
             yield bending("carry-lost", summary, codes=losing(instead, subnormals_too))
+
+
+def _subnormals(kind: Kind) -> Iterator[Fault]:
+    element = kind.element
+    if element.is_integer or not element.has_zero:
+        return
+    width = element.mantissa_bits
+
+    def among_subnormals(recode: Callable[[Array, Run], Array]) -> Bend:
+        return lambda codes, run: np.where(
+            np.abs(run["quotient"]) < 2.0**element.emin, recode(run["quotient"], run), codes
+        )
+
+    def shifted(q: Array, run: Run) -> Array:
+        half, exponent = np.frexp(np.nan_to_num(np.abs(q), posinf=0))
+        fraction = half_away(np.ldexp(np.maximum(2 * half - 1, 0), width)).astype(np.int64)
+        shift = np.clip(element.emin + 1 - exponent, 0, 31)
+        magnitude = np.where(q == 0, 0, fraction >> shift | 1 << width >> shift)
+        return np.asarray(magnitude | np.signbit(q) * kind.sign_bit, np.uint8)
+
+    for summary, recode in (
+        ("Subnormal elements are truncated, not rounded.", _mode("toward_zero")),
+        ("Among subnormal elements, ties round away from zero.", _mode("nearest_away")),
+        ("A subnormal element is rounded as if it were normal, and then shifted down with truncation.", shifted),
+    ):
+        yield bending("subnormal-rounding", summary, codes=among_subnormals(recode))
 
 
 def _narrowings(kind: Kind) -> Iterator[Fault]:
@@ -140,7 +175,7 @@ def _flushes(kind: Kind, dtype: str) -> Iterator[Fault]:
             return np.where(np.abs(q) < normal, np.rint(q / normal) * normal, q)
 
         slug = "subnormals-flushed"
-        yield bending(slug, "Subnormal elements become zero.", codes=after)
+        yield late(bending(slug, "Subnormal elements become zero.", codes=after))
         yield bending(
             slug, "Values below the least normal element become zero.", quotient=lambda q, _: flushed(q, normal)
         )
@@ -169,22 +204,19 @@ def _ranges(kind: Kind) -> Iterator[Fault]:
         yield Fault(cause(slug, summary), choices={"saturate": False})
 
     def beyond(trial: Trial) -> Array:
-        return np.asarray(np.abs(quotients(trial, trial.scales)) > element.max)
+        return np.asarray((np.abs(quotients(trial, trial.scales)) > element.max) & np.isfinite(trial.given))
 
     def unsaturated(trial: Trial) -> Array:
-        return np.asarray(~(np.abs(values_of(element)[trial.actual]) == element.max) | (_signs_differ(trial)))
+        returned = values_of(element)[trial.actual] * np.sign(trial.given)
+        return np.asarray((beyond(trial) & (returned < element.max)).any())
 
     summary = f"Values past {number_text(element.max)} do not saturate: the code wraps round or overflows."
-    yield loosely(slug, summary, lambda trial: beyond(trial) & np.isfinite(trial.given), unsaturated, "codes")
+    yield loosely(slug, summary, beyond, unsaturated, "codes")
     if element.bits < 8 and not kind.is_packed:
         spare = np.uint8(0xFF << element.bits & 0xFF)
         summary = f"The codes are right, but bits above the low {element.bits} are set."
         bend: Bend = lambda codes, run: codes | run.trial.actual & spare  # noqa: E731
         yield replace(bending("spare-bits-set", summary, placed=bend), loose=True)
-
-
-def _signs_differ(trial: Trial) -> Array:
-    return np.asarray(np.signbit(values_of(trial.kind.element)[trial.actual]) != np.signbit(trial.given))
 
 
 def _nonfinite(kind: Kind) -> Iterator[Fault]:
@@ -196,6 +228,13 @@ def _nonfinite(kind: Kind) -> Iterator[Fault]:
         "NaN comes out as a number.",
         lambda trial: np.isnan(trial.given),
         lambda trial: ~np.isnan(values[trial.actual]),
+        "codes",
+    )
+    yield loosely(
+        "subnormal-misread",
+        "Subnormal inputs come out far too large.",
+        lambda trial: (trial.given != 0) & (np.abs(trial.given) < least_normal(trial.dtype)),
+        lambda trial: np.abs(values[trial.actual]) > 4 * np.abs(trial.given),
         "codes",
     )
     yield loosely(
@@ -232,7 +271,7 @@ def _moved_thresholds(trial: Trial, verdict: Verdict, wrong: Array) -> Iterator[
             start, stop, value = (low + high) / 2, q[here].max(), low
         else:
             continue
-        if low < start and stop < high:
+        if low < start < stop < high:
             summary = (
                 f"The code changes from {number_text(low)} to {number_text(high)} near "
                 f"{start if value == high else stop:.4g}, not halfway between them."

@@ -79,7 +79,11 @@ def _rules(trial: Trial, dialect: Dialect, declared: bool) -> Iterator[Fault]:
     if not offset:
         for threshold in thresholds:
             summary = f"Scales follow the rule {rule_text(kind, threshold)}, and {source} {usual}."
-            yield bending(slug, summary, exponent=partial(_by_threshold, threshold=threshold))
+            fault = bending(slug, summary, exponent=partial(_by_threshold, threshold=threshold))
+            yield replace(fault, answer={"threshold": threshold})
+        for step, side in ((1, "above"), (-1, "below")):
+            bend = partial(_by_threshold, threshold=dialect.threshold, offset=step)
+            yield bending("scale-offset", f"The scale is 1 {side} the byte that {usual} gives.", exponent=bend)
     if offset is not None:
         own = best_threshold(f, bumps > offset)[1]
         for threshold in (dialect.threshold, *thresholds, own) if offset else (own,):
@@ -157,11 +161,17 @@ def _e4m3_scales(kind: Kind) -> Iterator[Fault]:
     for dtype in ("bfloat16", "float16"):
         summary = f"A block scale is rounded to {dtype} and then to e4m3."
         yield bending("scale-rounding", summary, wanted=partial(_through, dtype=dtype))
+        summary = f"A block's largest magnitude over 6 is rounded to {dtype} before the tensor scale is applied."
+        yield bending("narrow-intermediate", summary, wanted=partial(_narrow_sixth, dtype=dtype))
     for top in (4, 8, 3, 12, 1):
         summary = f"A block scale takes the largest magnitude to {top}, not to 6."
         yield bending(
             "scale-offset", summary, amax=partial(lambda a, _, top: a * np.float32(6) / np.float32(top), top=top)
         )
+
+
+def _narrow_sixth(wanted: Array, run: Run, dtype: str) -> Array:
+    return np.asarray(through(run["amax"] / np.float32(6), dtype) * nvfp4.factors(run.trial).G)
 
 
 def _through(values: Array, run: Run, dtype: str) -> Array:
@@ -202,7 +212,7 @@ def _amaxes(kind: Kind) -> Iterator[Fault]:
         groups = in_blocks(amax[..., 0], blocks).max(axis=-1)
         return np.asarray(groups.repeat(blocks, axis=1)[:, : amax.shape[1], None])
 
-    spans: list[tuple[str, Bend]] = [(f"{n * kind.block} elements", partial(shared, blocks=n)) for n in (2, 4, 8)]
+    spans: list[tuple[str, Bend]] = [(f"{n * kind.block} elements", partial(shared, blocks=n)) for n in (2, 4)]
     spans += [
         (words, partial(lambda amax, _, axis: np.broadcast_to(amax.max(axis, keepdims=True), amax.shape), axis=axis))
         for words, axis in (("the whole row", 1), ("all the rows", 0), ("the whole tensor", None))
@@ -272,9 +282,10 @@ def _fitted_choices(trial: Trial, verdict: Verdict) -> Iterator[Fault]:
                 bending("scale-clamped", f"{summary[:-1]}, though the elements assume that it does.", stored=bend)
             )
 
-    shift = commonest(actual.astype(np.int64) - right)
-    summary = f"The elements are right, but the stored scale byte is off by {shift:+}."
-    yield fitted(bending("scale-bias", summary, stored=partial(_shifted, by=shift)))
+    shift = commonest(actual.astype(np.int64) - right) or 0
+    if abs(shift) <= 16 or (kind.is_mx and abs(shift) in (127, 128)):
+        summary = f"The elements are right, but the stored scale byte is off by {shift:+}."
+        yield fitted(bending("scale-bias", summary, stored=partial(_shifted, by=shift)))
     if trial.length % kind.block:
         yield from _paddings(trial)
 
@@ -285,9 +296,11 @@ def _clamped(scales: Array, run: Run, clamp: Callable[..., Array], limit: int) -
 
 def _shifted(scales: Array, run: Run, by: int) -> Array:
     moved, actual = scales.astype(np.int64) + by, run.trial.scales
-    # At the ends of the range the byte may clamp or wrap.
-    ordinary = (np.minimum(moved, scales) > 0) & (np.maximum(moved, scales) < run.kind.scale.max_code)
-    return np.where(ordinary & np.isfinite(run["amax"]) & (run["amax"] > 0), moved, actual).astype(np.uint8)
+    # At the ends of the range the byte may clamp or wrap, and NaN and empty blocks may be set apart.
+    top = run.kind.scale.max_code
+    is_end = (np.minimum(moved, scales) <= 0) | (np.maximum(moved, scales) >= top) | (run["amax"] == 0)
+    plausible = (actual == scales) | (actual == np.clip(moved, 0, top)) | (actual == np.clip(moved, 0, top + 1))
+    return np.where(is_end & plausible, actual, moved & 0xFF).astype(np.uint8)
 
 
 def _paddings(trial: Trial) -> Iterator[Fault]:
@@ -339,7 +352,7 @@ def _common_uses(kind: Kind) -> Iterator[Fault]:
     unrounded = "wanted" if kind.is_nvfp4 else "amax"
     summary = "Elements are divided by the scale as it was before rounding, not by the one that is stored."
     yield bending(
-        "scale-unrounded", summary, divisor=lambda _, run: run[unrounded] / (1 if kind.is_nvfp4 else kind.max)
+        "scale-unrounded", summary, divisor=lambda _, run: run[unrounded] / np.float64(1 if kind.is_nvfp4 else kind.max)
     )
 
     def is_empty(trial: Trial) -> Array:
@@ -390,6 +403,10 @@ def _nvfp4_uses() -> Iterator[Fault]:
         yield bending("narrow-scale", f"Block scale × tensor scale passes through {dtype}.", quotient=dividing(narrow))
     summary = "The tensor scale is in the block scales but is left out when the elements are divided."
     yield bending("tensor-scale-ignored", summary, quotient=dividing(lambda x, s, f: x / s))
+    summary = "The tensor scale is applied twice when the elements are divided."
+    yield bending("tensor-scale-twice", summary, quotient=lambda q, run: q / nvfp4.factors(run.trial).g)
+    summary = "Elements are multiplied by the tensor scale where they should be divided by it."
+    yield bending("tensor-scale-inverted", summary, quotient=dividing(lambda x, s, f: x * f.g / s))
 
 
 def _misread_bytes(trial: Trial, verdict: Verdict) -> Iterator[Fault]:

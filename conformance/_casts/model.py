@@ -21,6 +21,8 @@ class Dialect:
     # A saturating encoder may still pass Inf on, as Inf or NaN.
     keeps_inf: bool = False
     symmetric: bool = True
+    # A bare cast to e8m0 has no one rule, and torch's takes every float32 subnormal above 2^-127 up.
+    subnormals_up: bool = False
     threshold: float = 2.0
     inf_blocks: str = "nan"
     overflow: str = "inf"
@@ -93,6 +95,10 @@ class Fault:
     bends: Mapping[str, Bend] = field(default_factory=dict)
     choices: Mapping[str, Any] = field(default_factory=dict)
     rescale: Callable[[float], float] | None = None
+    # It bends a step after the faults that are not late, whichever was found first.
+    late: bool = False
+    # The lawful choice that it amounts to, if it were the subject's dialect.
+    answer: Mapping[str, Any] = field(default_factory=dict)
     # Where it acts, if not everywhere.
     region: Callable[[Trial], Array] | None = None
     # Whether each block can be judged alone.
@@ -111,6 +117,10 @@ def bending(slug: str, summary: str, **bends: Bend) -> Fault:
 
 def fitted(fault: Fault) -> Fault:
     return replace(fault, fitted=True)
+
+
+def late(fault: Fault) -> Fault:
+    return replace(fault, late=True)
 
 
 def across_blocks(fault: Fault) -> Fault:
@@ -140,7 +150,7 @@ class Run:
             trial = replace(trial, factor=fault.rescale(trial.factor)) if fault.rescale else trial
             dialect = replace(dialect, **fault.choices) if fault.choices else dialect
         self.trial, self.dialect, self.kind = trial, dialect, trial.kind
-        self._faults = faults
+        self._faults = sorted(faults, key=lambda fault: (fault.loose, fault.late or fault.fitted))
         self._values: dict[str, Array] = {}
 
     def step(self, name: str, value: Array) -> Array:

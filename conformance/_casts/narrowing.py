@@ -42,6 +42,8 @@ def encoded(run: Run, quotient: Array, rounding: str | None = None) -> Array:
     if element.is_integer and dialect.symmetric:
         quotient = np.maximum(quotient, -element.max)
     codes = mxref.encode(quotient, element, rounding=rounding or dialect.rounding, saturate=dialect.saturate)
+    if dialect.subnormals_up:
+        codes[(quotient > element.least) & (quotient < 2 * element.least)] = 1
     if dialect.keeps_inf:
         infinite = np.isinf(quotient)
         codes[infinite] = mxref.encode(quotient[infinite], element, saturate=False)
@@ -83,7 +85,8 @@ def _scales(run: Run) -> Array:
         scales = np.where(np.isinf(amax), np.clip(actual, top, kind.scale.max_code), scales)
     if dialect.zero_block_scale is not None:
         return np.where(amax == 0, np.uint8(dialect.zero_block_scale), scales)
-    return np.where(empty & ~actual_is_nan, actual, scales)
+    usual = np.uint8(nvfp4.ZERO_BLOCK_SCALES["modelopt"] if kind.is_nvfp4 else 0)
+    return np.where(empty, np.where(actual_is_nan, usual, actual), scales)
 
 
 def _quotient(run: Run, x: Array, divisor: Array) -> Array:
@@ -109,7 +112,7 @@ def _lawful_codes(run: Run, codes: Array) -> Array:
         is_nan = np.isnan(table)
         free |= is_nan[codes] & is_nan[actual]
     if not kind.element.has_zero and not dialect.exact:
-        free |= run["input"] <= 0
+        free |= run.trial.given <= 0
     return np.where(free, actual, codes)
 
 

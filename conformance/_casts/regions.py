@@ -9,11 +9,23 @@ from conformance._case import Array
 from conformance._casts.causes import cause
 from conformance._casts.kinds import grid_of, values_of
 from conformance._casts.model import Fault, Trial
-from conformance._casts.narrowing import quotients
+from conformance._casts.narrowing import quotients, significands
 from conformance._evidence import number_text, runs_text
 
 # Steps that have one value for each block.
-_BLOCK_STEPS = {"amax", "exponent", "wanted", "scale", "stored", "scale_bytes"}
+_CHOOSING_STEPS = {"amax", "exponent", "wanted", "scale", "stored"}
+_BLOCK_STEPS = {*_CHOOSING_STEPS, "scale_bytes"}
+# Almost any fault fits some region by chance, so only plain ones are confined, and only the plainest by value.
+_BY_VALUE = {
+    "ties-away", "ties-toward-zero", "truncation", "sign-lost", "sign-flipped", "zeroed", "scale-rule",
+    "scale-rule-mixed", "scale-offset",
+}  # fmt: skip
+_BY_PLACE = {
+    *_BY_VALUE, "ties-up", "ties-down", "directed-rounding", "double-rounding", "sticky-bits-lost", "carry-lost",
+    "subnormals-flushed", "subnormal-misread", "input-flushed", "scale-bias", "scale-misapplied", "scales-misplaced",
+    "scale-zero-as-zero", "scale-zero-misread", "output-truncated", "output-flushed", "nibbles-swapped",
+    "wrong-element",
+}  # fmt: skip
 _FEW = 3
 _TILES = (2, 4, 8, 16, 32, 64, 128, 256)
 
@@ -30,6 +42,9 @@ class _Feature:
     upward: str | None = None
     downward: str | None = None
     is_tail: bool = False
+    # It is read off the subject's scales, so it cannot say where those go wrong.
+    needs_scales: bool = False
+    by_value: bool = False
 
 
 def _inputs(trial: Trial) -> Array:
@@ -42,6 +57,14 @@ def _sign(trial: Trial) -> Array:
 
 def _amax_lane(trial: Trial) -> Array:
     return np.asarray(np.abs(_inputs(trial)).argmax(axis=-1, keepdims=True))
+
+
+def _floor_byte(trial: Trial) -> Array:
+    """For an MX quantizer; 255 stands for blocks that are empty or not finite, and for everything else."""
+    if not trial.kind.is_mx or trial.given.dtype == np.uint8:
+        return np.full(trial.scales.shape, 255)
+    amax = np.abs(trial.given).max(axis=-1, keepdims=True)
+    return np.where(np.isfinite(amax) & (amax > 0), np.clip(significands(trial.kind, amax)[1], 0, 254), 255)
 
 
 def _interval(trial: Trial) -> Array:
@@ -63,7 +86,7 @@ def _listed(noun: str, most: int) -> Callable[[Array, Trial], str | None]:
     def words(chosen: Array, _: Trial) -> str | None:
         steps = np.unique(np.diff(chosen))
         regular = most > _FEW and len(steps) <= 2
-        if len(chosen) > most or not (len(chosen) <= _FEW or regular):
+        if len(chosen) > most or not (len(chosen) <= _FEW * (most > _FEW) or steps.max(initial=1) == 1 or regular):
             return None
         return f"{noun}{'s' * (len(chosen) > 1)} {runs_text(chosen)}"
 
@@ -113,10 +136,23 @@ _FEATURES = (
         _listed("under scale byte", _FEW),
         upward="under scale bytes from {}",
         downward="under scale bytes up to {}",
+        needs_scales=True,
+        by_value=True,
     ),
-    _Feature(_interval, _interval_words, per_block=False),
-    _Feature(lambda trial: np.take_along_axis(_sign(trial), _amax_lane(trial), -1), _signs("largest magnitudes")),
-    _Feature(_amax_lane, _listed("where the largest magnitude is in lane", 24)),
+    _Feature(
+        _floor_byte,
+        _listed("where the floor rule gives byte", _FEW),
+        upward="where the floor rule gives byte {} or more",
+        downward="where the floor rule gives byte {} or less",
+        by_value=True,
+    ),
+    _Feature(_interval, _interval_words, per_block=False, by_value=True),
+    _Feature(
+        lambda trial: np.take_along_axis(_sign(trial), _amax_lane(trial), -1),
+        _signs("largest magnitudes"),
+        by_value=True,
+    ),
+    _Feature(_amax_lane, _listed("where the largest magnitude is in lane", 24), by_value=True),
     _Feature(lambda t: len(t.given) - 1 - _rows(t), _last("row", lambda t: len(t.given)), local=False, is_tail=True),
     _Feature(
         lambda t: t.given.shape[1] - 1 - _blocks(t),
@@ -147,11 +183,15 @@ def confinements(
     fault: Fault, trials: Sequence[Trial], helps: Sequence[Array], harms: Sequence[Array]
 ) -> Iterator[Fault]:
     """The fault in each region that holds all the values it mends and none that it spoils, the plainest first."""
-    if not fault.bends or fault.choices or fault.rescale or fault.region or fault.loose:
+    if fault.cause.slug not in _BY_PLACE or fault.region or fault.loose or fault.fitted:
         return
     first = next(trial for trial, mask in zip(trials, helps, strict=True) if mask.any())
+    blocks = sum(np.count_nonzero(mask.any(axis=-1)) for mask in helps)
     for feature in _FEATURES:
-        if not feature.per_block and _BLOCK_STEPS & fault.bends.keys():
+        if feature.by_value and (fault.cause.slug not in _BY_VALUE or blocks < _FEW):
+            continue
+        barred = _BLOCK_STEPS if not feature.per_block else _CHOOSING_STEPS if feature.needs_scales else set()
+        if barred & fault.bends.keys():
             continue
         values = [np.broadcast_to(feature.of(trial), trial.given.shape) for trial in trials]
         inside, outside = (
@@ -159,6 +199,8 @@ def confinements(
             for masks in (helps, harms)
         )
         chosen = np.arange(inside[-1] + 1) if feature.is_tail else inside
+        if feature.of is _floor_byte and inside[-1] == 255:
+            continue
         if not outside.size or np.intersect1d(chosen, outside).size:
             continue
         if words := feature.words(chosen, first):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice
 
 import numpy as np
@@ -25,6 +25,8 @@ _LEAST_SUPPORT = 4
 # An explanation that leaves more than this share wrong may be a coincidence: zeros look like flushing, for one.
 _MOST_LEFT = 0.25
 
+_PLAIN, _ABOUT_SPECIALS, _FITTED, _CONFINED, _LOOSE = _DOUBTS = range(5)
+
 
 @dataclass(frozen=True, eq=False)
 class Fit:
@@ -38,7 +40,7 @@ class Fit:
         return sum(verdict.count for verdict in self.verdicts)
 
 
-class _Change:
+class Change:
     """What further faults do to a fit."""
 
     def __init__(self, old: Fit, new: Fit) -> None:
@@ -65,18 +67,34 @@ def _count(masks: Iterable[Array]) -> int:
 
 def _doubt(fault: Fault) -> int:
     """How readily a fault fits by chance."""
-    return 3 if fault.loose else 2 if fault.fitted else 1 if fault.region else 0
+    if fault.loose:
+        return _LOOSE if fault.domain is None else _ABOUT_SPECIALS
+    return _FITTED if fault.fitted else _CONFINED if fault.region else _PLAIN
+
+
+def _rank(change: Change, left: int) -> tuple[int, ...]:
+    """A complete explanation first. Then the least doubtful step, since a looser one may swallow two faults."""
+    doubt = _doubt(change.fit.faults[-1])
+    is_complete = not change.fit.left and doubt != _LOOSE
+    is_sure = change.mended > left // 2 or (not change.broken and change.missed <= change.mended // 2)
+    return not is_complete, not is_sure, doubt, change.fit.left
 
 
 class Search:
     """A greedy search over some trials, all of which an explanation has to fit."""
 
-    def __init__(self, judge: Judge, trials: Sequence[Trial], least_support: int = _LEAST_SUPPORT) -> None:
-        self._judge, self._trials, self._least_support = judge, trials, least_support
+    def __init__(
+        self, judge: Judge, trials: Sequence[Trial], least_support: int = _LEAST_SUPPORT, controls: Sequence[Trial] = ()
+    ) -> None:
+        """`controls` need no explaining, but a fault that is fitted or confined to some values must not spoil them."""
+        self._judge, self._trials, self._least_support, self._controls = judge, trials, least_support, controls
 
     def fit(self, faults: Iterable[Fault]) -> Fit:
         faults = tuple(faults)
         return Fit(faults, [self._judge(trial, faults) for trial in self._trials])
+
+    def change(self, faults: Sequence[Fault], further: Fault) -> Change:
+        return Change(self.fit(faults), self.fit([*faults, further]))
 
     def choose(self, faults: Sequence[Fault]) -> Fit:
         """Those of `faults` that the trials need. The later ones are dropped first."""
@@ -84,7 +102,7 @@ class Search:
         if fit.left and faults:
             nothing = self.fit(())
             fit = self._pruned(fit)
-            if fit.left and _Change(nothing, fit).broken:
+            if fit.left and Change(nothing, fit).broken:
                 fit = self._grown(nothing, lambda trial, verdict: faults, confine=False)
         return self._pruned(fit)
 
@@ -95,22 +113,16 @@ class Search:
         for fault in reversed(fit.faults):
             if fit.left and fault not in start:
                 without = self.fit(other for other in fit.faults if other is not fault)
-                fit = fit if self._stands_alone(fault, _Change(without, fit)) else without
+                fit = fit if self._stands_alone(fault, Change(without, fit)) else without
         size = sum(trial.given.size for trial in self._trials)
-        return first if fit.left > _MOST_LEFT * size or (fit.left and _Change(first, fit).broken) else fit
+        return first if fit.left > _MOST_LEFT * size or (fit.left and Change(first, fit).broken) else fit
 
     def _grown(self, fit: Fit, candidates: Candidates, confine: bool) -> Fit:
         while fit.left and len(fit.faults) < _MOST_FAULTS:
             changes = list(self._additions(fit, candidates, confine))
-            # What holds without exception goes first, since a looser fault may swallow it together with another.
-            clean = [
-                change for change in changes if not (change.broken or change.missed or change.fit.faults[-1].loose)
-            ]
-            nearly_all = [change for change in changes if not change.fit.left and not change.fit.faults[-1].loose]
-            strong = [change for change in changes if change.mended > fit.left // 2 and not change.fit.faults[-1].loose]
-            if not (pool := nearly_all or (clean + strong) or changes):
+            if not changes:
                 break
-            fit = min(pool, key=lambda change: (change.fit.left, _doubt(change.fit.faults[-1]))).fit
+            fit = min(changes, key=partial(_rank, left=fit.left)).fit
         return fit
 
     def _pruned(self, fit: Fit) -> Fit:
@@ -120,31 +132,36 @@ class Search:
                 fit = without
         return fit
 
-    def _stands_alone(self, fault: Fault, change: _Change) -> bool:
+    def _stands_alone(self, fault: Fault, change: Change) -> bool:
         if fault.loose:
             domains = (np.broadcast_to(fault.domain(t), t.given.shape) for t in self._trials if fault.domain)
-            return fault.domain is not None and change.mended >= 0.3 * _count(domains)
+            typical = change.mended >= 0.3 * _count(domains)
+            return fault.domain is not None and typical and change.support >= self._least_support
         enough = change.support >= self._least_support * (4 if _doubt(fault) else 1)
         return enough and not change.broken and change.missed <= change.mended // 8
 
-    def _additions(self, current: Fit, candidates: Candidates, confine: bool) -> Iterator[_Change]:
+    def _additions(self, current: Fit, candidates: Candidates, confine: bool) -> Iterator[Change]:
         for fault in self._shortlist(current, candidates):
-            change = _Change(current, self.fit((*current.faults, fault)))
+            change = Change(current, self.fit((*current.faults, fault)))
             if self._is_credible(change, current, trusted=not confine):
                 yield change
                 if not change.fit.left and not _doubt(fault):
                     return
             if confine and change.broken and change.support >= self._least_support:
-                for narrower in islice(confinements(fault, self._trials, change.mends, change.breaks), 3):
-                    confined = _Change(current, self.fit((*current.faults, narrower)))
+                for narrower in islice(confinements(fault, self._trials, change.mends, change.breaks), 5):
+                    confined = Change(current, self.fit((*current.faults, narrower)))
                     if self._is_credible(confined, current, trusted=False) and confined.missed <= confined.mended // 8:
                         yield confined
                         break
 
-    def _is_credible(self, change: _Change, current: Fit, trusted: bool) -> bool:
+    def _is_credible(self, change: Change, current: Fit, trusted: bool) -> bool:
         fault = change.fit.faults[-1]
-        if not trusted and _doubt(fault) in (1, 2) and change.support < self._least_support:
+        if not trusted and _doubt(fault) in (_CONFINED, _FITTED) and change.support < self._least_support:
             return False
+        if fault.local and _doubt(fault) in (_CONFINED, _FITTED):
+            for control in self._controls:
+                if (self._judge(control, change.fit.faults).wrong & ~self._judge(control, current.faults).wrong).any():
+                    return False
         # A fault that hides another can look harmful until that one is found too, but not by much.
         slack = change.mended // 4 if change.mended > current.left // 4 else 0
         explains = change.missed <= change.mended or change.mended > current.left // 5
@@ -158,7 +175,7 @@ class Search:
                 scores += self._scores(trial, verdict, current, candidates)
         numbered = [(net, gross, number, fault) for number, (net, gross, fault) in enumerate(scores) if gross]
         chosen = []
-        for doubt in (0, 1, 2, 3):
+        for doubt in _DOUBTS:
             alike = [entry for entry in numbered if _doubt(entry[3]) == doubt]
             chosen += sorted(alike, key=lambda entry: -entry[0])[:_SHORTLIST]
             chosen += sorted(alike, key=lambda entry: (-entry[1], -entry[0]))[: _SHORTLIST // 2]

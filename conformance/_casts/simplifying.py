@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from conformance._case import Array, Case, bits_of
-from conformance._casts.kinds import Kind, cast, rounded
+from conformance._casts.kinds import Kind, cast, rounded, values_of
 
 _FEW_VALUES = 4
 _SMALL_CASE = 1 << 14
@@ -24,6 +24,9 @@ def simpler(case: Case, kind: Kind) -> Iterator[Case]:
     with np.errstate(all="ignore"):
         versions = list(_plainer_floats(matrix, used, kind) if name == "x" else ())
     versions += _without_one(matrix, used)
+    if "scales" in case.arrays and not len(used):
+        # An element of 1 shows what the scale was read as.
+        versions.append(_with(matrix, np.zeros(2, int), np.argmax(values_of(kind.element) * kind.unit == 1)))
     if len(matrix) == 1 and matrix.shape[1] <= kind.width:
         versions.append(matrix[:, np.argsort(bits_of(matrix)[0] == 0, kind="stable")])
     for version in versions:
