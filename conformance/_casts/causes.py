@@ -57,6 +57,7 @@ RULES: Mapping[str, str] = {
     "amax-lane-skipped": _AMAX,
     "amax-without-abs": _AMAX,
     "amax-epsilon": _AMAX,
+    "amax-overflows": _AMAX,
     "amax-includes-padding": _AMAX,
     "amax-wrong-block": _AMAX,
     # Applying the scale

@@ -157,7 +157,7 @@ class Diagnosis:
             kin = [known for known in self._known if _family(known.cause.slug) == _family(fault.cause.slug)]
             on_survey = search.change(others, fault)
             is_slight = not kin and Search(self._judge, [trial]).change(others, fault).support < _LEAST_AGAINST_SURVEY
-            if fault.loose and is_slight and not on_survey.mended:
+            if fault.domain and is_slight and not on_survey.mended:
                 continue
             if not (fault.rescale or fault.region) and on_survey.broken + on_survey.missed > on_survey.mended:
                 if is_slight:

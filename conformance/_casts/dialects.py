@@ -174,18 +174,14 @@ class Inference:
         f, bumps = bumps_of(trials)
         # A scale that is always too large or too small is a fault, and must not bend the choice of rule.
         offset = commonest(bumps[f == 1]) or 0
+        if np.count_nonzero((bumps == offset) | (bumps == offset + 1)) < 0.7 * len(f):
+            return list(named_thresholds(self._kind))
         bumped = bumps > offset
         errors = {named: np.count_nonzero((f >= named) != bumped) for named in named_thresholds(self._kind)}
         fewest = min(errors.values())
         below, own, own_errors = best_threshold(f, bumped)
         near = any(abs(own - named) < _NEAR for named in errors)
-        if (
-            offset
-            or own <= 1
-            or not fewest
-            or fewest > len(f) // 2 + own_errors
-            or own_errors > (0 if near else fewest // 4)
-        ):
+        if offset or own <= 1 or not fewest or own_errors > (0 if near else fewest // 4):
             return [named for named, count in errors.items() if count == fewest]
         return [self._bisected(below, own, quantize) if quantize else own]
 
@@ -209,6 +205,8 @@ class Inference:
             seen = np.unique(np.concatenate([trial.scales[~trial.given.any(axis=-1)].ravel() for trial in trials]))
             if seen.size:
                 self._observed["zero_block_scale"] = str(seen[0]) if seen.size == 1 else "varies"
+            if seen.size == 1:
+                self.dialect = replace(self.dialect, seen_zero_block_scale=int(seen[0]))
         if kind.sign_bit:
             table = values_of(kind.element)
             results = (table[trial.actual] if options.narrows(self._subject.op) else trial.actual for trial in trials)

@@ -121,7 +121,9 @@ def _pattern(trial: Trial, verdict: Verdict, blocks: Array, narrows: bool) -> li
     by_value += _kinds_of_input(inputs, blocks)
     if narrows:
         by_value += _kinds_of_error(trial, verdict, blocks)
-    mostly_full = count > 0.7 * np.count_nonzero(wrong.any(axis=1)) * np.count_nonzero(wrong.any(axis=0))
+    mostly_full = np.count_nonzero(blocks.any(axis=-1)) > 1 and count > 0.7 * np.count_nonzero(
+        wrong.any(axis=1)
+    ) * np.count_nonzero(wrong.any(axis=0))
     return sentences + by_value + list(dict.fromkeys(by_lane + (by_place if mostly_full or not by_value else [])))
 
 

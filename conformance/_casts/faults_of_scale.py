@@ -10,7 +10,7 @@ import mxref
 from conformance._case import Array
 from conformance._casts import nvfp4
 from conformance._casts.dialects import best_threshold, bumps_of, named_thresholds, rule_text
-from conformance._casts.kinds import Kind, flushed, in_blocks, rounded, through, values_of
+from conformance._casts.kinds import Kind, flushed, in_blocks, largest, rounded, through, values_of
 from conformance._casts.model import (
     Bend,
     Dialect,
@@ -47,7 +47,11 @@ def candidates(trial: Trial, verdict: Verdict, dialect: Dialect, declared: bool)
 
 @cache
 def _fixed_choices(kind: Kind) -> tuple[Fault, ...]:
-    return (*(_exponents(kind) if kind.is_mx else _e4m3_scales(kind)), *_amaxes(kind), *_nonfinite(kind))
+    return (
+        *((*_exponents(kind), *_dtype_ends(kind)) if kind.is_mx else _e4m3_scales(kind)),
+        *_amaxes(kind),
+        *_nonfinite(kind),
+    )
 
 
 # The rule
@@ -127,6 +131,13 @@ def _exponents(kind: Kind) -> Iterator[Fault]:
         partial(by_log2, over=kind.max, whole=np.floor, less=0),
     ):
         yield bending("scale-floor-of-ratio", summary, exponent=ratio)
+
+    def by_bits(exponent: Array, run: Run) -> Array:
+        ratio = run["amax"] / np.float32(kind.max)
+        return np.where((ratio > 0) & (ratio < _FLOAT32_NORMAL), 1, exponent)
+
+    summary = f"The scale never goes below byte 1: amax / {top} is rounded up on its float32 bits, even when subnormal."
+    yield bending("scale-clamped", summary, exponent=by_bits)
 
     def outside(run: Run) -> Array:
         return np.asarray(((run["exponent"] < 0) | (run["exponent"] > 254)) & np.isfinite(run["amax"]))
@@ -250,6 +261,31 @@ def _nonfinite(kind: Kind) -> Iterator[Fault]:
 
     summary = "Inf comes out small: its block gets neither the NaN scale nor a top scale with a saturated element."
     yield loosely("inf-lost", summary, only_inf, is_small, "scale", "codes")
+
+
+def _dtype_ends(kind: Kind) -> Iterator[Fault]:
+    def amax(trial: Trial) -> Array:
+        return np.asarray(np.abs(trial.given).max(axis=-1, keepdims=True))
+
+    def in_top_binade(trial: Trial) -> Array:
+        return np.asarray(np.isfinite(amax(trial)) & (amax(trial) > largest(trial.dtype) * 0.75))
+
+    def is_far_off(trial: Trial) -> Array:
+        return np.asarray(np.abs(trial.scales - significands(kind, amax(trial))[1] - 0.5) > 1)
+
+    summary = (
+        "A block near the top of the input dtype gets a scale that is far off, as when its rounded amax overflows."
+    )
+    yield loosely("amax-overflows", summary, in_top_binade, is_far_off, "scale", "codes")
+
+    def is_subnormal(trial: Trial) -> Array:
+        return np.asarray((amax(trial) > 0) & (amax(trial) < 2.0**-14) & (trial.dtype == np.float16))
+
+    def is_not_floor(trial: Trial) -> Array:
+        return np.asarray(trial.scales != significands(kind, amax(trial))[1])
+
+    summary = "A block whose largest magnitude is a float16 subnormal gets the wrong scale."
+    yield loosely("subnormal-misread", summary, is_subnormal, is_not_floor, "scale", "codes")
 
 
 def _fitted_choices(trial: Trial, verdict: Verdict) -> Iterator[Fault]:

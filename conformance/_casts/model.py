@@ -33,6 +33,8 @@ class Dialect:
     product_step: str = "exact"
     signed_zero: bool | None = None
     zero_block_scale: int | None = None
+    # What the subject was seen to give such blocks. It binds only where a fault makes a block look empty.
+    seen_zero_block_scale: int | None = None
     # No freedom under a NaN scale, beyond float32 and so on: only NaN payloads may differ from the reference.
     exact: bool = False
 

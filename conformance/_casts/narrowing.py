@@ -86,7 +86,11 @@ def _scales(run: Run) -> Array:
     if dialect.zero_block_scale is not None:
         return np.where(amax == 0, np.uint8(dialect.zero_block_scale), scales)
     usual = np.uint8(nvfp4.ZERO_BLOCK_SCALES["modelopt"] if kind.is_nvfp4 else 0)
-    return np.where(empty, np.where(actual_is_nan, usual, actual), scales)
+    chosen = np.where(actual_is_nan, usual, actual)
+    if dialect.seen_zero_block_scale is not None and (amax == 0).any():
+        only_looks_empty = (amax == 0) & run.trial.given.any(axis=-1, keepdims=True)
+        chosen = np.where(only_looks_empty, np.uint8(dialect.seen_zero_block_scale), chosen)
+    return np.where(empty, chosen, scales)
 
 
 def _quotient(run: Run, x: Array, divisor: Array) -> Array:

@@ -86,7 +86,7 @@ class Search:
     def __init__(
         self, judge: Judge, trials: Sequence[Trial], least_support: int = _LEAST_SUPPORT, controls: Sequence[Trial] = ()
     ) -> None:
-        """`controls` need no explaining, but a fault that is fitted or confined to some values must not spoil them."""
+        """`controls` need no explaining, but a fault that is fitted, confined or seen in few values must not spoil them."""
         self._judge, self._trials, self._least_support, self._controls = judge, trials, least_support, controls
 
     def fit(self, faults: Iterable[Fault]) -> Fit:
@@ -158,7 +158,7 @@ class Search:
         fault = change.fit.faults[-1]
         if not trusted and _doubt(fault) in (_CONFINED, _FITTED) and change.support < self._least_support:
             return False
-        if fault.local and _doubt(fault) in (_CONFINED, _FITTED):
+        if fault.local and (_doubt(fault) in (_CONFINED, _FITTED) or change.support < 2 * _LEAST_SUPPORT):
             for control in self._controls:
                 if (self._judge(control, change.fit.faults).wrong & ~self._judge(control, current.faults).wrong).any():
                     return False

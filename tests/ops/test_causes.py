@@ -68,7 +68,7 @@ def without_carry(x):
 
 
 def float32_log2(amax):
-    return np.log2(np.where((amax > 0) & np.isfinite(amax), amax, 1).astype(F32))
+    return np.log2(np.clip(np.nan_to_num(amax), 2.0**-149, 3e38).astype(F32))
 
 
 def last_rows(tile, value):
