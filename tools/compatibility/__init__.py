@@ -1,0 +1,1 @@
+"""Writes docs/compatibility.md from finished runs: `python -m tools.compatibility RUN ...`."""

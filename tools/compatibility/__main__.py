@@ -1,0 +1,33 @@
+import argparse
+import json
+import sys
+from pathlib import Path
+
+from tools.compatibility.page import Checked, write_page
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        prog="python -m tools.compatibility", description="Write the compatibility page from finished runs."
+    )
+    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="a folder that `mxcheck run --out` wrote")
+    parser.add_argument("--out", type=Path, default=Path("docs/compatibility.md"), help="default: %(default)s")
+    arguments = parser.parse_args()
+    subjects = []
+    for folder in arguments.runs:
+        try:
+            results = json.loads((folder / "results.json").read_text(encoding="utf-8"))
+        except (OSError, ValueError) as error:
+            parser.error(f"{folder} is not a run: {error}")
+        if not results["run"]["complete"] or results["run"]["shard"]:
+            parser.error(f"{folder} is only part of a run")
+        subjects += [Checked(record, results, folder) for record in results["subjects"]]
+    arguments.out.write_text(write_page(subjects), encoding="utf-8")
+    for subject in subjects:
+        for cause, witness in subject.findings:
+            if witness is None:
+                print(f"not confirmed: {cause} in {subject.record['name']} of {subject.folder}", file=sys.stderr)
+
+
+if __name__ == "__main__":
+    main()

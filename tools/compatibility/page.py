@@ -1,0 +1,152 @@
+"""The page: what ran, each library against each operation, and then each library's dialects and findings."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from conformance.adapters import ADAPTERS
+from tools.compatibility.exact import Witness, witness
+
+OPERATIONS = ("encode", "decode", "quantize", "dequantize", "swizzle", "gemm", "grouped_gemm")
+# These are not about a number, so there is nothing to recompute.
+_OBSERVED = (
+    "crash", "exception", "timeout", "nondeterministic", "input-changed", "misaligned",
+    "out-of-bounds-read", "out-of-bounds-write", "unwritten-output",
+)  # fmt: skip
+
+_INTRODUCTION = """\
+# Compatibility
+
+What `mxcheck run` found in other libraries. This page is generated: [adapters.md](adapters.md#the-compatibility-page)
+has the command. A finding is a difference from the [number rules](numbers.md), and [causes.md](causes.md) explains each
+cause. Most lie at the ends of the range or on NaN, so read the input before you judge whether one matters to you.
+
+Each "Right" was computed again from the minimal input in exact fractions, by code that shares nothing with `mxref`.
+Elements that are not shown are zero, and "byte" is a block's scale byte.
+"""
+
+
+@dataclass(frozen=True)
+class Checked:
+    """One subject of one run."""
+
+    record: dict
+    results: dict
+    folder: Path
+
+    @property
+    def library(self) -> str:
+        adapter, library = self.record["target"], self.record.get("library")
+        if not library:
+            return adapter
+        if library["name"].startswith(adapter) or adapter not in ADAPTERS:
+            return f"{library['name']} {library['version']}"
+        return f"{adapter} in {library['name']} {library['version']}"
+
+    @property
+    def machine(self) -> str:
+        return next(iter(self.results["environment"]["devices"]), "CPU")
+
+    @property
+    def place(self) -> str:
+        """Where this subject ran. A GPU machine runs some on its CPU."""
+        ran_on = self.record.get("ran_on") or {}
+        if ran_on.get("kind") == "gpu" or not self.record["cases"]:
+            return self.machine.removeprefix("NVIDIA ").split()[0]
+        return "interpreter" if ran_on.get("kind") == "interpreter" else "CPU"
+
+    @property
+    def findings(self) -> list[tuple[str, Witness | None]]:
+        return [(finding["cause"], self._witness(finding)) for finding in self.record["findings"]]
+
+    def _witness(self, finding: dict) -> Witness | None:
+        shape = " × ".join(map(str, finding["shape"]))
+        if finding["cause"] in _OBSERVED:
+            return Witness(f"shape {shape}", "(observed, not computed)", finding["summary"])
+        return witness(self.record, finding, self.folder)
+
+
+def write_page(subjects: Sequence[Checked]) -> str:
+    libraries = dict(sorted(_grouped(subjects, lambda subject: subject.library).items()))
+    parts = [_INTRODUCTION, "## Overview\n", "Each cell counts subjects, by verdict.\n", _overview(libraries)]
+    for library, own in libraries.items():
+        parts += [f"## {library}\n", *_section(own)]
+    return "\n".join([*parts, "## The runs\n", _runs(subjects)])
+
+
+def _grouped(items: Iterable, key: Callable) -> dict:
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return groups
+
+
+def _joined(texts: Iterable[str]) -> str:
+    return ", ".join(dict.fromkeys(texts))
+
+
+def _table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    def line(cells: Iterable[object]) -> str:
+        return "| " + " | ".join(" ".join(str(cell).split()).replace("|", "\\|") for cell in cells) + " |\n"
+
+    return line(columns) + "|---" * len(columns) + "|\n" + "".join(map(line, rows))
+
+
+def _overview(libraries: dict[str, list[Checked]]) -> str:
+    def cell(subjects: list[Checked], op: str) -> str:
+        verdicts = Counter(subject.record["verdict"] for subject in subjects if subject.record["op"] == op)
+        return ", ".join(f"{count} {verdict}" for verdict, count in sorted(verdicts.items()))
+
+    rows = [
+        (library, machine, *(cell(subjects, op) for op in OPERATIONS))
+        for library, own in libraries.items()
+        for machine, subjects in _grouped(own, lambda subject: subject.machine).items()
+    ]
+    return _table(("Library", "Machine", *OPERATIONS), rows)
+
+
+def _by_subjects(entries: Iterable[tuple[tuple, Checked]]) -> Iterator[tuple[tuple, str, str]]:
+    """Equal entries on one line: the entry, its subjects' names, and the places where all of those gave it."""
+    places = defaultdict(list)
+    for entry, subject in entries:
+        places[entry, subject.record["name"]].append(subject.place)
+    for (entry, where), keys in _grouped(places, lambda key: (key[0], _joined(sorted(places[key])))).items():
+        yield entry, _joined(f"`{name}`" for _, name in keys), where
+
+
+def _section(subjects: list[Checked]) -> Iterator[str]:
+    def outcome(record: dict) -> tuple[str, str, str]:
+        dialect = ", ".join(f"{name}: {value}" for name, value in record["dialect"].items())
+        return record["op"], record["verdict"], dialect if record["cases"] else record.get("reason") or ""
+
+    outcomes = _by_subjects((outcome(subject.record), subject) for subject in subjects)
+    rows = [(op, names, where, verdict, dialect) for (op, verdict, dialect), names, where in outcomes]
+    rows.sort(key=lambda row: OPERATIONS.index(row[0]))
+    yield _table(("Operation", "Subjects", "On", "Verdict", "Dialect, or why it did not run"), rows)
+
+    findings = [(finding, subject) for subject in subjects for finding in subject.findings]
+    confirmed = [(finding, subject) for finding, subject in findings if finding[1]]
+    rows = [
+        (f"`{cause}`", names, where, shown.given, shown.right, shown.seen)
+        for (cause, shown), names, where in _by_subjects(confirmed)
+    ]
+    if rows:
+        yield _table(
+            ("Cause", "Subjects", "On", "Minimal input", "Right", "Seen"), sorted(rows, key=lambda row: row[0])
+        )
+    if left_out := len(findings) - len(confirmed):
+        yield f"Findings left out because exact arithmetic did not confirm them: {left_out}.\n"
+
+
+def _runs(subjects: Sequence[Checked]) -> str:
+    def setting(subject: Checked) -> tuple[str, ...]:
+        run, environment = subject.results["run"], subject.results["environment"]
+        versions = (environment["packages"].get(name, "") for name in ("torch", "triton"))
+        return subject.machine, environment["python"], *versions, run["level"], str(run["seed"])
+
+    rows = [
+        (*key, _joined(subject.library for subject in own), f"{sum(subject.record['cases'] for subject in own):,}")
+        for key, own in _grouped(subjects, setting).items()
+    ]
+    return _table(("Machine", "Python", "torch", "Triton", "Level", "Seed", "Libraries", "Cases"), rows)
