@@ -20,7 +20,9 @@ from conformance._sweeps.spans import INFINITY, SIGN, Span
 from conformance._worker.tensors import to_array
 
 _WIDTH = 4096
-_ELEMENTS_A_CALL = {"cpu": 1 << 21, "cuda": 1 << 27}
+_ELEMENTS_A_CPU_CALL = 1 << 21
+# Room for a subject that makes a dozen float32 copies of its input, and for other workers.
+_GPU_BYTES_AN_ELEMENT = 128
 _BLOCKS_A_CASE = 2048
 _CASES_A_CHUNK = 3
 
@@ -66,7 +68,7 @@ def sweep(function: Callable[..., Any], device: str, params: Mapping[str, Any], 
         result = function(x, **keywords)
         return result if isinstance(result, tuple | list) else (result,)
 
-    rows, k = sizes.shape(min(span.blocks, _ELEMENTS_A_CALL[torch.device(device).type] // sizes.block), _WIDTH)
+    rows, k = sizes.shape(min(span.blocks, _elements_a_call(device) // sizes.block), _WIDTH)
     count = rows * k // sizes.block
     failing: list[Case] = []
     for first in range(0, span.blocks, count):
@@ -87,6 +89,13 @@ def sweep(function: Callable[..., Any], device: str, params: Mapping[str, Any], 
                 )
             failing.append(case)
     return span.patterns, failing
+
+
+def _elements_a_call(device: str) -> int:
+    if device == "cpu":
+        return _ELEMENTS_A_CPU_CALL
+    room: int = torch.cuda.get_device_properties(device).total_memory // _GPU_BYTES_AN_ELEMENT
+    return 1 << (room.bit_length() - 1)
 
 
 def _fill(span: Span, blocks: torch.Tensor, block: int) -> torch.Tensor:

@@ -10,12 +10,14 @@ from conformance._subject import Subject
 from conformance._sweeps.spans import Span, magnitudes
 
 _ELEMENTS_A_CHUNK = 1 << 27
+# With one pattern a block there are 16 times as many elements. Waiting for the device costs more than they do.
+_AMAX_ELEMENTS_A_CHUNK = 1 << 29
 _LEAST_ELEMENTS_A_CALL = 1 << 18
 # An encoder has no blocks; its inputs are only grouped to be compared.
 _ENCODER_GROUP = 32
 
 
-def plan(checker: Checker, elements_a_chunk: int = _ELEMENTS_A_CHUNK) -> list[Sweep]:
+def plan(checker: Checker) -> list[Sweep]:
     """The sweeps for a calibrated checker. If an encoder or a quantizer cannot be swept, a note says why."""
     subject = checker.subject
     if subject.op not in ("encode", "quantize"):
@@ -24,8 +26,8 @@ def plan(checker: Checker, elements_a_chunk: int = _ELEMENTS_A_CHUNK) -> list[Sw
         checker.notes.append(f"not swept: {obstacle}")
         return []
     if subject.op == "encode":
-        return [_encoder_sweep(checker, elements_a_chunk)]
-    return [_element_sweep(checker, elements_a_chunk), _amax_sweep(checker, elements_a_chunk)]
+        return [_encoder_sweep(checker)]
+    return [_element_sweep(checker), _amax_sweep(checker)]
 
 
 def _obstacle(subject: Subject) -> str | None:
@@ -41,18 +43,18 @@ def _obstacle(subject: Subject) -> str | None:
     return None
 
 
-def _encoder_sweep(checker: Checker, size: int) -> Sweep:
+def _encoder_sweep(checker: Checker) -> Sweep:
     nonfinite = not checker.subject.finite
     has_nan = mxref.get_element(checker.subject.formats[0]).nonfinite != "none"
     spans = [
         Span(start, stop, negative, range(_ENCODER_GROUP))
         for negative in (False, True)
-        for start, stop in magnitudes(size, infinity=nonfinite, nan=nonfinite and has_nan)
+        for start, stop in magnitudes(_ELEMENTS_A_CHUNK, infinity=nonfinite, nan=nonfinite and has_nan)
     ]
     return _sweep(checker, "every float32", spans, _ENCODER_GROUP)
 
 
-def _element_sweep(checker: Checker, size: int) -> Sweep:
+def _element_sweep(checker: Checker) -> Sweep:
     """One lane, the first or the last, pins the scale at 1 under every rule until the others outgrow it."""
     format, nonfinite = mxref.get_format(checker.subject.formats[0]), not checker.subject.finite
     pin = np.float32(format.max if format.has_tensor_scale else 2.0**format.emax)
@@ -60,17 +62,17 @@ def _element_sweep(checker: Checker, size: int) -> Sweep:
     spans = [
         Span(start, stop, negative, range(block - 1) if negative else range(1, block), int(pin.view(np.int32)))
         for negative in (False, True)
-        for start, stop in magnitudes(size // block * (block - 1), nonfinite, nonfinite)
+        for start, stop in magnitudes(_ELEMENTS_A_CHUNK // block * (block - 1), nonfinite, nonfinite)
     ]
     return _sweep(checker, "every float32 as an element", spans, block)
 
 
-def _amax_sweep(checker: Checker, size: int) -> Sweep:
+def _amax_sweep(checker: Checker) -> Sweep:
     """Each magnitude is alone in its block. Its lane and its sign change from chunk to chunk."""
     block, nonfinite = mxref.get_format(checker.subject.formats[0]).block_size, not checker.subject.finite
     spans = [
         Span(start, stop, (index + index // block) % 2 == 1, range(index % block, index % block + 1))
-        for index, (start, stop) in enumerate(magnitudes(size // block, nonfinite, nonfinite))
+        for index, (start, stop) in enumerate(magnitudes(_AMAX_ELEMENTS_A_CHUNK // block, nonfinite, nonfinite))
     ]
     return _sweep(checker, "every magnitude as amax", spans, block)
 

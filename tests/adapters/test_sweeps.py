@@ -77,7 +77,7 @@ def test_a_quantizer_meets_every_pattern_as_an_element_and_every_magnitude_as_am
     assert covered(amax) == [[0, SIGN]]
     block = mxref.get_format(format).block_size
     assert len({(span.lanes, span.negative) for span in amax}) == 2 * block
-    assert max(span.blocks for span in (*elements, *amax)) * block <= 1 << 27
+    assert max(span.blocks for span in (*elements, *amax)) * block <= 1 << 29
 
 
 @pytest.mark.parametrize(
