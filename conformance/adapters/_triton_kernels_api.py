@@ -35,6 +35,12 @@ def to_layout(data: torch.Tensor, layout: str, packed: bool = False, **options: 
     return tensors.convert_layout(wrapped, getattr(layouts, layout)(**options))
 
 
+def pads_values() -> bool:
+    """Whether Hopper values are padded past the layout's tile, as they have been since late 2025."""
+    tile = torch.zeros(16, 32, dtype=torch.uint8)
+    return bool(to_layout(tile, "HopperMXValueLayout", packed=True, mma_version=3).storage.data.numel() > tile.numel())
+
+
 def default_layouts(data: torch.Tensor, scales: torch.Tensor) -> list[Any]:
     """An mxfp4 weight and its scales, in the layouts that the library picks for this device."""
     # In 2025 the default of 8 warps refuses an N of 128 or less.

@@ -27,7 +27,7 @@ _LAYOUTS: dict[str, tuple[str, dict[str, int]]] = {
     "cdna4_scale": ("CDNA4MXScaleLayout", {}),
 }
 # Since 2026 values are repacked along the rows on the way, which takes an even number of them.
-_VALUE_SHAPES = {} if api.IS_2025 else {"pad_to": 64, "row_multiple": 2}
+_VALUE_SHAPES = {"pad_to": 64 if api.pads_values() else None, "row_multiple": 1 if api.IS_2025 else 2}
 # Where it pads to more than whole tiles, or not at all.
 _SHAPES: dict[str, dict[str, Any]] = {
     "hopper_value_mma2": _VALUE_SHAPES,
@@ -97,10 +97,8 @@ def hopper_upcast(data: torch.Tensor, scales: torch.Tensor, dtype: torch.dtype) 
     return out[:rows, :columns]
 
 
-# The Hopper layouts of 2025 work on whole 64 × 64 tiles.
-_matmul_subject = functools.partial(
-    _subject, device="cuda", strided=False, n_multiple=64 if api.IS_2025 else 16, k_multiple=64 if api.IS_2025 else 32
-)
+# On Hopper it reads its weights in whole tiles of 64 × 64.
+_matmul_subject = functools.partial(_subject, device="cuda", strided=False, n_multiple=64, k_multiple=64)
 
 
 @_matmul_subject("gemm", "bf16", "mxfp4")
