@@ -44,7 +44,7 @@ class Moves:
     def causes(self, data: Array, actual: Array, swizzle: Swizzle, favourites: Sequence[str]) -> list[Cause]:
         """An explanation has to reproduce this result and a second one, since a few bytes agree by chance."""
         pairs = [(data, actual)]
-        other = np.random.default_rng(1).integers(1, 256, data.shape, np.uint8)
+        other = second_opinion(data.shape)
         if (result := swizzle(other)) is not None:
             pairs.append((other, result))
         arrangements = [
@@ -216,15 +216,24 @@ class Moves:
         return cause("tail-dropped", f"In shape {shape}, {what} come out as zero.")
 
 
-def _traced(shape: tuple[int, ...], move: Swizzle) -> Array | None:
-    """For each byte of the result, the flat index of its source, or -1. The indices go through a byte at a time."""
+def second_opinion(shape: tuple[int, ...]) -> Array:
+    return np.random.default_rng(2688).integers(1, 256, shape, np.uint8)
+
+
+def index_planes(shape: tuple[int, ...]) -> list[Array]:
+    """Each position's number, counted from 1, a byte at a time."""
     numbers = np.arange(1, math.prod(shape) + 1).reshape(shape)
+    return [(numbers >> shift).astype(np.uint8) for shift in range(0, numbers.size.bit_length(), 8)]
+
+
+def _traced(shape: tuple[int, ...], move: Swizzle) -> Array | None:
+    """For each byte of the result, the flat index of its source, or -1."""
     total: Array | int = 0
-    for shift in range(0, numbers.size.bit_length(), 8):
-        moved = move((numbers >> shift).astype(np.uint8))
+    for place, plane in enumerate(index_planes(shape)):
+        moved = move(plane)
         if moved is None:
             return None
-        total = total + (moved.astype(np.int64) << shift)
+        total = total + (moved.astype(np.int64) << 8 * place)
     return np.asarray(total) - 1
 
 

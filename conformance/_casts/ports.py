@@ -12,6 +12,7 @@ from conformance._casts.causes import cause
 from conformance._casts.kinds import FLOATS, Kind, in_blocks, through
 from conformance._casts.model import Trial, Verdict
 from conformance._evidence import number_text
+from conformance._io import InputError
 from conformance._operation import Cause, Expected
 
 NVFP4_RANGE = 2688.0
@@ -25,7 +26,8 @@ class Port(ABC):
         self._layouts: Sequence[str | None] = (declared.get("data_layout"), declared.get("scale_layout"))
 
     @abstractmethod
-    def call(self, case: Case) -> Call: ...
+    def call(self, case: Case) -> Call:
+        """Raises InputError unless the case holds what it should, since a saved one may have been edited."""
 
     @abstractmethod
     def read(self, case: Case, outputs: Outputs) -> Trial | Cause:
@@ -43,6 +45,14 @@ class Port(ABC):
         """What is wrong with readable outputs and is no part of the trial."""
         return []
 
+    def _tensor_scale(self, case: Case) -> dict[str, Argument]:
+        if not self.kind.is_nvfp4 or options.returns_tensor_scale(self._options):
+            return {}
+        factor = required(case, "tensor_scale", ["float32"], ())
+        if not 0 < factor < np.inf:
+            raise InputError(f"tensor_scale: expected a positive, finite number, got {factor}")
+        return {"tensor_scale": Operand("tensor_scale", factor, viewable=False)}
+
     def _trial(self, dtype: np.dtype[np.generic], given: Array, scales: Array | None, actual: Array, g: float) -> Trial:
         blocks = in_blocks(given, self.kind.width)
         scales = np.zeros(blocks.shape[:2], np.uint8) if scales is None else scales
@@ -55,10 +65,18 @@ def _factor(case: Case) -> float:
     return float(case.arrays.get("tensor_scale", 1.0))
 
 
-def _tensor_scale(case: Case) -> dict[str, Argument]:
-    if "tensor_scale" not in case.arrays:
-        return {}
-    return {"tensor_scale": Operand("tensor_scale", case.arrays["tensor_scale"], viewable=False)}
+def required(case: Case, name: str, dtypes: Sequence[str], shape: tuple[int, ...] | None = None) -> Array:
+    """One array of a case: of this shape, or else a matrix that is not empty."""
+    array = case.arrays.get(name)
+    if array is None:
+        raise InputError(f"{name}: it is missing")
+    if array.dtype.name not in dtypes:
+        raise InputError(f"{name}: expected {' or '.join(dtypes)}, got {array.dtype}")
+    if array.shape != shape if shape is not None else array.ndim != 2 or not array.size:
+        raise InputError(
+            f"{name}: expected {'a matrix that is not empty' if shape is None else f'shape {shape}'}, got {array.shape}"
+        )
+    return array
 
 
 def _stored(plain: Array, layout: str | None) -> Array:
@@ -98,7 +116,7 @@ def _wrong_shape(name: str, found: tuple[int, ...], wanted: tuple[int, ...], unp
 
 class NarrowingPort(Port):
     def call(self, case: Case) -> Call:
-        return Call((Operand("x", case.arrays["x"]),), _tensor_scale(case))
+        return Call((Operand("x", required(case, "x", list(FLOATS))),), self._tensor_scale(case))
 
     def read(self, case: Case, outputs: Outputs) -> Trial | Cause:
         x, kind = case.arrays["x"], self.kind
@@ -214,16 +232,21 @@ class NarrowingPort(Port):
 
 class WideningPort(Port):
     def call(self, case: Case) -> Call:
-        codes, dtype = case.arrays["codes"], DType(case.params["dtype"])
+        codes, name = required(case, "codes", ["uint8"]), case.params.get("dtype")
+        if not isinstance(name, str) or name not in FLOATS:
+            raise InputError(f"dtype: expected one of {', '.join(FLOATS)}, got {name!r}")
+        if codes.max() >> self.kind.element.bits:
+            raise InputError(f"codes: expected {self.kind.element.name} codes, one per byte; got {codes.max()}")
+        dtype = DType(name)
         if not self.kind.format:
             return Call((Operand("codes", codes), dtype))
-        plain = (self.kind.pack(codes), case.arrays["scales"])
+        plain = (self.kind.pack(codes), required(case, "scales", ["uint8"], self.kind.scales_shape(*codes.shape)))
         data, scales = (
             Operand(name, _stored(array, layout), viewable=not layout)
             for name, array, layout in zip(("data", "scales"), plain, self._layouts, strict=True)
         )
         shape = {"rows": len(codes), "k": codes.shape[1]} if self._options.get("pass_shape") else {}
-        return Call((data, scales, dtype), {**_tensor_scale(case), **shape})
+        return Call((data, scales, dtype), {**self._tensor_scale(case), **shape})
 
     def read(self, case: Case, outputs: Outputs) -> Trial | Cause:
         codes, dtype = case.arrays["codes"], FLOATS[case.params["dtype"]]

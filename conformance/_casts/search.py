@@ -77,7 +77,8 @@ def _rank(change: Change, left: int) -> tuple[int, ...]:
     doubt = _doubt(change.fit.faults[-1])
     is_complete = not change.fit.left and doubt != _LOOSE
     is_sure = change.mended > left // 2 or (not change.broken and change.missed <= change.mended // 2)
-    return not is_complete, not is_sure, doubt, change.fit.left
+    is_proven = doubt == _FITTED and change.support >= 4 * _LEAST_SUPPORT and not (change.broken or change.missed)
+    return not is_complete, not is_sure, _PLAIN if is_proven else doubt, change.fit.left, doubt
 
 
 class Search:
@@ -86,7 +87,7 @@ class Search:
     def __init__(
         self, judge: Judge, trials: Sequence[Trial], least_support: int = _LEAST_SUPPORT, controls: Sequence[Trial] = ()
     ) -> None:
-        """`controls` need no explaining, but a fault that is fitted, confined or seen in few values must not spoil them."""
+        """`controls` need no explaining, but a fault with little evidence must not spoil them."""
         self._judge, self._trials, self._least_support, self._controls = judge, trials, least_support, controls
 
     def fit(self, faults: Iterable[Fault]) -> Fit:

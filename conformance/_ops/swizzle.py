@@ -13,6 +13,7 @@ from conformance._casts import options, recipes
 from conformance._casts.moves import Moves
 from conformance._casts.ports import not_bytes, wrong_count
 from conformance._casts.sizes import Sizes
+from conformance._io import InputError
 from conformance._operation import UNEXPLAINED, Axis, Cause, Checker, Coverage, Evidence, Level, Mismatch, Probe
 from conformance._subject import Subject
 
@@ -99,7 +100,10 @@ class SwizzleChecker(Checker):
             yield Case({"data": data[np.ix_(np.arange(rows) % data.shape[0], np.arange(columns) % data.shape[1])]})
 
     def call(self, case: Case) -> Call:
-        return Call((Operand("data", case.arrays["data"]),))
+        data = case.arrays.get("data")
+        if data is None or data.dtype != np.uint8 or data.ndim not in (2, 3) or not data.size:
+            raise InputError("data: expected a matrix of bytes, or a batch of them, that is not empty")
+        return Call((Operand("data", data),))
 
     def wiring(self, case: Case, outputs: Outputs) -> Cause | None:
         if len(outputs) != 1:

@@ -1,0 +1,1 @@
+"""Test vectors for implementations that Python cannot call: export, and verification of their outputs."""

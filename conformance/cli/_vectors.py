@@ -1,0 +1,102 @@
+"""`mxcheck vectors`: export directed cases for C, Rust or RTL, and verify the outputs that come back."""
+
+import json
+import os
+from pathlib import Path
+from typing import Annotated, Any, cast
+
+import typer
+
+from conformance._io import InputError, printable, read_text, write_atomic
+from conformance.cli._checking import DEFAULT_OUT, command_line, leave, present
+
+vectors = typer.Typer(
+    help="Export test vectors for C, Rust or RTL, and verify the outputs.", no_args_is_help=True, rich_markup_mode=None
+)
+
+_FOLDER = DEFAULT_OUT / "vectors"
+_NOT_DIALECT = ("scale_layout", "data_layout", "tensor_scale", "pad_to", "batched", "name", "dtypes")
+
+
+@vectors.command()
+def export(
+    op: Annotated[str, typer.Argument(help="encode, decode, quantize, dequantize or swizzle.")],
+    format: Annotated[str, typer.Argument(help="The element, block format or layout.")],
+    dtype: Annotated[str | None, typer.Option(help="float32, bfloat16 or float16. [default: float32]")] = None,
+    scale_rule: Annotated[str | None, typer.Option(help="A name or a threshold. [default: floor]")] = None,
+    rounding: Annotated[str | None, typer.Option(help="How elements round. [default: nearest_even]")] = None,
+    saturate: Annotated[bool | None, typer.Option(help="Whether an FP8 encoder saturates. [default: it does]")] = None,
+    nvfp4_order: Annotated[str | None, typer.Option(help="Whose float32 steps. [default: modelopt]")] = None,
+    finite: Annotated[bool, typer.Option("--finite", help="Leave out NaN and Inf.")] = False,
+    level: Annotated[str, typer.Option(help="quick, or standard to add the sweeps.")] = "standard",
+    seed: Annotated[int, typer.Option(min=0)] = 0,
+    out: Annotated[Path | None, typer.Option(metavar="FILE", help=f"[default: {_FOLDER}/OP-FORMAT-DTYPE.txt]")] = None,
+) -> None:
+    """Write directed inputs with the reference's bits, as lines of hexadecimal words."""
+    from conformance._casts.options import one_of
+    from conformance._operation import Level
+    from conformance._vectors import exporting
+    from conformance._vectors.reading import choice
+    from conformance._vectors.spec import Spec
+
+    given = {
+        "scale_rule": scale_rule and choice(scale_rule),
+        "rounding": rounding,
+        "saturate": saturate,
+        "nvfp4_order": nvfp4_order,
+    }
+    try:
+        spec = Spec.of(op, format, dtype, {**{k: v for k, v in given.items() if v is not None}, "finite": finite})
+        effort = cast(Level, one_of("level", level, ("quick", "standard")))
+    except (TypeError, ValueError) as error:
+        raise InputError(str(error)) from None
+    name = f"{spec.op}-{spec.format}-{spec.dtype}.txt"
+    path = _FOLDER / name if out is None else out / name if out.is_dir() else out
+    text, count = exporting.export(spec, effort, seed)
+    write_atomic(path, text)
+    print(f"{count:,} vectors: {printable(path)}")
+
+
+@vectors.command()
+def verify(
+    vectors: Annotated[Path, typer.Argument(help="The file that `vectors export` wrote.")],
+    outputs: Annotated[Path, typer.Argument(help="Your outputs: a line of hexadecimal words for each vector.")],
+    exact: Annotated[bool, typer.Option("--exact", help="Allow no dialect: the bits must be those exported.")] = False,
+    declare: Annotated[
+        list[str] | None, typer.Option(metavar="KEY=VALUE", help="A dialect keyword, such as scale_rule=even.")
+    ] = None,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Where results.json and report.html go.")] = _FOLDER,
+) -> None:
+    """Judge a file of outputs as `run` would judge a subject, and name the causes."""
+    from conformance._vectors.reading import MOST_BYTES, read_outputs, read_vectors
+    from conformance._vectors.verifying import results_of
+
+    for path in (vectors, outputs):
+        if os.path.realpath(path) in (os.path.realpath(out / name) for name in ("results.json", "report.html")):
+            raise InputError(f"{path} is one of the inputs, and would be overwritten; choose another --out")
+    given = read_vectors(read_text(vectors, MOST_BYTES), vectors)
+    keywords = _keywords(declare or []) | ({"exact": True} if exact else {})
+    try:
+        given.spec.subject(**keywords)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"--declare: {error}") from None
+    made = read_outputs(read_text(outputs, MOST_BYTES), outputs, given)
+    results = results_of(given, made, outputs.name, keywords, command_line())
+    write_atomic(out / "results.json", json.dumps(results) + "\n")
+    present(results, out)
+    leave(results)
+
+
+def _keywords(declarations: list[str]) -> dict[str, Any]:
+    from conformance._vectors.reading import choice
+
+    keywords: dict[str, Any] = {}
+    for text in declarations:
+        key, equals, value = text.partition("=")
+        key = key.strip().lower().replace("-", "_")
+        if not equals or key in _NOT_DIALECT:
+            raise InputError(
+                f"--declare: expected a dialect keyword and its value, as in scale_rule=even; got {text!r}"
+            )
+        keywords[key] = [*keywords.get(key, ()), *value.split(",")] if key == "allow" else choice(value)
+    return keywords
