@@ -48,6 +48,7 @@ def _options(
 
 for _name, _settings in _COMMANDS.items():
     app.command(_name, context_settings=_settings)(getattr(importlib.import_module(f"{__name__}._{_name}"), _name))
+app.add_typer(importlib.import_module(f"{__name__}._vectors").vectors, name="vectors")
 
 
 def main() -> None:
