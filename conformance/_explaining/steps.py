@@ -78,7 +78,9 @@ def _factors(mx: mxref.MXArray) -> nvfp4.Factors:
 def _tensor_scale(question: Question, mx: mxref.MXArray) -> str:
     factors = _factors(mx)
     source = "as given" if question.tensor_scale else "the largest finite magnitude over 2688, or 1 if that is zero"
-    return f"Tensor scale g = {number_text(factors.g)} ({source}); its inverse G = {number_text(factors.G)}."
+    return (
+        f"Tensor scale g = {number_text(float(factors.g))} ({source}); its inverse G = {number_text(float(factors.G))}."
+    )
 
 
 def _steps(kind: Kind, x: Array, mx: mxref.MXArray, choice: str | float) -> Iterator[str]:

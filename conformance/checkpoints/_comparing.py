@@ -89,7 +89,9 @@ def compare(matches: Sequence[Match], may_transpose: bool, advance: Advance) -> 
     for first, second in matches:
         shown = second or first
         assert shown
-        outcomes.append(outcome := Outcome(shown.name, first and first.name, shown.format, shown.dtype, shown.shape))
+        outcomes.append(
+            outcome := Outcome(shown.name, first.name if first else None, shown.format, shown.dtype, shown.shape)
+        )
         if not (pair := _comparable(first, second, may_transpose, outcome)):
             advance(second.nbytes if second else 0)
         elif shown.format and not pair.first.tensor.format:

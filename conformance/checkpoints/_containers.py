@@ -94,9 +94,11 @@ def _split(data: Stored, arrays: Mapping[str, Stored]) -> Found | None:
     name = torchao_name(data.name) if naming.container == "torchao" else stem
     scales = arrays.get(stem + naming.scales)
     if scales is None or not _are_block_scales(data, scales, naming):
-        if not ((naming.data and data.dtype == "U8" and scales is None) or data.dtype in ("F4", "F6_E2M3", "F6_E3M2")):
+        has_factor = any(stem + ending in arrays for ending in _FACTORS)
+        is_packed = data.dtype == "U8" and scales is None and bool(naming.data or has_factor)
+        if not (is_packed or data.dtype in ("F4", "F6_E2M3", "F6_E3M2")):
             return None
-        format = _ELEMENT_DTYPES.get(data.dtype, "mxfp4")
+        format = "nvfp4" if has_factor else _ELEMENT_DTYPES.get(data.dtype, "mxfp4")
         missing = f"its scales, {stem + naming.scales}, are missing"
         return Tensor(name, data.shape, format, data.dtype, naming.container, data.size, missing), [data]
 

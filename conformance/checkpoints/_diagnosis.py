@@ -70,7 +70,9 @@ class Diagnosis:
             return causes
         if judgement.error.relative > _UNRELATED:
             return [("unrelated", "The values are not near the original's: another tensor, or another order.")]
-        return [*causes, ("unexplained", "No known fault gives these bits.")]
+        # A fault that leaves most of the failures as they were fits the others by chance.
+        likely = causes if 4 * fit.left < search.fit(()).left else []
+        return [*likely, ("unexplained", f"No known fault gives {'the rest of ' * bool(likely)}these bits.")]
 
     def _judge(self, trial: Trial, faults: Sequence[Fault]) -> Verdict:
         return narrow(trial, self._dialect, faults)

@@ -75,7 +75,8 @@ def infer(trials: Sequence[Trial]) -> Dialect:
         answers for name, answers in alternatives("quantize", kind).items() if name != "threshold"
     ]
     if kind.is_nvfp4:
-        dialect = replace(dialect, **nvfp4.QUANTIZE_ORDERS["compressed_tensors" if trials[0].divides else "modelopt"])
+        usual: Mapping[str, Any] = nvfp4.QUANTIZE_ORDERS["compressed_tensors" if trials[0].divides else "modelopt"]
+        dialect = replace(dialect, **usual)
         questions.insert(0, list(nvfp4.QUANTIZE_ORDERS.values()))
     else:
         dialect = replace(dialect, threshold=_threshold(trials))

@@ -46,6 +46,10 @@ def likeness(pair: Pair, advance: Advance) -> Likeness:
                     differs = _differ(first, second)
                 elif differs.any() and pair.second.tensor.dtype in FLOAT_DTYPES:
                     found, differs = _ROUNDED, _differ(values(mxref.round_to(expected, second.dtype)), actual)
+            elif isinstance(first, mxref.MXArray) and isinstance(second, mxref.MXArray):
+                if _same_factors(first, second) == _RECIPROCAL:
+                    bare = (values(mxref.MXArray(mx.codes, mx.scales, mx.format)) for mx in (first, second))
+                    differs = _differ(*bare)
             if differing.add(differs, row, column):
                 at = np.unravel_index(differs.argmax(), differs.shape)
                 example, cause = f"{number_text(expected[at])} against {number_text(actual[at])}", _cause(first, second)
@@ -69,12 +73,14 @@ def _same_bits(first: Piece, second: Piece) -> str | None:
         return None
     if not (np.array_equal(first.scales, second.scales) and np.array_equal(first.codes, second.codes)):
         return None
+    return _same_factors(first, second)
+
+
+def _same_factors(first: mxref.MXArray, second: mxref.MXArray) -> str | None:
     if (first.tensor_divisor is None) == (second.tensor_divisor is None):
         return _IDENTICAL if np.array_equal(stored_factors(first), stored_factors(second), equal_nan=True) else None
-    product = stored_factors(first).astype(np.float64) * stored_factors(second)
-    return (
-        _IDENTICAL if (product == 1).all() else _RECIPROCAL if (abs(product - 1) <= _RECIPROCAL_ERROR).all() else None
-    )
+    distance = np.abs(stored_factors(first).astype(np.float64) * stored_factors(second) - 1).max()
+    return _IDENTICAL if distance == 0 else _RECIPROCAL if distance <= _RECIPROCAL_ERROR else None
 
 
 def _cause(first: Piece, second: Piece) -> tuple[str, str]:

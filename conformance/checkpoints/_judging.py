@@ -107,10 +107,10 @@ def _judge_piece(blocks: Blocks, dialect: Dialect, row: int, column: int, result
 def _example(trial: Trial, verdict: Verdict, block: int) -> tuple[int, str]:
     kind, given, byte = trial.kind, trial.given[block, 0], int(trial.scales[block, 0, 0])
     if verdict.wrong_scales[block, 0, 0]:
-        largest = number_text(np.abs(given).max())
+        largest, expected = number_text(np.abs(given).max()), verdict.scales[block, 0, 0]
         return (
             0,
-            f"a block whose largest magnitude is {largest} has scale byte {byte}; expected {verdict.scales[block, 0, 0]}",
+            f"a block whose largest magnitude is {largest} has scale byte {byte}; expected {expected}",
         )
     lane = int(verdict.wrong[block, 0].argmax())
     found, wanted = (_code_text(kind, codes[block, 0, lane]) for codes in (trial.actual, verdict.values))

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import ml_dtypes
@@ -92,6 +93,7 @@ def matrix_shape(shape: tuple[int, ...]) -> tuple[int, int]:
 
 def boxes(shape: tuple[int, ...], widest: int | None = None) -> Iterator[tuple[slice, slice]]:
     """Rows and columns of the pieces of a tensor."""
+    _keep_freed_memory()
     height, width = matrix_shape(shape)
     if across := min(width, widest or width, PIECE_ELEMENTS):
         # A row shorter than a block still takes a block's room once it is padded.
@@ -99,6 +101,15 @@ def boxes(shape: tuple[int, ...], widest: int | None = None) -> Iterator[tuple[s
         for row in range(0, height, down):
             for column in range(0, width, across):
                 yield slice(row, min(row + down, height)), slice(column, min(column + across, width))
+
+
+@cache
+def _keep_freed_memory() -> None:
+    """Once glibc has freed a block this large, it stops handing each piece's arrays back to the system.
+
+    Without that, page faults take three quarters of the time of an audit.
+    """
+    np.empty(30 << 20, np.uint8)
 
 
 def stored_factors(piece: mxref.MXArray) -> Array:

@@ -83,9 +83,8 @@ def _print(result: "Comparison") -> None:
     if verdicts["fail"]:
         print(f"No: findings in {verdicts['fail']:,} of {counted(verdicts['fail'] + verdicts['pass'], 'tensor')}.")
     else:
-        print(
-            f"Yes: the second checkpoint {'is a bit-exact quantization of' if result.dialects else 'matches'} the first."
-        )
+        relation = "is a bit-exact quantization of" if result.dialects else "matches"
+        print(f"Yes: {'as far as checked, ' * bool(verdicts['unchecked'])}the second checkpoint {relation} the first.")
 
 
 def _row(outcome: "Outcome") -> tuple[str, ...]:

@@ -40,12 +40,15 @@ def explain(
         raise InputError(f"--dtype: expected float32, bfloat16, float16 or float64; got {dtype!r}")
     if order not in mxref.NVFP4_ORDERS:
         raise InputError(f"--nvfp4-order: expected one of {', '.join(mxref.NVFP4_ORDERS)}; got {nvfp4_order!r}")
-    x = mxref.round_to([parse_number(word, narrowed_later=dtype != "float64") for word in typed], dtype)
     try:
+        kind = Kind.named(format)
+        # nvfp4's steps are all in float32.
+        dtype = "float32" if kind.is_nvfp4 and dtype == "float64" else dtype
+        x = mxref.round_to([parse_number(word, narrowed_later=dtype != "float64") for word in typed], dtype)
         rule = parse_number(scale_rule) if scale_rule[:1].isdigit() else mxref.get_scale_rule(scale_rule)
         factor = None if tensor_scale is None else parse_number(tensor_scale, narrowed_later=True)
         with np.errstate(all="ignore"):
-            lines = [*explanation(Question(Kind.named(format), rule, order, factor), x)]
+            lines = [*explanation(Question(kind, rule, order, factor), x)]
     except ValueError as error:
         raise InputError(str(error)) from error
     # A short decimal that reads back the same is no news.
