@@ -11,7 +11,7 @@ import torch
 from mxgpu._launch import Target, ceil_div, launch, operation, target_of
 from mxgpu._swizzle_kernels import swizzle_kernel
 from mxgpu._swizzle_plan import ACCESS_BYTES, plan_of
-from mxref.layouts import Digit, Layout, _geometry
+from mxref.layouts import LAYOUTS, Digit, Layout, _geometry
 
 _INTERPRETED_BLOCK_BYTES = 1 << 18
 
@@ -84,7 +84,9 @@ def _count_groups(offsets: torch.Tensor | None, data: torch.Tensor) -> int | Non
 
 
 def _to_text(layout: Layout) -> str:
-    """An operation's arguments cannot be records, so a layout crosses into one as a Python literal."""
+    """An operation's arguments cannot be records, so a layout crosses into one as its name or as a Python literal."""
+    if LAYOUTS.get(layout.name) is layout:
+        return layout.name
     digits = [
         [(digit.axis, digit.step, digit.size) for digit in part] for part in (layout.row_digits, layout.column_digits)
     ]
@@ -93,6 +95,8 @@ def _to_text(layout: Layout) -> str:
 
 @functools.cache
 def _from_text(text: str) -> Layout:
+    if text in LAYOUTS:
+        return LAYOUTS[text]
     name, holds, digits, word_bits = ast.literal_eval(text)
     row_digits, column_digits = (tuple(Digit(*digit) for digit in part) for part in digits)
     return Layout(name, holds, row_digits, column_digits, word_bits)
@@ -146,7 +150,8 @@ def _move(
     # Reading offsets that are on a GPU would make the host wait for it.
     if offsets is not None and offsets.is_cpu and (offsets[0] or offsets[-1] != rows or (offsets.diff() < 0).any()):
         raise ValueError(f"offsets: must run from 0 to the number of rows, {rows}, without falling")
-    along_rows = plain.stride(1) == 1 and plain.stride(2) != 1
+    # One access down the rows must not reach into the next group.
+    along_rows = plain.stride(1) == 1 and plain.stride(2) != 1 and not (grouped and layout.tile[0] < ACCESS_BYTES)
     # A group may start on any row.
     alignment = 1 if grouped and along_rows else _alignment(plain, 1 if along_rows else 2)
     height, width, warps = _block(layout, target, (padded_rows, padded_columns), along_rows, grouped, alignment)
@@ -183,8 +188,9 @@ def _warp_size(target: Target) -> int:
     return 64 if target.backend == "hip" else 32
 
 
-def _tuning(layout: Layout, along_rows: bool, alignment: int) -> _Tuning:
-    return _Tuning(64, 4, 128) if alignment >= 4 else _Tuning(32, 4, 32)
+def _tuning(layout: Layout, alignment: int) -> _Tuning:
+    """Timed on an H200. Moving bits takes arithmetic, so those layouts spread the addressing over more bytes."""
+    return _Tuning(128, 4, 256) if layout.word_bits and alignment == ACCESS_BYTES else _Tuning(64, 4, 128)
 
 
 def _block(
@@ -194,7 +200,7 @@ def _block(
     line, across = (0, 1) if along_rows else (1, 0)
     block = list(layout.tile)
     block[line] = max(block[line], ACCESS_BYTES)
-    tuning = _tuning(layout, along_rows, alignment)
+    tuning = _tuning(layout, alignment)
     if target.interpreted:
         budget = _INTERPRETED_BLOCK_BYTES
         limits = list(padded)

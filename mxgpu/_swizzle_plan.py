@@ -43,7 +43,8 @@ class Placement:
     column_to_run: Moves
 
 
-@dataclass(frozen=True)
+# Triton hashes a kernel's constants on every launch. `plan_of` makes each plan once, so its identity will do.
+@dataclass(frozen=True, eq=False)
 class Plan:
     """One block's way between plain and swizzled memory. On both sides it is a tensor of (accesses, 16) bytes."""
 

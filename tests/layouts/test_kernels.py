@@ -96,6 +96,7 @@ def test_a_new_layout_is_one_record(device):
     columns = (Digit("c", 4, 4), Digit("r", 2, 4), Digit("c", 1, 4))
     layout = Layout("mine", "e2m1", (Digit("r", 1, 2),), columns, tuple(7 * bit % 32 for bit in range(32)))
     check(random_tensor(device, 21, 40), layout)
+    check(random_tensor(device, 40, 21).mT, layout, offsets=torch.tensor([0, 3, 21], device=device))
 
 
 def test_misaligned_swizzled_input(device):
