@@ -27,6 +27,8 @@ def _quantize_pairs(
     scales = codecs._scales_for(magnitudes, FORMAT, carry, tensor_scale)
     if paired and FORMAT == "mxfp4":
         data = _native.quantize_e2m1(even, odd, scales)
+    elif NATIVE and FORMAT == "nvfp4":
+        data = _native.quantize_nvfp4(even, odd, scales, tensor_scale)
     else:
         low = codecs._encode_number(codecs._divide(even, scales, FORMAT, tensor_scale), "e2m1")
         data = low | (codecs._encode_number(codecs._divide(odd, scales, FORMAT, tensor_scale), "e2m1") << 4)
@@ -106,7 +108,7 @@ def dequantize_kernel(
     scales: tl.tensor, scales_batch: tl.tensor, scales_line: tl.tensor, scales_step: tl.tensor,
     tensor_scales: tl.tensor, tensor_scales_batch: tl.tensor,
     lines: tl.tensor, length: tl.tensor, line_tiles: tl.tensor, length_tiles: tl.tensor,
-    FORMAT: tl.constexpr, LINES: tl.constexpr, BLOCKS: tl.constexpr, ACROSS: tl.constexpr,
+    FORMAT: tl.constexpr, LINES: tl.constexpr, BLOCKS: tl.constexpr, ACROSS: tl.constexpr, NATIVE: tl.constexpr,
     VALUES_ALIGN: tl.constexpr, DATA_ALIGN: tl.constexpr, SCALES_ALIGN: tl.constexpr,
 ) -> None:  # fmt: skip
     size: tl.constexpr = format_fact(FORMAT, "block_size")
@@ -124,7 +126,12 @@ def dequantize_kernel(
     tensor_scale = None if tensor_scales is None else tl.load(tensor_scales + batch * tensor_scales_batch)
 
     codes = tl.reshape(codes, (LINES, BLOCKS, size))
-    x = codecs.dequantize(codes, scale[:, :, None], FORMAT, values.dtype.element_ty, tensor_scale)
+    dtype: tl.constexpr = values.dtype.element_ty
+    if NATIVE and tensor_scales is not None and dtype != tl.float32:
+        exact = codecs.dequantize(codes, scale[:, :, None], FORMAT, tl.float32)
+        x = _native.product_to_odd(exact, tensor_scale).to(dtype)
+    else:
+        x = codecs.dequantize(codes, scale[:, :, None], FORMAT, dtype, tensor_scale)
     index = block * size + tl.arange(0, BLOCKS * size)
     strides = (values_batch, values_line, values_step)
     where, inside = locate(values, strides, batch, line, index, lines, length, VALUES_ALIGN)

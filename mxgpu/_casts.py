@@ -163,6 +163,7 @@ def dequantize_into(
         *(values, *values_strides, data, *data_strides, scales, *scales_strides, *_tensor_scales(tensor_scale)),
         *(lines, length, *tiles),
         FORMAT=format,
+        NATIVE=target.sm >= 90,
         VALUES_ALIGN=values_align,
         DATA_ALIGN=data_align,
         SCALES_ALIGN=scales_align if tile.across else 1,

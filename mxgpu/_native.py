@@ -3,6 +3,10 @@
 import triton
 import triton.language as tl
 
+from mxgpu import codecs
+
+_NVFP4_CONSTRAINTS = tl.constexpr("=r" + ",r" * 21)
+
 
 @triton.constexpr_function
 def _fp8_program(element: str) -> str:
@@ -44,7 +48,7 @@ def _e2m1_program(is_bf16: bool) -> str:
             f"fma.rn.{kind} u, y, half, at4; min.{kind} t, t, u;",
             f"shr.b32 u, ${source}, 12; lop3.b32 c{source}, u, 0x80008, t, 0xEA;",
         ]
-    lines.append("mad.lo.u32 c1, c3, 16, c1; mad.lo.u32 c2, c4, 16, c2; prmt.b32 t, c1, c2, 0x6420; and.b32 $0, t, $9;")
+    lines.append("prmt.b32 t, c1, c2, 0x6420; prmt.b32 u, c3, c4, 0x6420; mad.lo.u32 t, u, 16, t; and.b32 $0, t, $9;")
     return "{" + "\n".join(lines) + "}"
 
 
@@ -63,3 +67,52 @@ def quantize_e2m1(even: tl.tensor, odd: tl.tensor, scales: tl.tensor) -> tl.tens
     program: tl.constexpr = _e2m1_program(even.dtype == tl.bfloat16)
     operands = [even, odd, first, second, keep]
     return tl.inline_asm_elementwise(program, "=r,r,r,r,r,r,r,r,r,r", operands, tl.uint8, True, 4)
+
+
+@triton.constexpr_function
+def _nvfp4_program() -> str:
+    """Eight quotients, coded as in `_e2m1_program` but beside 2^23. An overflow gives NaN, which saturates too."""
+    origin = 0x4B000000
+    lines = [".reg .b32 x, y, t, u, codes, signs; mov.b32 codes, 0; mov.b32 signs, 0;"]
+    for nibble in reversed(range(8)):
+        source, unit, divisor, reciprocal = (first + nibble // 2 for first in (1 + nibble % 2 * 4, 9, 13, 17))
+        lines += [
+            f"abs.f32 x, ${source}; mul.rn.f32 x, x, ${unit}; mul.rn.f32 y, x, ${reciprocal};",
+            f"neg.f32 t, y; fma.rn.f32 t, t, ${divisor}, x; fma.rn.f32 y, t, ${reciprocal}, y;",
+            f"fma.rn.f32 t, y, 0f40000000, 0f{origin:X}; add.rn.f32 u, y, 0f{origin + 2:X}; min.u32 t, t, u;",
+            f"fma.rn.f32 u, y, 0f3F000000, 0f{origin + 4:X}; min.u32 t, t, u; min.u32 t, t, {origin + 7};",
+            f"mad.lo.u32 codes, codes, 16, t; shf.l.clamp.b32 signs, ${source}, signs, 4;",
+        ]
+    lines.append(f"sub.u32 codes, codes, {origin * 0x11111111 % 2**32};")
+    lines.append("lop3.b32 codes, signs, 0x88888888, codes, 0xEA; and.b32 $0, codes, $21;")
+    return "{" + "\n".join(lines) + "}"
+
+
+@triton.jit
+def quantize_nvfp4(even: tl.tensor, odd: tl.tensor, scales: tl.tensor, tensor_scale: tl.tensor) -> tl.tensor:
+    """Packed bytes, with one division a block.
+
+    A product with the correctly rounded reciprocal, corrected once by its exact remainder, is the correctly rounded
+    quotient. Both sides are first multiplied by a power of two, `unit`, which keeps every step a normal number.
+    """
+    divisor = codecs.decode(scales, "e4m3") * tensor_scale
+    usable = (divisor > 0) & (divisor < float("inf"))
+    power = tl.maximum((254 << 23) - (divisor.to(tl.int32, bitcast=True) & codecs._INF), 1 << 23)
+    unit = tl.where(usable, power.to(tl.float32, bitcast=True), 0.0)
+    divisor = tl.where(usable, divisor * unit, 1.0)
+    keep = tl.where(scales == 0x7F, 0, 255).to(tl.uint8)
+    operands = [even.to(tl.float32), odd.to(tl.float32), unit, divisor, tl.div_rn(1.0, divisor), keep]
+    return tl.inline_asm_elementwise(_nvfp4_program(), _NVFP4_CONSTRAINTS, operands, tl.uint8, True, 4)
+
+
+_PRODUCT_TO_ODD = tl.constexpr("""{
+    .reg .b32 down, up, last; .reg .pred odd;
+    mul.rm.f32 down, $1, $2; mul.rp.f32 up, $1, $2;
+    and.b32 last, down, 1; setp.ne.u32 odd, last, 0; selp.b32 $0, down, up, odd;
+}""")
+
+
+@triton.jit
+def product_to_odd(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    """The float32 product rounded to odd, so that narrowing it gives the exact product rounded once."""
+    return tl.inline_asm_elementwise(_PRODUCT_TO_ODD, "=r,r,r", [x, y], tl.float32, True, 1)

@@ -73,11 +73,14 @@ def choose_tile(
         lines, blocks = covered or (lines, ceil_div(length, block_size))
         blocks = min(_power_of_two(blocks), 2048)
         return Tile(min(_power_of_two(lines), 4096 // blocks), blocks, across=across)
-    if across:
-        return Tile(256, 1, 2 if quantizing or not target.sm else 4, across=True)
-    blocks = (_SHORT_LINE if length <= _SHORT_LINE else 256) // block_size
     # AMD's warps are twice as wide, and each thread needs 16 packed bytes.
-    return Tile(4096 // block_size // blocks, blocks, 4 if target.sm else 2)
+    warps = 4 if target.sm else 2
+    if across:
+        # Within one warp, a block's amax needs no shared memory.
+        return Tile(64, 32 // block_size, 1, True) if quantizing else Tile(256, 1, warps, True)
+    blocks = (_SHORT_LINE if length <= _SHORT_LINE else 256) // block_size
+    elements = 8192 if quantizing and block_size == 32 else 4096
+    return Tile(elements // block_size // blocks, blocks, warps)
 
 
 def grid_of(tile: Tile, batches: int, lines: int, blocks: int) -> tuple[tuple[int], int | None, int | None]:

@@ -77,6 +77,20 @@ def test_dequantize_every_code_with_every_scale(format, dtype, axis, device):
     assert_same_bits(mxgpu.dequantize(to_kernels(mx, device), dtype), mxref.dequantize(mx, NUMPY[dtype]))
 
 
+def test_nvfp4_quotients_beside_every_tie(device):
+    """Each matrix has its own tensor scale, and elements within two float32 steps of a tie times that scale."""
+    count, rng = (1 << 16 if device == "cuda" else 64), np.random.default_rng(0)
+    edges = np.arange(16)
+    fractions = np.concatenate([edges, 2**23 - 1 - edges, rng.integers(0, 2**23, count - 32)])
+    tensor_scales = (rng.integers(0, 252, count) << 23 | fractions | 1).astype(np.uint32).view(np.float32)
+    ties = np.array([0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5, 6], np.float32)
+    nearest = (tensor_scales[:, None, None] * ties).view(np.int32)
+    x = np.maximum(nearest + np.arange(-2, 3, dtype=np.int32)[:, None], 0).view(np.float32)
+    x = np.concatenate([x, -x], axis=-1)
+    actual = mxgpu.quantize(to_torch(x, device), "nvfp4", tensor_scale=to_torch(tensor_scales, device))
+    assert_quantized(actual, mxref.quantize(x, "nvfp4", tensor_scale=tensor_scales))
+
+
 def test_nvfp4_dequantize_rounds_once(device):
     # 3 times this is just above the bfloat16 tie 1 + 2^-8, and float32 rounds it onto the tie.
     tensor_scale = np.nextafter(np.float32((1 + 2**-8) / 3), np.float32([0, 1]))
