@@ -15,7 +15,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from conformance._case import VIEWS, Array, Case, bits_of
+from conformance._case import VIEWS, Array, Case, Outputs, bits_of
 from conformance._io import InputError, parse_json, read_bytes, write_atomic
 from conformance._npy import read_npy
 from conformance._ops import checker_class
@@ -30,7 +30,10 @@ _MOST_ARRAYS = 64
 
 @dataclass(frozen=True, eq=False)
 class SavedCase:
-    """`footprint` maps a digest of each input of the run that saved the case to how badly it failed, 0 for a pass."""
+    """`output` is a digest of what the subject returned.
+
+    `footprint` maps a digest of each input of the run that saved the case to how badly it failed, 0 for a pass.
+    """
 
     case: Case
     subject: Subject
@@ -39,6 +42,7 @@ class SavedCase:
     cause: str
     summary: str = ""
     rule: str = ""
+    output: str = ""
     poison: Poison = NAN_POISON
     flaky: bool = False
     wiring: bool = False
@@ -59,6 +63,7 @@ class SavedCase:
             "cause": self.cause,
             "summary": self.summary,
             "rule": self.rule,
+            "output": self.output,
             "wiring": self.wiring,
             "poison": list(self.poison),
             "flaky": self.flaky,
@@ -89,6 +94,10 @@ def digest(case: Case) -> str:
     for name, array in sorted(case.arrays.items()):
         hashed.update(repr((name, array.dtype.name, array.shape)).encode() + array.tobytes())
     return hashed.hexdigest()[:12]
+
+
+def output_digest(outputs: Outputs) -> str:
+    return digest(Case({str(index): output for index, output in enumerate(outputs)}))
 
 
 def _json_scalar(value: Any) -> Any:
@@ -173,6 +182,6 @@ def _from_header(header: Mapping[str, Any], arrays: Mapping[str, Array]) -> Save
         raise ValueError("an empty array has an absurd shape")
     restored = {name: _restored(arrays[name], dtype) for name, dtype in typed("dtypes", dict).items()}
     case = Case(restored, typed("params", dict), views, typed("label", str))
-    kinds = dict.fromkeys(("target", "location", "cause", "summary", "rule"), str)
+    kinds = dict.fromkeys(("target", "location", "cause", "summary", "rule", "output"), str)
     plain = {name: typed(name, kind) for name, kind in {**kinds, "flaky": bool, "wiring": bool, "state": dict}.items()}
     return SavedCase(case, subject, poison=poison, footprint=footprint, **plain)

@@ -11,13 +11,14 @@ from conformance._engine.bench import Bench
 from conformance._engine.faults import Fault, repeats
 from conformance._engine.inquiry import Inquiry, StopError
 from conformance._engine.settings import Settings, Shard
-from conformance._engine.sources import drawn_cases, generator, viewed_cases
+from conformance._engine.sources import drawn_cases, enlarged, generator, viewed_cases
 from conformance._operation import Sweep
 from conformance._saved import SavedCase
 from conformance._sweeps import plan
 from conformance._worker.messages import HUGE_POISON, NAN_POISON
 
 _FUZZ_BATCH = 25
+_DAMAGING = {"out-of-bounds-write", *causes.LETHAL_SLUGS, *causes.VIEW_SLUGS}
 
 
 class SweepError(Exception):
@@ -67,14 +68,14 @@ class Examination:
         self.inquiry.replay(saved)
 
     def confirm(self) -> None:
-        for finding in self.inquiry.findings.values():
-            # A known finding has just been replayed.
-            if finding.known is None:
-                self._tell(f"confirming {finding.slug}")
-                self.bench.worker.replace()
-                finding.confirm(self.bench)
-        # The next subject must not inherit what this one may have overwritten.
-        if self.inquiry.findings.keys() & {"out-of-bounds-write", *causes.LETHAL_SLUGS, *causes.VIEW_SLUGS}:
+        # A known finding has just been replayed. Those that may overwrite memory come last.
+        new = [finding for finding in self.inquiry.findings.values() if finding.known is None]
+        if new:
+            self.bench.worker.replace()
+        for finding in sorted(new, key=lambda finding: finding.slug in _DAMAGING):
+            self._tell(f"confirming {finding.slug}")
+            finding.confirm(self.bench)
+        if self.inquiry.findings.keys() & _DAMAGING:
             self.bench.worker.replace()
 
     def _start(self) -> None:
@@ -150,7 +151,10 @@ class Examination:
         least, most = (-(-count // self._shard.count) for count in self._effort.repeats)
         deadline, calls = time.monotonic() + self._effort.repeat_seconds, 0
         while calls < least or (calls < most and time.monotonic() < deadline):
-            first = self.inquiry.attempt(replace(self._checker.ordinary(rng), label="repeated calls"))
+            case = replace(self._checker.ordinary(rng), label="repeated calls")
+            # A race between a GPU's programs needs many of them.
+            crowded = not calls and self._effort.twin_elements and (self.bench.ran_on or {}).get("kind") == "gpu"
+            first = self.inquiry.attempt(enlarged(self._checker, case) if crowded else case)
             calls += 1 if first.returned else 25
             for again in repeats(self.bench, first.case, NAN_POISON, min(least, 25) if first.returned else 0):
                 calls += 1

@@ -111,15 +111,16 @@ def _reguarded(poison: Poison) -> Poison:
 
 def repeats(bench: Bench, case: Case, poison: Poison, count: int) -> Iterator[Trial]:
     """`count` calls on a case, with other values of the same shape in between, so that anything stale is wrong."""
-    decoy = _decoy(bench.checker, case)
+    other = decoy(bench.checker, case)
     order = random.Random(count)
     for number in range(count):
-        if decoy is not None and (number == 0 or order.random() < 0.4):
-            bench.run(decoy, poison)
+        if other is not None and (number == 0 or order.random() < 0.4):
+            bench.run(other, poison)
         yield bench.run(case, poison)
 
 
-def _decoy(checker: Checker, case: Case) -> Case | None:
+def decoy(checker: Checker, case: Case) -> Case | None:
+    """Other values in the same shape."""
     zeroed = (checker.zero(case, axis.name, 0, axis.size) for axis in checker.axes(case))
     return next(filter(None, zeroed), None)
 

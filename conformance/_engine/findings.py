@@ -13,12 +13,14 @@ from conformance._engine.faults import FLAKY_CALLS, Fault, failure_rate, reprodu
 from conformance._engine.script import write_script
 from conformance._engine.shrinking import Shrinker, neighbours, shape_of
 from conformance._operation import Evidence
-from conformance._saved import SavedCase
+from conformance._saved import SavedCase, output_digest
 from conformance._targets import Target
 from conformance._worker.messages import Listed
 
 _RATE_CALLS = 200
 _SHRINK_CALLS = 60
+# A new worker on a GPU takes seconds.
+_LETHAL_SECONDS = 20.0
 
 
 @dataclass(eq=False)
@@ -29,7 +31,6 @@ class Finding:
     fault: Fault
     known: str | None = None
     rate: tuple[int, int] | None = None
-    recurs: bool = True
     passing_shapes: list[list[int]] = field(default_factory=list)
     remarks: list[str] = field(default_factory=list)
 
@@ -47,7 +48,10 @@ class Finding:
         if self.first.wiring:
             return
         with bench.impatient(self.slug == "timeout"):
-            shrinker = Shrinker(bench.checker, self.first.trial.case, fails, seconds)
+            lethal = self.first.trial.reply.kind in causes.LETHAL_SLUGS
+            shrinker = Shrinker(
+                bench.checker, self.first.trial.case, fails, max(seconds, _LETHAL_SECONDS * lethal), lethal
+            )
             shrinker.shrink_shape()
             if not shrinker.finished:
                 self.remarks.append("Shrinking ran out of time, so a smaller case may fail too.")
@@ -74,8 +78,9 @@ class Finding:
             if self.fault is not self.first and reproduce(bench, self.fault, shrunk):
                 return
             self.fault = self.first
-            with bench.impatient():
-                self._measure(bench, 1)
+            if not reproduce(bench, self.first, self.first.trial.case):
+                with bench.impatient():
+                    self._measure(bench, FLAKY_CALLS)
         elif self.fault.flaky or not reproduce(bench, self.fault, shrunk):
             self._measure(bench, _RATE_CALLS if self.fault.flaky else FLAKY_CALLS)
 
@@ -83,10 +88,11 @@ class Finding:
         for fault in dict.fromkeys((self.fault, self.first)):
             failed, runs = failure_rate(bench, fault, fault.trial.case, calls)
             if failed:
-                self.fault = replace(fault, flaky=fault.flaky or failed < runs)
-                self.rate = (failed, runs) if self.fault.flaky else None
+                self.fault, self.rate = replace(fault, flaky=True), (failed, runs)
+                if failed == runs and not fault.flaky:
+                    self.remarks.append("It passes as a worker's first call, and fails after a call on other values.")
                 return
-        self.fault, self.recurs, self.rate = replace(self.first, flaky=True), False, (1, calls + 1)
+        self.fault, self.rate = replace(self.first, flaky=True), (1, calls + 1)
         self.remarks.append("It did not recur in a fresh worker, so it is rare or depends on earlier calls.")
 
     def saved(self, bench: Bench, target: Target, footprint: Mapping[str, int]) -> SavedCase:
@@ -99,6 +105,7 @@ class Finding:
             cause=self.slug,
             summary=self.fault.cause.summary,
             rule=self.fault.cause.rule,
+            output=output_digest(trial.reply.outputs),
             wiring=self.fault.wiring,
             poison=trial.poison,
             flaky=self.fault.flaky,

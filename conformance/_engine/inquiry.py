@@ -7,18 +7,19 @@ from dataclasses import replace
 from conformance._case import Case, Outputs
 from conformance._engine import causes
 from conformance._engine.bench import Bench, Trial
-from conformance._engine.faults import FLAKY_CALLS, Fault, other_poison, repeats, triage
+from conformance._engine.faults import FLAKY_CALLS, Fault, decoy, other_poison, repeats, triage
 from conformance._engine.findings import Finding
 from conformance._engine.settings import Effort
 from conformance._engine.tally import Tally, badness
 from conformance._known import Known
 from conformance._operation import Cause
-from conformance._saved import SavedCase, digest
+from conformance._saved import SavedCase, digest, output_digest
 from conformance._worker.messages import NAN_POISON, Poison
 
 _MOST_FINDINGS = 12
 _HOPELESS_CASES = 8
-# What replacing a worker costs, beyond the call that ended it.
+_MOST_LETHAL_PROBES = 2
+# The least that a crash is charged, so that even cheap ones come to an end.
 _RESTART_SECONDS = 0.5
 
 
@@ -53,10 +54,10 @@ class Inquiry:
         self.settle(trial, self.attempt(case, other_poison(poison)) if twice else None)
 
     def attempt(self, case: Case, poison: Poison = NAN_POISON) -> Trial:
-        started = time.monotonic()
+        started, restarts = time.monotonic(), not self.bench.worker.served
         with self.bench.impatient(self._hung):
             trial = self.bench.run(case, poison)
-        if trial.reply.kind in causes.LETHAL_SLUGS and self._has_failed():
+        if (restarts or trial.reply.kind in causes.LETHAL_SLUGS) and self._has_failed():
             self._lost_seconds += time.monotonic() - started + _RESTART_SECONDS
         self._hung |= trial.reply.kind == "timeout"
         self.returned += trial.returned
@@ -104,7 +105,7 @@ class Inquiry:
 
     def probe(self, case: Case) -> Outputs | None:
         """For calibration: a result that two calls agree on, so that one unlucky call cannot set the dialect."""
-        if sum(trial.reply.kind in causes.LETHAL_SLUGS for trial in self._deferred) >= _HOPELESS_CASES:
+        if sum(trial.reply.kind in causes.LETHAL_SLUGS for trial in self._deferred) >= _MOST_LETHAL_PROBES:
             return None
         trial = self.attempt(case)
         if self._is_worth_a_twin(trial) and trial.differs(again := self.attempt(case)):
@@ -169,6 +170,8 @@ class Inquiry:
         return {slug for slug, count in before.items() if badness(trial) > count}
 
     def _faults_of(self, saved: SavedCase) -> list[Fault]:
+        if saved.flaky and (other := decoy(self._checker, saved.case)):
+            self.bench.run(other, saved.poison)
         trial = self.attempt(saved.case, saved.poison)
         hint = self.wiring_fault(trial) if saved.wiring else None
         self.count(trial, judged=False)
@@ -193,5 +196,8 @@ class Inquiry:
         cause, mismatch = Cause(saved.cause, saved.summary, saved.rule), trial.mismatch
         if mismatch is None or saved.wiring or cause.slug in causes.ENGINE_SLUGS:
             return None
-        shown = self._checker.shows(trial.case, trial.reply.outputs, mismatch, cause, self.bench.probe)
+        outputs = trial.reply.outputs
+        shown = output_digest(outputs) == saved.output or self._checker.shows(
+            trial.case, outputs, mismatch, cause, self.bench.probe
+        )
         return Fault(cause, trial) if shown else None

@@ -4,6 +4,7 @@ import contextlib
 import multiprocessing
 import os
 import signal
+import threading
 import time
 import traceback
 from collections import deque
@@ -90,7 +91,7 @@ class Lanes:
                     yield index, message
 
     def _fork(self, server: ForkServer, gpu: int) -> _Lane:
-        clone = server.clone()
+        engine, clone = os.getpid(), server.clone()
         ours, theirs = multiprocessing.Pipe()
         if pid := os.fork():
             clone.release()
@@ -99,6 +100,7 @@ class Lanes:
         try:
             # Each end must have one owner, so that a death on either side shows on the other.
             server.release()
+            threading.Thread(target=_end_with, args=(engine,), daemon=True).start()
             for connection in (ours, *(lane.connection for lane in self._lanes)):
                 connection.close()
             with contextlib.closing(ForkedWorker(clone, gpu, threads=1)) as worker:
@@ -128,3 +130,10 @@ class Lanes:
                 connection.send(do_job(job, worker, self._settings, self._interrupts, tell))
             except InputError as error:
                 connection.send(error)
+
+
+def _end_with(parent: int) -> None:
+    """A lane that waits on a hung call would not notice that the engine was killed."""
+    while os.getppid() == parent:
+        time.sleep(_TELL_SECONDS)
+    os._exit(0)

@@ -15,7 +15,10 @@ _SMALL_SIZES = 8
 class Shrinker:
     """Keeps the smallest case for which `fails` holds. It stops trying when its time or its attempts are spent."""
 
-    def __init__(self, checker: Checker, case: Case, fails: Callable[[Case], bool], seconds: float) -> None:
+    def __init__(
+        self, checker: Checker, case: Case, fails: Callable[[Case], bool], seconds: float, lethal: bool
+    ) -> None:
+        self._lethal = lethal
         self.case = case
         self.finished = True
         self._checker = checker
@@ -55,7 +58,9 @@ class Shrinker:
     def _crops(self, index: int) -> Iterator[Case | None]:
         case = self.case
         axis = self._checker.axes(case)[index]
-        for start, stop in _windows(axis):
+        windows = list(_windows(axis))
+        # Where a failure costs a new worker and a pass next to nothing, the smallest come first.
+        for start, stop in sorted(windows, key=lambda run: run[1] - run[0]) if self._lethal else windows:
             if not self.finished:
                 return
             yield self._checker.take(case, axis.name, np.arange(start, stop))

@@ -37,6 +37,16 @@ def viewed_cases(checker: Checker, view: str, rounds: int, rng: np.random.Genera
             yield from (case.with_views(dict.fromkeys(group, view)) for group in groups if group)
 
 
+def enlarged(checker: Checker, case: Case) -> Case:
+    """The case repeated along each axis, as far as the subject admits, to about a million elements."""
+    for _ in range(10):
+        for axis in checker.axes(case):
+            if case.size < 2**19 and axis.size:
+                size = axis.size + -(-axis.size // axis.step) * axis.step
+                case = checker.take(case, axis.name, np.arange(size) % axis.size) or case
+    return case
+
+
 def drawn_cases(checker: Checker, level: Level, count: int, rng: np.random.Generator) -> Iterator[Case]:
     """Cases from the checker's strategy, a third of them under random views."""
     views = [view for view in checker.subject.views if view != "far"]

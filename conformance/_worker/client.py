@@ -43,7 +43,7 @@ class Worker(ABC):
         self._target: Target | None = None
         self._listing: Listing | None = None
         self.environment: Mapping[str, Any] = {}
-        self._preloads: list[set[str]] = []
+        self._preloads: list[tuple[str, ...]] = []
         # The subjects that this process has called since it started.
         self.served: set[str] = set()
 
@@ -59,7 +59,7 @@ class Worker(ABC):
             if isinstance(answer, InputError):
                 raise answer
             self._listing, self.environment = answer, answer.environment
-            self._preloads.append(set(answer.preload))
+            self._preloads.append(answer.preload)
         return self._listing
 
     def run(self, method: str, name: str, *args: object, seconds: float) -> Reply:
@@ -201,10 +201,9 @@ class ForkedWorker(_ProcessWorker):
         self._interpret = False
 
     def expect_no_other_target(self) -> None:
-        self._preload, self._interpret = (
-            tuple(sorted(set.intersection(*self._preloads))),
-            not self.environment["devices"],
-        )
+        shared = set(self._preloads[0]).intersection(*self._preloads)
+        self._preload = tuple(name for name in self._preloads[0] if name in shared)
+        self._interpret = not self.environment["devices"]
 
     def hand_over(self) -> ForkServer:
         """End this worker, and give its server, ready to be cloned."""
@@ -214,6 +213,7 @@ class ForkedWorker(_ProcessWorker):
 
     def _start(self, channel: int) -> int:
         request = "start", self._preload, self._interpret, *self._settings
+        self._preload = ()
         return int(self.server.ask(*request, descriptors=[channel, self._log.fileno()]))
 
     def _stop(self) -> int:

@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import zlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -52,7 +53,7 @@ class ForkServer:
 
     def ask(self, *request: object, descriptors: Sequence[int] = ()) -> Any:
         try:
-            socket.send_fds(self._control, [pickle.dumps(request)], descriptors)
+            socket.send_fds(self._control, [zlib.compress(pickle.dumps(request))], descriptors)
             answer = pickle.loads(self._control.recv(2**16))
         except (EOFError, ConnectionError):
             lines = os.pread(self._log.fileno(), 2**20, 0).decode(errors="replace").splitlines() if self._log else []

@@ -13,8 +13,11 @@ import signal
 import socket
 import sys
 import traceback
+import zlib
 from collections.abc import Callable
 from multiprocessing.connection import Connection
+
+import torch
 
 from conformance._io import InputError
 from conformance._worker.session import Session
@@ -26,10 +29,10 @@ def serve(descriptor: int) -> None:
     worker = None
     try:
         while True:
-            message, descriptors, _, _ = socket.recv_fds(control, 2**16, 2)
+            message, descriptors, _, _ = socket.recv_fds(control, 2**18, 2)
             if not message:
                 break
-            request, *args = pickle.loads(message)
+            request, *args = pickle.loads(zlib.decompress(message))
             answer = None
             if request == "start":
                 _preload(*args[:2])
@@ -52,10 +55,19 @@ def serve(descriptor: int) -> None:
 
 
 def _preload(modules: tuple[str, ...], interpret: bool) -> None:
+    if not modules:
+        return
     if interpret:
         os.environ.setdefault("TRITON_INTERPRET", "1")
-    for module in modules:
-        importlib.import_module(module)
+    # OpenMP's threads do not survive a fork, so an import that computes must not start them.
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    # What fails here is left to the worker, which can report it.
+    with contextlib.suppress(Exception):
+        for module in modules:
+            if module not in sys.modules:
+                importlib.import_module(module)
+    torch.set_num_threads(threads)
 
 
 def _fork(control: socket.socket, run: Callable[..., None], *args: object) -> int:

@@ -24,9 +24,6 @@ from conformance._worker.operands import BareOperand, GuardedOperand, NoRoomErro
 from conformance._worker.tensors import to_outputs
 
 _PACKAGES = ("torch", "triton", "numpy", "ml_dtypes", "hypothesis")
-# Slow to import, and known neither to start threads nor to touch the GPU, so a fork after them is safe.
-_SAFE_TO_PRELOAD = ("triton",)
-_SAFE_WITHOUT_A_GPU = ("torch._dynamo",)
 
 
 class Session:
@@ -44,7 +41,7 @@ class Session:
         self._interpreter = _InterpreterWatch()
 
     def load(self, target: Target) -> Listing:
-        settings = _triton_settings()
+        settings, imported = _triton_settings(), set(sys.modules)
         self._subjects.clear()
         seen: Counter[str] = Counter()
         listed = []
@@ -65,9 +62,18 @@ class Session:
             "devices": [torch.cuda.get_device_name(index) for index in range(self._gpus)],
         }
         # A target that configures Triton before importing it must go on doing both itself.
-        safe = _SAFE_TO_PRELOAD + (() if self._gpus else _SAFE_WITHOUT_A_GPU)
-        preload = [name for name in safe if name in sys.modules and settings == _triton_settings()]
-        return Listing(tuple(listed), environment, tuple(preload))
+        preload = self._preloadable(target, imported) if settings == _triton_settings() else ()
+        return Listing(tuple(listed), environment, preload)
+
+    def _preloadable(self, target: Target, imported: set[str]) -> tuple[str, ...]:
+        """The slow imports that a fork may follow. With a GPU, only what is known not to touch it."""
+        names = [name for name in ("triton", *(() if self._gpus else ("torch._dynamo",))) if name in sys.modules]
+        # An adapter checks its library as it is, while a user's file may patch one before it imports another.
+        if not self._gpus and target.location.startswith("conformance.adapters."):
+            files = {name: str(getattr(module, "__dict__", {}).get("__file__")) for name, module in sys.modules.items()}
+            installed = (name for name, file in files.items() if "-packages" in file and name not in imported)
+            names += [name for name in installed if not name.startswith("conformance")]
+        return tuple(names)
 
     def _device(self, wanted: str | None) -> str | None:
         if wanted == "cpu" or (wanted is None and not self._gpus):
@@ -203,7 +209,9 @@ def _first_line(error: BaseException) -> str:
 
 
 def _triton_settings() -> dict[str, str]:
-    return {name: value for name, value in os.environ.items() if name.startswith(("TRITON_", "TORCH"))}
+    names = (name for name in os.environ if name.startswith(("TRITON_", "TORCH")))
+    # Importing torch._dynamo sets a cache folder by itself.
+    return {name: os.environ[name] for name in names if name != "TORCHINDUCTOR_CACHE_DIR"}
 
 
 def _version(distribution: str) -> str | None:

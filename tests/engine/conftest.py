@@ -1,4 +1,5 @@
 import contextlib
+from dataclasses import replace
 
 import pytest
 
@@ -30,5 +31,17 @@ def check(worker, tmp_path):
         settings = Settings(tmp_path / "out", **{"level": "quick", "jobs": 1, **options})
         worker.replace()
         return Run(worker, settings, Interrupts()).of_jobs(find_jobs(worker, [parse_target(str(path))], settings))
+
+    return run
+
+
+@pytest.fixture
+def replay(worker, tmp_path):
+    """Run a saved case on one subject of a file, and give that subject's record."""
+
+    def run(saved, path, name):
+        settings = Settings(tmp_path / "replayed")
+        [job] = find_jobs(worker, [parse_target(f"{path}:{name}")], settings)
+        return Run(worker, settings, Interrupts()).of_jobs([replace(job, saved=saved)])["subjects"][0]
 
     return run

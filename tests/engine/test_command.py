@@ -1,0 +1,133 @@
+"""The command as a process: its exit codes, its signals and the pytest line."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+from conformance._io import InputError
+from conformance.cli import app
+from tests.engine.driving import COMMAND, ROOT, SUBJECTS, by_name, environment, mxcheck, results_in
+
+STUCK = """
+import os, time
+from plain import quantize, subject
+
+@subject()
+def fine(x):
+    return quantize(x)
+
+def stuck(x):
+    open(f"stuck-{os.getpid()}", "w").close()
+    time.sleep(600)
+
+subject(name="first", timeout=600)(stuck)
+subject(name="second", timeout=600)(stuck)
+"""
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 300
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def processes_in(folder):
+    """Every process of a run keeps the folder that it started in."""
+    return [link.parent.name for link in Path("/proc").glob("[0-9]*/cwd") if _points_to(link, folder)]
+
+
+def _points_to(link, folder):
+    try:
+        return link.readlink() == folder
+    except OSError:
+        return False
+
+
+def test_the_examples_and_a_replay_before_and_after_the_fix(tmp_path, device):
+    broken = Path(shutil.copy(ROOT / "examples/broken_quantizer.py", tmp_path))
+    done = mxcheck("run", broken.name, ROOT / "examples/my_kernel.py", "--level", "quick", "--out", "o", cwd=tmp_path)
+    assert done.returncode == 1, done.stderr
+    subjects = by_name(results_in(tmp_path / "o"))
+    assert [subject["verdict"] for subject in subjects.values()] == ["fail", "pass", "pass"]
+    assert subjects["quantize"]["ran_on"]["kind"] == {"cpu": "interpreter", "cuda": "gpu"}[device]
+
+    [finding] = subjects["broken_quantizer"]["findings"]
+    assert finding["cause"] == "ties-away"
+    assert mxcheck("replay", finding["case"], "--in-process", cwd=tmp_path / "o").returncode == 1
+    fix = "(scaled >= midpoint if midpoint in (0.75, 1.75, 3.5) else scaled > midpoint)"
+    broken.write_text(broken.read_text().replace("(scaled >= midpoint)", fix))
+    assert mxcheck(*finding["replay"].split()[1:], cwd=tmp_path).returncode == 0
+
+
+@pytest.mark.parametrize(("jobs", "number"), [(1, signal.SIGINT), (2, signal.SIGINT), (2, signal.SIGKILL)])
+def test_a_signal_leaves_a_partial_result_and_no_process(tmp_path, jobs, number):
+    (tmp_path / "mine.py").write_text(STUCK)
+    command = [*COMMAND, "run", "mine.py", "--level", "quick", "--jobs", str(jobs)]
+    with subprocess.Popen(command, cwd=tmp_path, env=environment(), stderr=subprocess.PIPE, text=True) as process:
+        try:
+            wait_for(lambda: len(list(tmp_path.glob("stuck-*"))) == jobs)
+        finally:
+            os.kill(process.pid, number)
+        process.wait(60)
+        if number == signal.SIGKILL:
+            wait_for(lambda: not processes_in(tmp_path))
+        assert not processes_in(tmp_path)
+        assert "Traceback" not in process.stderr.read()
+    results = results_in(tmp_path / "mxcheck-out")
+    assert results["run"]["complete"] is False
+    if number == signal.SIGINT:
+        assert process.returncode == 2
+        assert [subject["verdict"] for subject in results["subjects"]] == ["pass", "error", "error"]
+        assert (tmp_path / "mxcheck-out/report.html").exists()
+
+
+def test_one_line_makes_pytest_tests_that_run_under_xdist(tmp_path):
+    (tmp_path / "test_mine.py").write_text(
+        "import conformance\nfrom plain import quantize, subject\n"
+        "subject(name='sound')(quantize)\n"
+        "subject(name='ties')(lambda x: quantize(x, ties_away=True))\n"
+        "subject(name='elsewhere', device='cuda:99')(quantize)\n"
+        "test_kernels = conformance.as_tests(level='quick')\n"
+    )
+    command = [sys.executable, "-m", "pytest", "-n", "2", "-p", "no:cacheprovider"]
+    done = subprocess.run(command, cwd=tmp_path, env=environment(), capture_output=True, text=True, timeout=600)
+    assert "1 failed, 1 passed, 1 skipped" in done.stdout, done.stdout
+    assert "FAILED test_mine.py::test_kernels[ties]" in done.stdout
+    assert "ties-away" in done.stdout
+    assert "mxcheck replay" in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["run", "absent.py"], "no such file: 'absent.py'"),
+        (["run", str(SUBJECTS)], "is a folder"),
+        (["run", "--level", "fast"], "expected one of quick, standard, exhaustive"),
+        (["run", "--shard", "0/4"], "I from 1 to N"),
+        (["run", "--shard", "5/4"], "I from 1 to N"),
+        (["run", "--data", "absent.npy"], "absent.npy"),
+        (["run", "--known", "absent.toml"], "cannot read absent.toml"),
+        (["run", "--corpus", "absent"], "not a folder"),
+        (["fuzz", "--time", "soon"], "expected a duration"),
+        (["replay", "absent.npz"], "cannot read absent.npz"),
+        (["replay", __file__], "not a saved case"),
+    ],
+)
+def test_bad_input_is_named_and_nothing_is_written(arguments, message, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(InputError, match=message):
+        CliRunner().invoke(app, arguments, catch_exceptions=False)
+    assert not list(tmp_path.iterdir())
+
+
+def test_bad_input_exits_2_with_one_line(tmp_path):
+    done = mxcheck("run", "absent.py", cwd=tmp_path)
+    assert (done.returncode, done.stderr.count("\n")) == (2, 1)
