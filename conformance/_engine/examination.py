@@ -68,6 +68,7 @@ class Examination:
         self.inquiry.replay(saved)
 
     def confirm(self) -> None:
+        self.inquiry.reconsider()
         # A known finding has just been replayed. Those that may overwrite memory come last.
         new = [finding for finding in self.inquiry.findings.values() if finding.known is None]
         if new:

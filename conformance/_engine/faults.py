@@ -188,6 +188,8 @@ def _shows(bench: Bench, fault: Fault, trial: Trial) -> bool:
     if fault.wiring:
         hint = bench.checker.wiring(case, reply.outputs)
         return hint is not None and hint.slug == slug
+    if case is fault.trial.case and not trial.differs(fault.trial):
+        return True
     mismatch = trial.mismatch
     return mismatch is not None and bench.checker.shows(case, reply.outputs, mismatch, fault.cause, bench.probe)
 

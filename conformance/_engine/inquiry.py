@@ -12,7 +12,7 @@ from conformance._engine.findings import Finding
 from conformance._engine.settings import Effort
 from conformance._engine.tally import Tally, badness
 from conformance._known import Known
-from conformance._operation import Cause
+from conformance._operation import UNEXPLAINED, Cause
 from conformance._saved import SavedCase, digest, output_digest
 from conformance._worker.messages import NAN_POISON, Poison
 
@@ -102,6 +102,25 @@ class Inquiry:
             finding.shrink(self.bench, self._effort.shrink_seconds)
         if sum(finding.known is None for finding in self.findings.values()) >= _MOST_FINDINGS:
             raise StopError(f"The remaining cases did not run, after {_MOST_FINDINGS} findings.")
+
+    def reconsider(self) -> None:
+        """Causes named since may explain what was unexplained, or only the case that it was shrunk to."""
+        finding = self.findings.get(UNEXPLAINED.slug)
+        if finding is None or finding.known is not None or len(self.findings) == 1:
+            return
+        if UNEXPLAINED.slug in self._diagnosed(finding.fault.trial):
+            return
+        slugs = self._diagnosed(finding.first.trial)
+        if UNEXPLAINED.slug in slugs:
+            self.findings[UNEXPLAINED.slug] = finding = Finding(finding.first, finding.first)
+            finding.shrink(self.bench, self._effort.shrink_seconds)
+        elif all(slug in self.findings and self.findings[slug].known is None for slug in slugs):
+            del self.findings[UNEXPLAINED.slug]
+
+    def _diagnosed(self, trial: Trial) -> set[str]:
+        assert trial.mismatch is not None
+        found = self._checker.diagnose(trial.case, trial.reply.outputs, trial.mismatch, self.bench.probe)
+        return {cause.slug for cause in found}
 
     def probe(self, case: Case) -> Outputs | None:
         """For calibration: a result that two calls agree on, so that one unlucky call cannot set the dialect."""

@@ -18,7 +18,7 @@ from typing import Any
 
 from conformance._io import InputError
 from conformance._targets import Target
-from conformance._worker.forks import ForkServer, python_command
+from conformance._worker.forks import IDLE_THREADS_SLEEP, ForkServer, python_command
 from conformance._worker.messages import Listing, Reply
 
 _LOAD_SECONDS = 600.0
@@ -96,6 +96,7 @@ class LocalWorker(Worker):
     isolated = False
 
     def __init__(self) -> None:
+        os.environ.update({**IDLE_THREADS_SLEEP, **os.environ})
         from conformance._worker.session import Session
 
         super().__init__()

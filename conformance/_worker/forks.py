@@ -15,6 +15,9 @@ from typing import Any
 
 from conformance._io import InputError
 
+# Threads that spin between calls would take the cores on which results are judged.
+IDLE_THREADS_SLEEP = {"OMP_WAIT_POLICY": "PASSIVE", "OPENBLAS_THREAD_TIMEOUT": "4"}
+
 _BOOTSTRAP = (
     "import json, sys; sys.path[:] = json.loads(sys.argv.pop()); descriptor = int(sys.argv.pop());"
     "from conformance._worker import server; server.{}(descriptor)"
@@ -43,8 +46,7 @@ class ForkServer:
                     stdin=subprocess.DEVNULL,
                     stdout=self._log,
                     stderr=self._log,
-                    # Threads that spin between calls would take the cores on which results are judged.
-                    env={"OMP_WAIT_POLICY": "PASSIVE", "OPENBLAS_THREAD_TIMEOUT": "4", **os.environ},
+                    env={**IDLE_THREADS_SLEEP, **os.environ},
                     pass_fds=[theirs.fileno()],
                     start_new_session=True,
                 )

@@ -28,7 +28,7 @@ def mine(x):
 
 
 def spoiled(*conditions):
-    lines = [f"    if {condition}:\n        data[-1:, :1] ^= 0x53\n" for condition in conditions]
+    lines = [f"    if {condition}:\n        data[-1:] ^= 0x53\n" for condition in conditions]
     return f"@subject()\ndef mine(x):\n    data, scales = quantize(x)\n{''.join(lines)}    return data, scales\n"
 
 
@@ -118,7 +118,7 @@ def test_a_known_finding_passes_another_fails_and_a_fixed_one_is_flagged(check, 
 
 def test_one_unexplained_fault_does_not_cover_for_another(check, accept):
     first = check(spoiled("x.dtype == torch.half"))
-    assert "unexplained" in causes(first["subjects"][0])
+    assert causes(first["subjects"][0]) == ["unexplained"]
     known = accept(first)
     for seed in (0, 1):
         assert exit_code(check(spoiled("x.dtype == torch.half"), known=known, seed=seed)) == 0
