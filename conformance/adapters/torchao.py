@@ -38,30 +38,45 @@ def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-def _declare_quantize(format: str, mode: str, cast: Callable[..., Any] = to_mx, suffix: str = "") -> None:
-    @_subject("quantize", format, name=f"to_mx_{format}_{mode}{suffix}", scale_rule=mode)
+def _variant(name: str, function: Callable[..., Any], compiled: bool) -> tuple[Callable[..., Any], dict[str, Any]]:
+    """The function and its subject's keywords. Inductor's CPU back end has no e8m0."""
+    return (
+        (_compiled(function), {"name": f"{name}_compiled", "device": "cuda"})
+        if compiled
+        else (function, {"name": name})
+    )
+
+
+def _declare_quantize(format: str, mode: str, compiled: bool = False) -> None:
+    cast, keywords = _variant(f"to_mx_{format}_{mode}", to_mx, compiled)
+
+    @_subject("quantize", format, scale_rule=mode, **keywords)
     def quantize(x: torch.Tensor) -> _Pair:
         scales, data = cast(x, _ELEMENTS[format], 32, ScaleCalculationMode(mode))
         return data, scales
 
 
-def _declare_dequantize(format: str, cast: Callable[..., Any] = to_dtype, suffix: str = "") -> None:
+def _declare_dequantize(format: str, compiled: bool = False) -> None:
+    cast, keywords = _variant(f"to_dtype_{format}", to_dtype, compiled)
     element = _ELEMENTS[format]
 
-    @_subject("dequantize", format, name=f"to_dtype_{format}{suffix}")
+    @_subject("dequantize", format, **keywords)
     def dequantize(data: torch.Tensor, scales: torch.Tensor, dtype: torch.dtype) -> Any:
         return cast(data.view(element) if format.startswith("mxfp8") else data, scales, element, 32, dtype)
 
 
-def _declare_nvfp4(cast: Callable[..., Any] = nvfp4_quantize, suffix: str = "") -> None:
-    @_subject("quantize", "nvfp4", name=f"nvfp4_quantize{suffix}")
+def _declare_nvfp4(compiled: bool = False) -> None:
+    cast, keywords = _variant("nvfp4_quantize", nvfp4_quantize, compiled)
+
+    @_subject("quantize", "nvfp4", **keywords)
     def quantize(x: torch.Tensor, tensor_scale: torch.Tensor) -> _Pair:
         scales, data = cast(x, 16, tensor_scale)
         return data, scales
 
 
-def _declare_blocked(name: str, swizzle: Callable[..., Any], device: str | None = None) -> None:
-    _subject("swizzle", "blackwell_scale", name=name, device=device)(swizzle)
+def _declare_blocked(compiled: bool = False) -> None:
+    swizzle, keywords = _variant("to_blocked", to_blocked, compiled)
+    _subject("swizzle", "blackwell_scale", **keywords)(swizzle)
 
 
 for _format in _ELEMENTS:
@@ -83,13 +98,17 @@ def nvfp4_dequantize(data: torch.Tensor, scales: torch.Tensor, dtype: torch.dtyp
     return NVFP4Tensor(data, scales.view(torch.float8_e4m3fn), 16, dtype, tensor_scale).dequantize(dtype)
 
 
-_declare_blocked("to_blocked", to_blocked)
-_declare_blocked("to_blocked_triton", functools.partial(to_blocked, use_triton_kernel=True), "cuda")
+@_subject("swizzle", "blackwell_scale", device="cuda")
+def to_blocked_triton(data: torch.Tensor) -> Any:
+    return to_blocked(data, use_triton_kernel=True)
+
+
+_declare_blocked()
 
 # torchao says that EVEN does not compile yet.
 for _format in ("mxfp4", "mxfp8_e4m3"):
     for _rule in ("floor", "rceil", "ceil"):
-        _declare_quantize(_format, _rule, _compiled(to_mx), "_compiled")
-    _declare_dequantize(_format, _compiled(to_dtype), "_compiled")
-_declare_nvfp4(_compiled(nvfp4_quantize), "_compiled")
-_declare_blocked("to_blocked_compiled", _compiled(to_blocked))
+        _declare_quantize(_format, _rule, compiled=True)
+    _declare_dequantize(_format, compiled=True)
+_declare_nvfp4(compiled=True)
+_declare_blocked(compiled=True)
