@@ -4,6 +4,7 @@ from fractions import Fraction
 
 import ml_dtypes
 import numpy as np
+import torch
 
 import mxref
 
@@ -24,6 +25,10 @@ def spread(rng, shape, dtype, low, high):
     """Values whose exponents are uniform from low to high, a tenth of them zero."""
     x = rng.uniform(1, 1.7, shape) * rng.choice([-1, 1], shape) * 2.0 ** rng.integers(low, high + 1, shape)
     return np.where(rng.random(shape) < 0.1, 0, x).astype(dtype)
+
+
+def to_torch(x):
+    return torch.from_numpy(x.astype(np.float32)).to(getattr(torch, x.dtype.name))
 
 
 def fraction_product(a, b):

@@ -6,7 +6,17 @@ import torch
 from mmasim.nv_ptx import sim
 
 import mxref
-from tests.gemm.operands import BF16, E4M3, E5M2, assert_same, fraction_product, random_mx, round_fraction, spread
+from tests.gemm.operands import (
+    BF16,
+    E4M3,
+    E5M2,
+    assert_same,
+    fraction_product,
+    random_mx,
+    round_fraction,
+    spread,
+    to_torch,
+)
 
 INSTRUCTIONS = [
     ("hopper_16bit", BF16, sim.WGMMA, "Hopper", "m64n8k16.f32.bf16.bf16"),
@@ -38,10 +48,6 @@ RANGES = {
     E4M3: [((-10, 8), (-10, 8)), ((-10, -6), (-3, 3))],
     E5M2: [((-17, 15), (-17, 15)), ((-17, -13), (-3, 3))],
 }
-
-
-def to_torch(x):
-    return torch.from_numpy(x.astype(np.float32)).to(getattr(torch, x.dtype.name))
 
 
 @pytest.mark.parametrize(("model", "dtype", "family", "architecture", "name"), INSTRUCTIONS)

@@ -125,7 +125,7 @@ class Cases:
         yield "one row", self.exact(1, 48, 35 * 32)
         if self.grouped:
             yield "empty and one-row groups", self.in_groups([0, 3, 0, 0, 1, 17, 0], 21, 96)
-        ends = np.array([0, 1, 2, 30, 127, 128, 224, 253, 254])
+        ends = np.array([0, 1, 2, 30, 254, 253, 224, 126, 127])
         for side in self._scaled_sides():
             kind = inputs.kind(side)
             sweep = inputs.scale_sweep(side, block, ends if kind.is_mx else np.array([0, 1, 7, 8, 0x39, 0x7E]))
@@ -219,6 +219,8 @@ class Cases:
         count = 67 if max(m_step, n_step) < 8 else 17
         columns, blocks = rng.permutation(count) + 1, rng.permutation(count) % (35 if step <= 32 else 9) + 1
         small = [((i + 1) * m_step, columns[i] * n_step, blocks[i] * step) for i in range(count)]
+        if count > 17:
+            small += [(68 + i, 68 + j, (1 + i % 2) * step) for i, j in enumerate(rng.permutation(61).tolist())]
         small += [(1, 1, 1), (1, 1, 9 * step), (1, 48, 4 * step), (48, 1, 4 * step)]
         small += [(m, 16 * few(), 64 * few()) for m in (1, 2, 3, 4, 7, 8, 9, 15, 16, 17, 31, 32, 33, 48)]
         small += [(16, 16, blocks * step) for blocks in range(1, 35 if step <= 32 else 9)]

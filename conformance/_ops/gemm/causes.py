@@ -31,7 +31,7 @@ RULES: Mapping[str, str] = {
     "rows-interfere": "An output depends on one row of a and one row of b, and on nothing else.",
     "empty-group-shifts": _GROUP,
     "group-boundary": _GROUP,
-    "group-weight-shared": _GROUP,
+    "group-weight-wrong": _GROUP,
     "group-scales-shared": _GROUP,
     # Scales
     "scales-misplaced": "Scale (r, b) belongs to block b of row r.",
@@ -40,6 +40,7 @@ RULES: Mapping[str, str] = {
     "scale-bias": "Scale byte 127 is 1.",
     "scale-zero-as-zero": "Scale byte 0 is 2^-127.",
     "scale-byte-misread": "Each scale byte has the value that its element defines: 2^(byte - 127) for e8m0.",
+    "scale-clamped": "Every scale byte from 0 to 254 is in use.",
     "scale-nan-as-number": "A NaN scale makes its whole block NaN.",
     "tensor-scale-ignored": _TENSOR_SCALE,
     "tensor-scale-twice": _TENSOR_SCALE,
@@ -55,7 +56,7 @@ RULES: Mapping[str, str] = {
     "subnormals-flushed": "Subnormal elements, values and results are numbers like any other.",
     # Precision
     "narrow-intermediate": "Operands are multiplied exactly, or after dequantizing them to bfloat16.",
-    "narrow-sum": "The accumulator is at least as good as the declared one: by default, float32 or a 16-bit tensor core.",
+    "narrow-sum": "The accumulator is as good as the declared one: by default, float32 or a 16-bit tensor core.",
     "accumulator-differs": "Where the accumulator is known, the result has all of its model's bits.",
     "output-truncated": _ONCE,
     "output-rounding": _ONCE,

@@ -17,7 +17,13 @@ from conformance._ops.gemm.causes import cause
 from conformance._ops.gemm.declaration import PER_SHAPE, Sizes
 from conformance._ops.gemm.diagnosis import Diagnosis, Explanation, within_envelope
 from conformance._ops.gemm.evidence import JUDGES, evidence_of, expected_of
-from conformance._ops.gemm.identification import PROBE_SHAPES, Identity, describe, folds_tensor_scales, is_weaker
+from conformance._ops.gemm.identification import (
+    PROBE_SHAPES,
+    Identity,
+    folds_tensor_scales,
+    follows_another_model,
+    is_weaker,
+)
 from conformance._ops.gemm.inputs import Inputs
 from conformance._ops.gemm.judges import Mistake, Rules, Verdict, default_envelope, exact_bits, expectation
 from conformance._ops.gemm.operands import BFLOAT16, FLOAT16, FLOAT32, kind_named, widen
@@ -160,19 +166,8 @@ class GemmChecker(Checker):
             if verdict := self._run(probe, cases.repeated(cases.inputs.fingerprint(shape), groups=1)):
                 identity.observe(verdict.problem, verdict.actual, verdict.rules, thorough)
             if identity.probes and identity.model is None:
-                self.notes.append("No accumulator model gives its bits, so it is judged by exact cases and the bound.")
-                return
-        if identity.model is not None:
-            shapes = ", ".join(" × ".join(map(str, shape)) for shape in identity.by_shape)
-            self.notes.append(f"Accumulator identified as {identity.model}: {describe(identity.model)}.")
-            self.notes.append(
-                f"A model gave every bit in {len(identity.by_shape)} of {identity.probes} probes, at M × N × K = {shapes}."
-            )
-            self.notes += [
-                f"At {' × '.join(map(str, shape))} it sums as {model}."
-                for shape, model in identity.by_shape.items()
-                if model != identity.model and not (shape.k <= (identity.model.promote or 0) and not model.promote)
-            ]
+                break
+        self.notes += identity.notes()
 
     def dialect(self) -> Mapping[str, str]:
         found = {"output": self._dtype.name} if self._dtype is not None else {}
@@ -248,6 +243,8 @@ class GemmChecker(Checker):
         return Mismatch(int(verdict.wrong.sum()), int(verdict.checked.sum()), verdict)
 
     def _is_allowed(self, verdict: Verdict) -> bool:
+        if follows_another_model(verdict):
+            return True
         allowed = [mistake for mistake in self._numeric if mistake.cause.slug in self._options.get("allow", ())]
         return bool(allowed) and (
             Explanation(verdict).grown(lambda _: allowed).complete or within_envelope(verdict, allowed) is not None
@@ -292,7 +289,7 @@ class GemmChecker(Checker):
     def diagnose(self, case: Case, outputs: Outputs, mismatch: Mismatch, probe: Probe) -> Sequence[Cause]:
         if isinstance(mismatch.detail, Cause):
             return [mismatch.detail]
-        return self._diagnosis.causes(mismatch.detail, partial(self._run, probe))
+        return self._diagnosis.causes(mismatch.detail, case.label, partial(self._run, probe))
 
     def shows(self, case: Case, outputs: Outputs, mismatch: Mismatch, cause: Cause, probe: Probe) -> bool:
         if isinstance(mismatch.detail, Cause):

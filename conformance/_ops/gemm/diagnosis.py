@@ -29,6 +29,7 @@ def _reproduced(prediction: Lawful, actual: Array) -> Array:
     """Where no judge applies, as past an overflow, the prediction must still be what came out."""
     with np.errstate(invalid="ignore"):
         close = np.isclose(actual, prediction.expected, rtol=2**-7, atol=0, equal_nan=True)
+    close |= ~np.isfinite(actual) & ~np.isfinite(prediction.expected)
     return np.where(prediction.judge == UNCHECKED, close, ~prediction.refuses(actual))
 
 
@@ -85,7 +86,7 @@ class Explanation:
 
 def within_envelope(verdict: Verdict, mistakes: Sequence[Mistake]) -> Mistake | None:
     """A narrow accumulator that accounts for the result. Rounded data does not give its bits in every order."""
-    others = [mistake for mistake in mistakes if mistake.envelope is None and mistake.stage != "placement"]
+    others = [mistake for mistake in mistakes if mistake.envelope is None]
     for mistake in mistakes:
         if mistake.envelope is not None:
             rules = replace(verdict.rules, envelope=mistake.envelope, model=None)
@@ -100,15 +101,19 @@ class Diagnosis:
     def __init__(self, indexing: Sequence[Mistake], numeric: Sequence[Mistake], dense: Callable[[Problem], Problem]):
         self._indexing, self._numeric, self._dense = indexing, numeric, dense
         self._known: list[Mistake] = []
-        self._baffled = False
+        self._named: set[str] = set()
+        # The labels of cases that nothing explained. Others like them are not searched again.
+        self._fruitless: set[str] = set()
 
-    def causes(self, verdict: Verdict, run: Run) -> list[Cause]:
+    def causes(self, verdict: Verdict, label: str, run: Run) -> list[Cause]:
         bounded = _without_model(verdict)
         if not bounded.wrong.any():
             return [_model_cause(verdict)]
         found = self._from_known(bounded)
         if not found.complete and (narrow := within_envelope(bounded, self._known)):
             return [narrow.cause]
+        if not found.complete and label in self._fruitless:
+            return [UNEXPLAINED]
         if not found.complete:
             # Sparse or uniform data fits many wrong stories about indices, so those are read from a dense case.
             dense = run(self._dense(verdict.problem))
@@ -116,12 +121,13 @@ class Diagnosis:
                 self._learn(self._search(dense, indexing=True))
             found = self._search(bounded, indexing=False)
             self._learn(found)
+            self._known = [mistake for mistake in self._known if not mistake.local]
         causes = list({mistake.cause.slug: mistake.cause for mistake in found.mistakes}.values())
         if found.complete:
             return causes
         if _interferes(bounded, found.wrong, run):
             return [*causes, _INTERFERENCE]
-        self._baffled = True
+        self._fruitless.add(label)
         return [*causes, UNEXPLAINED]
 
     def shows(self, verdict: Verdict, wanted: Cause, run: Run) -> bool:
@@ -150,21 +156,21 @@ class Diagnosis:
         return found
 
     def _latest(self) -> list[Mistake]:
-        """One mistake per cause, but for those that belong to one shape."""
-        return list({m.cause.slug: m for m in self._known if m.stage != "placement"}.values())
+        """One mistake per cause."""
+        return list({m.cause.slug: m for m in self._known}.values())
 
     def _search(self, verdict: Verdict, indexing: bool) -> Explanation:
-        named = {mistake.cause.slug for mistake in self._known}
-
         def candidates(current: Explanation) -> Iterator[Mistake]:
             yield from self._known
             new = [*self._indexing, *fitting.by_position(current.bent, current.wrong)] if indexing else []
-            new += [*self._numeric, *fitting.by_value(current.bent, current.wrong)]
-            yield from sorted(new, key=lambda mistake: mistake.cause.slug not in named)
+            new += self._numeric
+            # Some code or byte can be fitted to any fault, on a case that holds few of them.
+            new += () if self._fruitless else fitting.by_value(current.bent, current.wrong)
+            yield from sorted(new, key=lambda mistake: mistake.cause.slug not in self._named)
 
         start = self._from_known(verdict)
-        least = _CONVINCING if self._baffled or (indexing and verdict.actual.size >= _CONVINCING**2) else 1
-        found = start.grown(candidates, least=min(least, 2) if indexing else least)
+        least = _CONVINCING if self._fruitless else 1
+        found = start.grown(candidates, least)
         if not found.complete and self._latest():
             # A new mistake may touch the same outputs as a known one.
             joint = Explanation(verdict, self._latest())
@@ -174,7 +180,7 @@ class Diagnosis:
 
     def _learn(self, found: Explanation) -> None:
         self._known += [mistake for mistake in found.mistakes if mistake not in self._known]
-        del self._known[:-12]
+        self._named |= {mistake.cause.slug for mistake in found.mistakes}
 
 
 def _without_model(verdict: Verdict) -> Verdict:
@@ -191,11 +197,12 @@ def _model_cause(verdict: Verdict) -> Cause:
 
 
 def _interferes(verdict: Verdict, wrong: Array, run: Run) -> bool:
-    """Whether a wrong output comes right, and to the same expected value, once all other rows are zero."""
+    """Whether a wrong output comes right once all other rows are zero."""
     problem = alone = verdict.problem
     if verdict.actual.size == 1 and len(problem.group_sizes) == 1:
         return False
-    place = tuple(np.argwhere(wrong)[0])
+    clean = wrong & np.isfinite(verdict.lawful.expected)
+    place = tuple(np.argwhere(clean if clean.any() else wrong)[0])
     for side, index in zip(SIDES, place, strict=True):
         matrix = problem.side(side)
         alone = alone.with_side(side, matrix.cleared(np.arange(matrix.codes.shape[-2]) != index))
@@ -203,4 +210,4 @@ def _interferes(verdict: Verdict, wrong: Array, run: Run) -> bool:
         foreign = np.arange(len(problem.b.codes)) != problem.group_of_row[place[0]]
         alone = replace(alone, b=alone.b.cleared(slice(None), groups=foreign))
     again = run(alone)
-    return again is not None and bool(again.checked[place]) and not again.wrong.any()
+    return again is not None and bool(again.checked[place]) and not again.wrong[place]

@@ -52,7 +52,7 @@ def _outputs_table(verdict: Verdict, places: Array) -> show.Json:
 def _terms_table(verdict: Verdict, place: Array) -> show.Json:
     _, a, b = next(verdict.problem.parts(Window(place[:1], place[1:])))
     with np.errstate(invalid="ignore"):
-        live = np.flatnonzero(a.values()[0] * b.values()[0] != 0)
+        live = np.flatnonzero(a.scaled_values()[0] * b.scaled_values()[0] != 0)
     ks = live if live.size else np.flatnonzero(a.codes[0] | b.codes[0].astype(np.uint16))
     rows = [show.row(f"k = {k}", False, *_cells(a, k), *_cells(b, k)) for k in ks[:_SHOWN_TERMS]]
     columns = [
@@ -127,28 +127,9 @@ def _sizes_of_errors(verdict: Verdict) -> Iterator[str]:
 
 
 def _common_bytes(verdict: Verdict) -> Iterator[str]:
-    """A scale byte that every wrong row has, over elements that are not zero, and no right row has."""
-    problem = verdict.problem
-    for side in SIDES:
-        matrix = problem.side(side)
-        if not matrix.kind.scaled:
-            continue
-        if side == "a":
-            hit, used = verdict.wrong.any(axis=1), np.ones(problem.shape.m, bool)
-        else:
-            groups = problem.group_of_row
-            hit = np.concatenate(
-                [verdict.wrong[groups == group].any(axis=0) for group in range(len(problem.group_sizes))]
-            )
-            used = np.repeat(problem.group_sizes > 0, problem.shape.n)
-        live = np.logical_or.reduceat(matrix.elements() != 0, np.arange(0, matrix.k, matrix.kind.block), axis=-1)
-        holds = np.zeros((len(hit), 257), bool)
-        holds[np.arange(len(hit))[:, None], np.where(live, matrix.scales, np.int16(256)).reshape(len(hit), -1)] = True
-        only = np.flatnonzero((holds[hit].any(axis=0) & ~holds[used & ~hit].any(axis=0))[:256])
-        if (
-            (used & ~hit).sum() >= 8
-            and only.size
-            and holds[hit][:, only].any(axis=1).all()
-            and len(text := show.runs_text(only)) < 40
-        ):
+    """Scale bytes of which every wrong row has one, and no right row has any."""
+    for side in (side for side in SIDES if verdict.problem.side(side).kind.scaled and verdict.problem.shape.k):
+        wrong, right = verdict.scale_bytes_by_row(side, verdict.wrong)
+        only = np.flatnonzero(wrong.any(axis=0) & ~right.any(axis=0))
+        if len(right) >= 8 and wrong[:, only].any(axis=1).all() and len(text := show.runs_text(only)) < 40:
             yield f"Only rows of {side} with scale byte{'s' * (only.size > 1)} {text}."

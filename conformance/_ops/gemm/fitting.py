@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -12,7 +13,7 @@ from conformance._ops.gemm.causes import cause
 from conformance._ops.gemm.judges import Mistake, Verdict
 from conformance._ops.gemm.mistakes import byte_as, weighted_terms
 from conformance._ops.gemm.operands import Matrix
-from conformance._ops.gemm.problem import SIDES, Side, Window
+from conformance._ops.gemm.problem import SIDES, Problem, Side, Window
 
 _OUTPUTS = 24
 _PERIODS = (2, 4, 8, 16, 32, 64, 128, 256)
@@ -21,15 +22,18 @@ _PERIODS = (2, 4, 8, 16, 32, 64, 128, 256)
 def by_position(verdict: Verdict, wrong: Array) -> Iterator[Mistake]:
     """Guesses for a fault that does not depend on the values."""
     actual, expected = verdict.actual[wrong], verdict.lawful.expected[wrong]
-    rows, columns = np.flatnonzero(wrong.any(axis=1)), np.flatnonzero(wrong.any(axis=0))
-    where = f"{_span('row', rows, wrong.shape[0])}, {_span('column', columns, wrong.shape[1])}"
-    where += " of a {} × {} result".format(*wrong.shape)
-    if not actual.any():
-        yield Mistake(cause("zeroed", f"Outputs are zero: {where}."), "placement", partial(_region, rows, columns, 0.0))
-    elif np.array_equal(actual, -expected):
-        yield Mistake(
-            cause("sign-flipped", f"Outputs are negated: {where}."), "placement", partial(_region, rows, columns, -1.0)
-        )
+    for slug, word, factor in (("zeroed", "zero", 0.0), ("sign-flipped", "negated", -1.0)):
+        if np.array_equal(actual, factor * expected):
+            # An output that should be zero is right either way, and must not leave a hole in the region.
+            fits = (verdict.actual == factor * verdict.lawful.expected) | ~verdict.checked
+            columns = np.flatnonzero(fits[wrong.any(axis=1)].all(axis=0))
+            rows = np.flatnonzero(fits[:, columns].all(axis=1))
+            if rows.size and columns.size:
+                where = f"{_span('row', rows, wrong.shape[0])}, {_span('column', columns, wrong.shape[1])}"
+                summary = "Outputs are {}: {} of a {} × {} result.".format(word, where, *wrong.shape)
+                yield Mistake(cause(slug, summary), "placement", partial(_region, rows, columns, factor), local=True)
+    if len(verdict.problem.group_sizes) > 1:
+        yield from _other_weights(verdict, wrong)
     with np.errstate(all="ignore"):
         ratio = float(np.median(actual / expected))
     if math.isfinite(ratio) and ratio > 0 and (shift := round(math.log2(ratio))) and abs(shift) < 200:
@@ -45,6 +49,7 @@ def by_value(verdict: Verdict, wrong: Array) -> Iterator[Mistake]:
         own = residuals.rows[side]
         if own and own[0].kind.scaled:
             yield from _scale_byte(residuals, side)
+            yield from _scale_range(verdict, wrong, side)
         if own and own[0].kind.bits <= 8:
             yield from _code(residuals, side)
 
@@ -62,6 +67,28 @@ def _region(rows: Array, columns: Array, factor: float, window: Window) -> Array
     return np.where(np.isin(window.rows, rows)[:, None] & np.isin(window.columns, columns), factor, 1.0)
 
 
+def _other_weights(verdict: Verdict, wrong: Array) -> Iterator[Mistake]:
+    """For each wrong group, the weight that comes closest to one of its rows."""
+    problem = verdict.problem
+    sizes, used = problem.group_sizes, np.arange(len(problem.group_sizes))
+    rows = np.flatnonzero(wrong.any(axis=1))
+    groups, first = np.unique(problem.group_of_row[rows], return_index=True)
+    with np.errstate(all="ignore"):
+        products = problem.b.rows(slice(8)).scaled_values() @ problem.a.rows(rows[first]).scaled_values().T
+        used[groups] = np.abs(products - verdict.actual[rows[first], :8].T).sum(axis=1).argmin(axis=0)
+    group = int(groups[0])
+    # Only where the weight that it took is an empty group's, or lies beyond one.
+    low, high = sorted((group, int(used[group])))
+    shifted = not sizes[low : high + 1].all() and np.count_nonzero(sizes[low : high + 1]) <= 2
+    slug = "empty-group-shifts" if shifted else "group-weight-wrong"
+    summary = f"Group {group} uses weight {used[group]}{', beside an empty group' * shifted}."
+
+    def apply(other: Problem) -> Problem | None:
+        return replace(other, b=other.b.group(used)) if len(other.group_sizes) == len(used) else None
+
+    yield Mistake(cause(slug, summary), "problem", apply, local=True)
+
+
 class _Residuals:
     """For a few wrong, finite outputs: their rows of a and b, their products, and by how much they are off."""
 
@@ -71,12 +98,7 @@ class _Residuals:
         places = places[np.random.default_rng(0).permutation(len(places))[:_OUTPUTS]]
         pairs = [next(problem.parts(Window(place[:1], place[1:])))[1:] for place in places]
         self.rows: dict[Side, list[Matrix]] = {"a": [a for a, _ in pairs], "b": [b for _, b in pairs]}
-        self.values = {
-            side: np.array(
-                [row.values()[0] * float(1 if row.tensor_scale is None else row.tensor_scale) for row in rows]
-            )
-            for side, rows in self.rows.items()
-        }
+        self.values = {side: np.array([row.scaled_values()[0] for row in rows]) for side, rows in self.rows.items()}
         self.products = self.values["a"] * self.values["b"]
         self.errors = verdict.actual[*places.T] - expected[*places.T]
 
@@ -129,20 +151,32 @@ def _scale_byte(residuals: _Residuals, side: Side) -> Iterator[Mistake]:
     if left < 0.3:
         value = _nearest(kind.scale_table, kind.scale_table[byte] * (1 + factor) * (abs(1 + factor) > 2**-7))
         summary = (
-            f"It reads scale byte {byte} of {side} as {number_text(value)}, not {number_text(kind.scale_table[byte])}."
+            f"It reads scale byte {byte} of {side} as {_scale_text(value)}, not {_scale_text(kind.scale_table[byte])}."
         )
         yield Mistake(cause("scale-byte-misread", summary), "factors", byte_as(byte, value), (side,))
+
+
+def _scale_range(verdict: Verdict, wrong: Array, side: Side) -> Iterator[Mistake]:
+    """Bytes beyond the last one that a right row has are clamped to it, or read as zero or Inf."""
+    _, right = verdict.scale_bytes_by_row(side, wrong)
+    kind = verdict.problem.side(side).kind
+    fine = np.flatnonzero(right[:, : kind.nan_scale].any(axis=0))
+    for words, end, extreme in (("below", 0, 0.0), ("above", -1, np.inf)) if fine.size else ():
+        for value in (kind.scale_table[fine[end]], extreme):
+            summary = f"It reads every scale byte of {side} {words} {fine[end]} as {_scale_text(value)}."
+            bend = partial(_beyond, np.greater if end else np.less, kind.scale_table[fine[end]], value)
+            yield Mistake(cause("scale-clamped", summary), "factors", bend, (side,))
+
+
+def _beyond(compare: np.ufunc, limit: float, value: float, _: Matrix, factors: Array) -> Array:
+    return np.where(compare(factors, limit), value, factors)
 
 
 def _code(residuals: _Residuals, side: Side) -> Iterator[Mistake]:
     rows = residuals.rows[side]
     kind, other = rows[0].kind, residuals.values["b" if side == "a" else "a"]
-    factors = np.array(
-        [
-            kind.per_element(row.factors(), row.k)[0] * float(1 if row.tensor_scale is None else row.tensor_scale)
-            for row in rows
-        ]
-    )
+    ones = kind.encode(np.ones((1, rows[0].k)))
+    factors = np.concatenate([row.with_codes(ones).scaled_values() for row in rows])
     code, change, left = residuals.best(np.concatenate([row.codes for row in rows]), factors * other)
     if left < 0.3:
         near = kind.table[code] + change
@@ -153,6 +187,11 @@ def _code(residuals: _Residuals, side: Side) -> Iterator[Mistake]:
             )
             bend = partial(lambda value, matrix, x: np.where(matrix.codes == code, value, x), value)
             yield Mistake(cause("code-misread", summary), "elements", bend, (side,))
+
+
+def _scale_text(value: float) -> str:
+    fraction, exponent = math.frexp(value)
+    return f"2^{exponent - 1}" if fraction == 0.5 and abs(exponent) > 8 else number_text(value)
 
 
 def _nearest(table: Array, value: float) -> float:

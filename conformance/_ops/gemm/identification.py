@@ -12,7 +12,7 @@ import numpy as np
 
 import mxref
 from conformance._case import Array
-from conformance._ops.gemm.judges import Rules, Verdict, exact_bits, modelled
+from conformance._ops.gemm.judges import MODELLED, Rules, Verdict, exact_bits, modelled
 from conformance._ops.gemm.operands import BFLOAT16, Matrix, kind_named, through
 from conformance._ops.gemm.problem import Problem, Shape, Window
 from mxref import ACCUMULATORS, Accumulator
@@ -42,8 +42,23 @@ class Identity:
             known = [*reversed(self.by_shape.values()), self.model]
             found = fitting(_within_budget(_orders(known, problem.shape.k), problem.shape.k), problem, actual, rules)
         if found is not None:
-            self.by_shape[problem.shape] = found
+            self.by_shape[problem.shape] = found if (found.split or 0) < problem.shape.k else replace(found, split=None)
             self.model = self._summary(self.model or found)
+
+    def notes(self) -> list[str]:
+        if self.model is None:
+            return ["No accumulator model gives its bits, so it is judged by exact cases and the bound."] * (
+                self.probes > 0
+            )
+        shapes = {" × ".join(map(str, shape)): (shape.k, model) for shape, model in self.by_shape.items()}
+        notes = [
+            f"Accumulator identified as {self.model}: {describe(self.model)}.",
+            f"A model gave every bit in {len(shapes)} of {self.probes} probes, at M × N × K = {', '.join(shapes)}.",
+        ]
+        for text, (k, model) in shapes.items():
+            if model not in (self.model, replace(self.model, promote=None) if k <= (self.model.promote or 0) else None):
+                notes.append(f"At {text} it sums as {model}.")
+        return notes
 
     def _summary(self, model: Accumulator) -> Accumulator:
         """One interval at every K is promotion. Otherwise it is a split, chosen by shape, and no part of the name."""
@@ -130,8 +145,16 @@ def other_model(verdict: Verdict) -> Accumulator | None:
     )
 
 
+def follows_another_model(verdict: Verdict) -> bool:
+    """Whether a result that lacks an identified model's bits shows only that the probes left two lawful ones open."""
+    if verdict.rules.declared or not (verdict.lawful.judge[verdict.wrong] == MODELLED).all():
+        return False
+    other = other_model(verdict)
+    return other is not None and not is_weaker(other, verdict.rules.envelope)
+
+
 def folds_tensor_scales(verdict: Verdict) -> bool:
-    """Whether the result is that of nvfp4 operands dequantized to bf16 with their tensor scales, and not the plain one."""
+    """Whether the result is that of nvfp4 operands that were dequantized to bf16, tensor scales included."""
     _, *operands = next(verdict.problem.parts(verdict.problem.windows()[0]))
 
     def dequantized(matrix: Matrix, twice: bool) -> Matrix:

@@ -140,7 +140,8 @@ class Inputs:
         values under the lowest bytes subnormal.
         """
         kind, rows, other, other_rows = self._roles(side, shape)
-        bands = np.unique(scale_bytes // BAND, return_inverse=True)[1] % -(-shape.k // 32)
+        bands = np.unique(scale_bytes // BAND, return_inverse=True)[1]
+        scale_bytes, bands = scale_bytes[32 * bands < shape.k], bands[32 * bands < shape.k]
         own_bytes, own_block = np.resize(scale_bytes, rows)[:, None], np.resize(bands, rows)[:, None]
         sizes = self.rng.choice([0.5, 1, 1.5] if small else [2, 3, 4, 6], (rows, shape.k))
         if kind.is_mx:

@@ -20,6 +20,7 @@ _DEFAULT = mxref.get_accumulator("ampere_16bit,terms=4")
 _DEFAULT_FP8 = mxref.get_accumulator("ada_fp8")
 # A model costs a step per few products, so beyond this many it runs on a sample.
 _MODELLED_PRODUCTS = 1 << 25
+_PRODUCTS_AT_ONCE = 1 << 19
 
 UNCHECKED, BOUNDED, MODELLED, EXACT = range(4)
 
@@ -41,6 +42,8 @@ class Mistake:
     sides: tuple[Side, ...] = SIDES
     # An accumulator whose bound holds for this mistake on any data.
     envelope: mxref.Accumulator | None = None
+    # Whether it describes one case only, as a list of wrong rows does.
+    local: bool = False
 
 
 @dataclass(frozen=True)
@@ -116,17 +119,19 @@ class _Terms:
             return values
 
         kind = matrix.kind
-        factors = kind.per_element(bent("factors", matrix.factors()), matrix.k)
-        self.values = bent("values", bent("elements", matrix.elements()) * factors)
+        factors = bent("factors", matrix.factors())
+        self.values = bent("values", bent("elements", matrix.elements()) * kind.per_element(factors, matrix.k))
         self.tensor_scale = 1.0 if matrix.tensor_scale is None else float(matrix.tensor_scale)
-        size = np.where(np.isfinite(self.values), np.abs(self.values), 0.0)
+        size = np.abs(self.values)
+        self.finite = bool(np.isfinite(size.max(initial=0.0)))
+        size = size if self.finite else np.where(np.isfinite(size), size, 0.0)
         self.beyond = size.max(axis=1, initial=0.0) >= 2.0**128
         self.quantum = _lowest_bits(size)
         self.least_quantum = self.quantum.min(axis=1, initial=np.inf)
         self.slack = _operand_slack(size, self.least_quantum, factors, kind, rules)
         # Hardware aligns a subnormal as if it were the least normal number.
         floor = np.fmax(np.where(np.isfinite(factors), np.abs(factors), 0.0) * kind.least_normal, LEAST_NORMAL)
-        self.nominal = np.where(size > 0, np.maximum(size, floor), 0.0)
+        self.nominal = np.where(size > 0, np.maximum(size, kind.per_element(floor, matrix.k)), 0.0)
         if self.slack is not None:
             self.beyond |= np.isinf(self.slack).any(axis=1)
             self.slack[np.isinf(self.slack)] = 0
@@ -149,29 +154,34 @@ def _operand_slack(size: Array, least_quantum: Array, factors: Array, kind: Kind
     if least_quantum.min(initial=np.inf) < 2.0**-133:
         slack = np.maximum(slack, np.where(size % 2.0**-133 != 0, 2.0**-133, 0.0))
     if rules.flushes:
-        slack = np.maximum(slack, np.where((size < LEAST_NORMAL) | (factors < LEAST_NORMAL), size, 0.0))
+        tiny_scale = kind.per_element(factors < LEAST_NORMAL, size.shape[1])
+        slack = np.maximum(slack, np.where((size < LEAST_NORMAL) | tiny_scale, size, 0.0))
     return slack if slack.any() else None
 
 
 def _product_quantum(a: _Terms, b: _Terms, enough: Array) -> Array:
-    """A power of two that divides all of an output's products. Pairs are only looked at if rows fall below `enough`."""
-    quantum = a.least_quantum[:, None] * b.least_quantum
+    """A power of two that divides all of an output's products: the greatest, unless a lesser exceeds `enough`."""
+    quantum: Array = a.least_quantum[:, None] * b.least_quantum
     if (quantum > enough).all():
         return quantum
-    # The least product of quanta dominates a sum of their inverse cubes, which BLAS can form.
-    cubes = [inverse * inverse * inverse for inverse in (1 / a.quantum, 1 / b.quantum)]
-    total = cubes[0] @ cubes[1].T
-    return np.asarray(np.maximum(quantum, np.where(total > 0, np.ldexp(1.0, -((np.frexp(total)[1] - 1) // 3)), np.inf)))
+    left, right = ((terms.quantum.view(np.int64) >> 52).astype(np.int16) - np.int16(1023) for terms in (a, b))
+    rows = max(1, _PRODUCTS_AT_ONCE // right.size)
+    least = np.concatenate([(left[i : i + rows, None] + right).min(axis=2) for i in range(0, len(left), rows)])
+    # A zero's quantum is Inf, whose exponent is too large for any other to bring back into range.
+    return np.ldexp(1.0, np.where(least > 600, 1024, least))
 
 
 def _lawful_part(left: Matrix, right: Matrix, rules: Rules, mistakes: Sequence[Mistake]) -> Lawful:
     a, b = _Terms(left, "a", rules, mistakes), _Terms(right, "b", rules, mistakes)
     envelope, factor = rules.envelope, a.tensor_scale * b.tensor_scale
-    sums = mxref.gemm(a.values, b.values, np.float64)
-    for mistake in _at(mistakes, "sums"):
-        sums = mistake.apply(a.values, b.values)
     total = a.nominal @ b.nominal.T
     quantum = _product_quantum(a, b, total * 2.0 ** -exact_bits(envelope))
+    if bent := _at(mistakes, "sums"):
+        sums = bent[-1].apply(a.values, b.values)
+    elif a.finite and b.finite and (total < quantum * 2.0**53).all():
+        sums = a.values @ b.values.T  # no partial sum can round
+    else:
+        sums = mxref.gemm(a.values, b.values, np.float64)
     plain_factor = math.frexp(a.tensor_scale)[0] == math.frexp(b.tensor_scale)[0] == 0.5
     finest = LEAST_NORMAL if rules.flushes else _finest_unit(envelope)
     exact = (total < quantum * 2.0 ** exact_bits(envelope)) & (quantum * min(1.0, factor) >= finest) & plain_factor
@@ -271,6 +281,18 @@ class Verdict:
     @property
     def checked(self) -> Array:
         return np.asarray(self.lawful.judge != UNCHECKED)
+
+    def scale_bytes_by_row(self, side: Side, wrong: Array) -> tuple[Array, Array]:
+        """Which bytes lie over an element other than zero, for each row of `side` with a wrong output and each without."""
+        problem, matrix = self.problem, self.problem.side(side)
+        hit, used = wrong.any(axis=1), np.ones(len(wrong), bool)
+        if side == "b":
+            hit = np.concatenate([part.any(axis=0) for part in np.split(wrong, np.cumsum(problem.group_sizes)[:-1])])
+            used = np.repeat(problem.group_sizes > 0, problem.shape.n)
+        live = np.logical_or.reduceat(matrix.elements() != 0, np.arange(0, matrix.k, matrix.kind.block), axis=-1)
+        holds = np.zeros((len(hit), 257), bool)
+        holds[np.arange(len(hit))[:, None], np.where(live, matrix.scales, np.int16(256)).reshape(len(hit), -1)] = True
+        return holds[hit, :256], holds[used & ~hit, :256]
 
     def under(self, mistakes: Sequence[Mistake]) -> "Verdict":
         return Verdict.on(self.problem, self.rules, self.actual, mistakes)

@@ -60,7 +60,7 @@ def indexing(kinds: Kinds, options: Mapping[str, Any], grouped: bool) -> Iterato
     if grouped:
         yield from _groups(kinds)
     yield from element_order(kinds)
-    for tile in _TILES:
+    for tile in (2, 4, 8, *sorted(_TILES)):
         summary = f"The products after the last whole tile of {tile} along K are left out."
         yield weighted_terms("k-tail-dropped", summary, lambda k, t=tile: np.arange(k) < k // t * t)  # type: ignore[misc]
     yield from _tensor_scales(kinds)
@@ -113,9 +113,9 @@ def _groups(kinds: Kinds) -> Iterator[Mistake]:
     yield mistake(
         "empty-group-shifts", "An empty group is not counted, so later groups use an earlier weight.", compacted
     )
-    yield mistake("group-weight-shared", "Every group uses the first weight.", lambda p: replace(p, b=first(p)))
+    yield mistake("group-weight-wrong", "Every group uses the first weight.", lambda p: replace(p, b=first(p)))
     summary = "Every group uses the first weight's elements."
-    yield mistake("group-weight-shared", summary, lambda p: replace(p, b=p.b.with_codes(first(p).codes)))
+    yield mistake("group-weight-wrong", summary, lambda p: replace(p, b=p.b.with_codes(first(p).codes)))
     if kinds["b"].scaled:
         summary = "Every group uses the first weight's block scales."
         yield mistake("group-scales-shared", summary, lambda p: replace(p, b=p.b.with_scales(first(p).scales)))

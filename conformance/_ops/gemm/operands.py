@@ -232,10 +232,11 @@ class Matrix:
             return self.kind.scale_table.take(self.scales)
         return np.ones((*self.codes.shape[:-1], self.kind.blocks(self.k)))
 
-    def values(self) -> Array:
-        """Exact, without the tensor scale."""
+    def scaled_values(self) -> Array:
+        """Exact, and with the tensor scale."""
+        factors = self.factors() if self.tensor_scale is None else self.factors() * self.tensor_scale[..., None, None]
         with np.errstate(invalid="ignore"):
-            return np.asarray(self.elements() * self.kind.per_element(self.factors(), self.k))
+            return np.asarray(self.elements() * self.kind.per_element(factors, self.k))
 
     def for_reference(self) -> mxref.MXArray | Array:
         if self.kind.format is None:

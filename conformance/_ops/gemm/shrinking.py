@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from conformance._case import Array
-from conformance._ops.gemm.operands import Matrix
+from conformance._ops.gemm.operands import LEAST_NORMAL, Matrix
 from conformance._ops.gemm.problem import SIDES, Problem, offsets_of
 
 
@@ -46,10 +46,19 @@ def _without_columns(matrix: Matrix, span: slice) -> Matrix:
 
 
 def plainer(problem: Problem) -> Iterator[Problem]:
-    """With one group fewer, unit scales, or ones for elements."""
+    """With one group fewer, without rows of zeros, with unit scales, or with ones for elements."""
     count = len(problem.group_sizes)
     for group in range(count if 1 < count <= 8 else 0):
         yield taken(problem, "groups", np.delete(np.arange(count), group))
+    for axis, matrix in (("M", problem.a), ("N", problem.b)):
+        live = (matrix.scaled_values() != 0).any(axis=-1)
+        yield taken(problem, axis, np.flatnonzero(live.any(axis=0) if live.ndim > 1 else live))
+    # A result that became subnormal would suggest flushing, whatever the fault is.
+    least = min(_least_product(problem), LEAST_NORMAL)
+    yield from (other for other in _plainer_values(problem) if _least_product(other) >= least)
+
+
+def _plainer_values(problem: Problem) -> Iterator[Problem]:
     for side in SIDES:
         matrix = problem.side(side)
         yield problem.with_side(side, matrix.with_tensor_scale(1))
@@ -57,3 +66,8 @@ def plainer(problem: Problem) -> Iterator[Problem]:
             yield problem.with_side(side, matrix.with_scales(np.full_like(matrix.scales, matrix.kind.unit_scale)))
         one = matrix.kind.encode(np.ones(1))
         yield problem.with_side(side, matrix.with_codes(one * (matrix.elements() != 0)))
+
+
+def _least_product(problem: Problem) -> float:
+    a, b = (np.abs(matrix.scaled_values()) for matrix in (problem.a, problem.b))
+    return float(a[a > 0].min(initial=np.inf)) * float(b[b > 0].min(initial=np.inf))
