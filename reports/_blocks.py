@@ -1,5 +1,6 @@
 """A finding's table of values, made short enough to read: repeats folded, wrong rows first in line."""
 
+import re
 from dataclasses import dataclass
 from itertools import groupby
 
@@ -50,6 +51,15 @@ def fields(cell: Cell) -> list[tuple[str, int, int]]:
     sign, exponent, _ = cell.fields
     edges = (0, sign, sign + exponent, len(cell.bits))
     return [(name, edges[i], edges[i + 1]) for i, name in enumerate("sem") if edges[i] < edges[i + 1]]
+
+
+def has_fields(table: Table) -> bool:
+    return any(cell and cell.fields for row in table.rows for cell in row.cells)
+
+
+def kind(cell: Cell) -> str:
+    """People speak of e8m0 scales by their byte."""
+    return f"byte {int(cell.bits, 2)}" if cell.type == "e8m0" and re.fullmatch("[01]{8}", cell.bits) else cell.type
 
 
 def plain(cell: Cell | None) -> str:

@@ -38,8 +38,9 @@ def subject_grids(subjects: Sequence[Subject]) -> list[Grid[Subject]]:
     present = dict.fromkeys(subject.op for subject in subjects)
     families = {corner: [op for op in ops if op in present] for corner, ops in _FAMILIES.items()}
     families["Format"] = [op for op in present if not any(op in ops for ops in _FAMILIES.values())]
+    ordered = sorted(subjects, key=lambda subject: subject.formats)
     return [
-        _grid(corner, ops, subjects, lambda subject: (_wording.times(subject.formats) or "any", subject.op))
+        _grid(corner, ops, ordered, lambda subject: (_wording.times(subject.formats) or "any", subject.op))
         for corner, ops in families.items()
         if ops
     ]

@@ -51,7 +51,8 @@ def render_html(results: Mapping[str, Any], baseline: Mapping[str, Any] | None =
     states = {id(change.finding): change.state for change in comparison.changes} if comparison else {}
     findings = sorted(run.findings, key=lambda pair: states.get(id(pair[1])) != "new")
     anchors = _anchors(run)
-    leading = _first_of_each_cause(findings)
+    causes = _by_cause(findings)
+    leading = {id(alike[0]) for alike in causes.values()}
     findings.sort(key=lambda pair: id(pair[1]) not in leading)
     cards = [
         partial(
@@ -75,6 +76,7 @@ def render_html(results: Mapping[str, Any], baseline: Mapping[str, Any] | None =
             comparison=comparison,
             anchor=lambda item: anchors.get(id(item)),
             findings=_fit(cards, _DETAILS, _FINDINGS_BYTES),
+            causes=causes,
             leading=len(leading),
             coverage=_fit(coverage, (False, True), _COVERAGE_BYTES),
             style=Markup(_asset("report.css")),
@@ -110,12 +112,13 @@ def _render_coverage(drawn: bool, *, subject: Subject) -> str:
     return _templates().get_template("coverage.html").render(coverage=subject.coverage, drawn=drawn)
 
 
-def _first_of_each_cause(findings: Iterable[tuple[Subject, Finding]]) -> set[int]:
-    first: dict[str, int] = {}
+def _by_cause(findings: Iterable[tuple[Subject, Finding]]) -> dict[str, list[Finding]]:
+    """The findings that fail the run."""
+    causes: dict[str, list[Finding]] = {}
     for subject, finding in findings:
         if not subject.accepts(finding):
-            first.setdefault(finding.cause, id(finding))
-    return set(first.values())
+            causes.setdefault(finding.cause, []).append(finding)
+    return causes
 
 
 def _anchors(results: Results) -> dict[int, str]:

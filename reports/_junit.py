@@ -55,7 +55,7 @@ def _subject(subject: Subject) -> Element:
 def _finding(finding: Finding) -> str:
     lines = [
         f"{finding.cause}: {finding.summary}",
-        *(f"{label}: {text}" for label, text in _wording.facts(finding)),
+        *(f"{label}: {text}" for label, text in _wording.facts_and_pattern(finding)),
         *(_blocks.text_table(table, 6) for table in finding.tables),
         finding.log[-4000:],
         finding.replay or finding.case,

@@ -82,7 +82,7 @@ def _finding(subject: Subject, finding: Finding, whole: bool) -> str:
     facts = [
         ("Cause", finding.summary or finding.cause),
         ("Operation", f"{_wording.operation(subject)} (ran on {_wording.place(subject.ran_on)})"),
-        *_wording.facts(finding),
+        *_wording.facts_and_pattern(finding),
     ]
     parts = [
         f"### {_code(subject.name)}: {_code(finding.cause)}{' (known)' if subject.accepts(finding) else ''}",

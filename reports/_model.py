@@ -81,6 +81,7 @@ class Finding:
     mismatches: int = 0
     compared: int = 0
     shape: list[int] = field(default_factory=list)
+    axes: list[str] = field(default_factory=list)
     passing_shapes: list[list[int]] = field(default_factory=list)
     log: Lines = _NO_LINES
     tables: list[Table] = field(default_factory=list)
@@ -119,6 +120,7 @@ class Subject:
     reason: Lines = _NO_LINES
     cases: int = 0
     unsupported_cases: int = 0
+    swept: int = 0
     seconds: float | None = None
     ran_on: Place = field(default_factory=Place)
     library: Library | None = None
@@ -154,6 +156,7 @@ class Run:
     shard: Shard | None = None
     shard_count: int = 0
     missing_shards: list[int] = field(default_factory=list)
+    data: list[str] = field(default_factory=list)
 
 
 @dataclass

@@ -50,16 +50,23 @@ def draw_map(picture: Picture) -> Map | None:
     if wrong:
         down = _wrong_spans(cells, step_down, picture.rows or rows)
         across = _wrong_spans(zip(*cells, strict=True), step_across, picture.columns or columns)
-        said.append(f"Wrong at {picture.row_label} {down}; {picture.column_label} {across}.")
+        # A list too long to finish says less than the picture.
+        if spans := [
+            f"{label} {at}"
+            for label, at in ((picture.row_label, down), (picture.column_label, across))
+            if "…" not in at
+        ]:
+            said.append(f"Wrong at {'; '.join(spans)}.")
     if (step_down, step_across) != (1, 1):
         said.append(f"A cell covers {step_down} × {step_across} values.")
     if tile:
         said.append(f"Lines mark tiles of {_wording.times(tile)}.")
     # A few cells of a large map are a pixel each, and easy to miss.
     ringed = wrong if len(wrong) <= _MOST_RINGS and max(width, len(cells)) > 64 else []
+    tallest = 256 if tile or len(cells) > 128 else 160
     return Map(
         image=_png(cells),
-        height=round(min(max(600 * len(cells) / width, min(10 * len(cells), 160)), 24 * len(cells), 320)),
+        height=round(min(max(600 * len(cells) / width, min(10 * len(cells), 160)), 24 * len(cells), tallest)),
         rows=rows,
         columns=columns,
         row_ticks=_ticks(rows, min(picture.rows or rows, rows)),
@@ -116,24 +123,47 @@ def _png(cells: Sequence[str]) -> str:
 
 
 @dataclass(frozen=True)
+class Stop:
+    """A code on the number line. A result that is neither neighbour stands on a dotted part, not to scale."""
+
+    x: int
+    value: str
+    expected: bool
+    actual: bool
+
+
+@dataclass(frozen=True)
 class NumberLine:
     x: float
     anchor: str
-    ends: list[tuple[int, str, bool, bool]]
+    stops: list[Stop]
+    neighbours: tuple[int, int]
     caption: str
 
 
 def draw_number_line(picture: Picture) -> NumberLine:
-    """Each end is its x, its value, and whether it is the expected and the actual result."""
-    position = min(max(picture.position, 0.0), 1.0)
-    ends = [
-        (x, value, _same(value, picture.expected), _same(value, picture.actual))
-        for x, value in ((14, picture.below), (86, picture.above))
+    side = _side(picture)
+    left, right = {-1: (48, 86), 0: (14, 86), 1: (14, 52)}[side]
+    stops = [
+        Stop(x, value, _same(value, picture.expected), _same(value, picture.actual))
+        for x, value in ((left, picture.below), (right, picture.above))
     ]
     caption = f"{picture.input} should become {picture.expected} and became {picture.actual}"
-    caption += "." if any(actual for *_, actual in ends) else ", which is neither neighbour."
-    anchor = "start" if position < 0.2 else "end" if position > 0.8 else "middle"
-    return NumberLine(round(14 + 72 * position, 2), anchor, ends, caption)
+    caption += "." if any(stop.actual for stop in stops) else ", which is neither neighbour."
+    if side:
+        stops.append(Stop(50 + 36 * side, picture.actual, expected=False, actual=True))
+    x = round(left + (right - left) * min(max(picture.position, 0.0), 1.0), 2)
+    anchor = "middle" if len(picture.input) < 5 or 28 <= x <= 72 else "start" if x < 28 else "end"
+    return NumberLine(x, anchor, stops, (left, right), caption)
+
+
+def _side(picture: Picture) -> int:
+    """-1 if the actual result lies below both neighbours, and 1 if above."""
+    try:
+        actual = float(picture.actual)
+        return (actual > float(picture.above)) - (actual < float(picture.below))
+    except ValueError:
+        return 0
 
 
 def _same(left: str, right: str) -> bool:
@@ -174,3 +204,28 @@ def histogram(counts: Sequence[int]) -> str:
             path += f"H{index}V{9 - level}"
             height = level
     return f"{path}H{len(counts)}V9z"
+
+
+def gaps(counts: Sequence[int]) -> str:
+    return _wording.ranges((index, index) for index, number in enumerate(counts) if number <= 0)
+
+
+@dataclass(frozen=True)
+class Scatter:
+    """`dots` is an SVG path in a box of 200 by 40, and each tick a percentage with its size."""
+
+    dots: str
+    row_ticks: list[tuple[float, int]]
+    column_ticks: list[tuple[float, int]]
+
+
+def scatter(shapes: Sequence[Sequence[int]]) -> Scatter:
+    """Each shape as its longest other axis against its last, both logarithmic."""
+    points = [(math.log2(max([*shape[:-1], 1])), math.log2(max([*shape[-1:], 1]))) for shape in shapes[:200]]
+    down, across = (max(math.ceil(max(axis)), 1) for axis in zip(*points, strict=True))
+
+    def ticks(top: int, most: int) -> list[tuple[float, int]]:
+        return [(_percent(power, top), 2**power) for power in range(0, top + 1, -(-top // most))]
+
+    dots = dict.fromkeys(f"M{round(200 * x / across)} {40 - round(40 * y / down)}h0" for y, x in points)
+    return Scatter("".join(dots), ticks(down, 4), ticks(across, 4))

@@ -13,6 +13,7 @@ from ._model import Compilation, Finding, Results, Subject, read_results
 _STYLES = {"pass": "green", "fail": "bold red", "error": "bold yellow", "known": "cyan", "unsupported": "dim", "ok": ""}
 _ASCII = str.maketrans({"×": "x", "–": "-", "…": "...", "≥": ">=", "≤": "<=", "→": "->", "·": "*"})
 _DETAILED_FINDINGS = 8
+_SUBJECTS_PER_CAUSE = 3
 _MOST_REASONS = 20
 
 
@@ -91,7 +92,7 @@ class _Printer:
             by_cause.setdefault((finding.cause, subject.accepts(finding)), []).append((subject, finding))
         for index, ((cause, known), pairs) in enumerate(by_cause.items()):
             self.console.print()
-            for position, (subject, finding) in enumerate(pairs):
+            for position, (subject, finding) in enumerate(pairs[:_SUBJECTS_PER_CAUSE]):
                 title = self.text(f"{cause}{' (known)' if known else ''}", _STYLES["known" if known else "fail"])
                 self.console.print(title, self.text(f"in {subject.name}", "bold"), soft_wrap=True)
                 if position == 0 or finding.summary != pairs[position - 1][1].summary:
@@ -100,9 +101,11 @@ class _Printer:
                     self.evidence(finding)
                 if not known and (finding.replay or finding.case):
                     self.line(f"  {finding.replay or finding.case}", "cyan")
+            if rest := pairs[_SUBJECTS_PER_CAUSE:]:
+                self.line(f"  Also in {', '.join(subject.name for subject, _ in rest)}.")
 
     def evidence(self, finding: Finding) -> None:
-        for label, text in _wording.facts(finding):
+        for label, text in _wording.facts_and_pattern(finding):
             self.line(f"  {label}: {text}", "dim")
         for table in finding.tables[:2]:
             for row in _blocks.text_table(table, 4).splitlines():

@@ -89,6 +89,8 @@ def outcome(results: Results) -> Outcome:
     statuses = Counter(entry.status for entry in results.compile)
     subjects = count(len(results.subjects), "subject")
     ran = count(sum(subject.cases for subject in results.subjects), "case")
+    if swept := sum(subject.swept for subject in results.subjects):
+        ran += f" and {count(swept, 'swept input')}"
     if verdicts["fail"]:
         causes = [finding.cause for subject, finding in results.findings if not subject.accepts(finding)]
         found = count(len(causes), "finding")
@@ -135,32 +137,48 @@ def notices(results: Results) -> list[str]:
 
 def facts(finding: Finding) -> list[tuple[str, str]]:
     """The short labelled statements about a finding, less those it has nothing for."""
-    rate, wrong = finding.rate, f"{finding.mismatches:,}"
-    if finding.compared:
-        wrong += f" of {count(finding.compared, 'value')}"
+    rate = finding.rate
+    axes = f" ({times(finding.axes)})" if finding.axes and finding.shape else ""
     stated = [
         ("Rule", finding.rule),
         ("Known", finding.known or ""),
         ("Rate", f"{rate.failed:,} of {count(rate.runs, 'call')}" if rate and rate.failed < rate.runs else ""),
-        ("Pattern", "; ".join(finding.pattern)),
-        ("Shape", times(finding.shape)),
+        ("Fails at", times(finding.shape) + axes),
         ("Passes at", ", ".join(times(shape) for shape in finding.passing_shapes[:8])),
-        ("Wrong", wrong if finding.mismatches else ""),
     ]
     return [(label, text) for label, text in stated if text]
 
 
+def pattern(finding: Finding) -> list[str]:
+    """Sentences on the case that first failed, before it was shrunk."""
+    wrong = f"{finding.mismatches:,} of {finding.compared:,}" if finding.compared else f"{finding.mismatches:,}"
+    if not finding.mismatches or any(" are wrong" in text or text.startswith(wrong) for text in finding.pattern):
+        return finding.pattern
+    return [f"Wrong values: {wrong}.", *finding.pattern]
+
+
+def facts_and_pattern(finding: Finding) -> list[tuple[str, str]]:
+    return facts(finding) + [("Pattern", " ".join(pattern(finding)))] * bool(pattern(finding))
+
+
+def libraries(results: Results) -> dict[str, str]:
+    return {subject.library.name: subject.library.version for subject in results.subjects if subject.library}
+
+
 def environment(results: Results) -> list[tuple[str, str]]:
     run, machine = results.run, results.environment
-    libraries = {s.library.name: s.library.version for s in results.subjects if s.library}
     stated = [
         ("Command", run.command),
         ("Level", run.level),
         ("Seed", "" if run.seed is None else str(run.seed)),
+        ("Data", "; ".join(run.data)),
         ("Started", run.started),
         ("Took", duration(run.seconds)),
         ("Devices", ", ".join(machine.devices)),
-        ("Packages", ", ".join(f"{name} {version}" for name, version in (machine.packages | libraries).items())),
+        (
+            "Packages",
+            ", ".join(f"{name} {version}" for name, version in (machine.packages | libraries(results)).items()),
+        ),
         ("Python", machine.python),
         ("Platform", machine.platform),
         ("mxcheck", results.version),

@@ -54,12 +54,13 @@ addEventListener("hashchange", () => reveal(location.hash));
 reveal(location.hash);
 
 async function copy(button) {
-  const source = button.previousElementSibling;
+  const source = button.parentElement.querySelector("pre");
   let copied = true;
   try {
     await navigator.clipboard.writeText(source.textContent);
   } catch {
     // A page served over plain HTTP, as CI artifacts often are, has no clipboard API.
+    source.closest("details").open = true;
     getSelection().selectAllChildren(source);
     copied = document.execCommand("copy");
   }

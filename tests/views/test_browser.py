@@ -78,7 +78,7 @@ def test_it_answers_in_order_and_says_what_was_no_gpu(page):
         "GPU: Sample GPU",
         "Compiled only, not run on a GPU",
     ]
-    assert page.each("#matrix a:not(.hollow)", "e.hash") == ["#subject-sound"]
+    assert page.each("#matrix td a:not(.hollow)", "e.hash") == ["#subject-sound"]
     assert page.texts("#compile > .panel.scroll .status") == ["○ compiled", "– unsupported", "✗ failed"]
     assert page.browser.execute_script("return performance.getEntriesByType('resource').length") == 0
 
@@ -160,17 +160,17 @@ def test_nothing_overflows_at_400_pixels(page):
     results["subjects"][0]["name"] = "long_name_" * 20
     page.open(results, samples.MINIMAL, width=400)
     page.each("details", "e.open = true")
-    assert set(page.each("html, .block .scroll, .pictures", "e.scrollWidth - e.clientWidth")) == {0}
+    assert set(page.each("html, .block .scroll, .exhibit", "e.scrollWidth - e.clientWidth")) == {0}
 
 
 def test_verdicts_differ_without_colour(page):
     page.open(samples.varied())
-    assert len(set(page.texts("#matrix a"))) == 5
+    assert len(set(page.texts("#matrix td a"))) == 5
 
 
 def test_user_text_stays_text(page):
     page.open(samples.hostile(), samples.hostile())
-    assert page.texts("h3") == page.texts(".script pre") == [samples.HOSTILE_SHOWN]
+    assert page.texts("h3") == page.texts(".command pre") == [samples.HOSTILE_SHOWN]
     assert page.browser.execute_script("return document.querySelectorAll('[onerror], script').length") == 1
 
 

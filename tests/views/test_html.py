@@ -62,9 +62,10 @@ def test_a_map_has_one_pixel_for_each_cell():
     assert drawn.tile_edges == "M0 4H3M2 0V8"
 
 
-def test_a_result_off_the_number_line_is_said_in_words():
+def test_a_result_off_the_number_line_is_drawn_beyond_its_ends():
     line = _pictures.draw_number_line(Picture(input="2.5", below="2", above="3", expected="2.0", actual="6"))
-    assert [(expected, actual) for *_, expected, actual in line.ends] == [(True, False), (False, False)]
+    stops = sorted((stop.x, stop.value, stop.expected, stop.actual) for stop in line.stops)
+    assert [stop[1:] for stop in stops] == [("2", True, False), ("3", False, False), ("6", False, True)]
     assert "neither neighbour" in line.caption
 
 
@@ -91,3 +92,18 @@ def test_any_value_anywhere_still_renders(path, value):
     assert reports.render_markdown(results).startswith("# mxcheck: ")
     assert reports.render_junit(results).endswith("</testsuites>\n")
     assert printed(results)
+
+
+def test_coverage_names_what_was_not_met_and_plots_each_shape():
+    assert _pictures.gaps([1, 0, 0, 5, 0]) == "1–2, 4"
+    drawn = _pictures.scatter([[1, 16], [2, 256, 256], [16, 1]])
+    assert drawn.dots == "M100 40h0M200 0h0M0 20h0"
+    assert drawn.column_ticks == [(0, 1), (25, 4), (50, 16), (75, 64), (100, 256)]
+
+
+def test_each_cause_is_listed_once_with_its_number_of_subjects():
+    subjects = [samples.subject(name, [samples.finding("shared")]) for name in "abcde"]
+    run = samples.results(*subjects, samples.subject("f", [samples.finding("lone")]))
+    listed = re.findall(r">(\w+)</a><span>[^<]*</span><small>([^<]*)", reports.render_html(run))
+    assert listed == [("shared", "5 subjects"), ("lone", "1 subject")]
+    assert "  Also in d, e.\n" in printed(run)
