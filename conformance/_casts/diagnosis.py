@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from conformance._case import Array
-from conformance._casts import faults_of_place, faults_of_rounding, faults_of_scale, faults_of_widening, options
+from conformance._casts import faults_of_place, faults_of_rounding, faults_of_scale, faults_of_widening, nvfp4, options
 from conformance._casts.causes import cause
 from conformance._casts.dialects import Inference, alternatives, choice_text
 from conformance._casts.model import Fault, Model, Trial, Verdict
@@ -183,7 +183,7 @@ class Diagnosis:
                 ]
             else:
                 own = list(faults_of_widening.candidates(trial, verdict))
-            return [*faults_of_place.candidates(trial, verdict), *own, *self._other_dialects(trial)]
+            return [*self._other_dialects(trial), *faults_of_place.candidates(trial, verdict), *own]
 
     def _other_dialects(self, trial: Trial) -> Iterator[Fault]:
         dialect, declared = self._inference.dialect, self._inference.declared
@@ -199,6 +199,12 @@ class Diagnosis:
                     choices=answer,
                     answer=answer,
                     fitted=True,
+                )
+        if trial.kind.is_nvfp4 and options.narrows(self._subject.op):
+            for order, steps in nvfp4.QUANTIZE_ORDERS.items():
+                summary = f"These results follow the {order} order, not {nvfp4.order_text(dialect)}."
+                yield Fault(
+                    cause("dialect-differs", summary), choices={**steps, "zero_block_scale": None}, answer=steps
                 )
         for name, freedom, summary in (
             ("signed_zero", None, "A zero result does not have the sign that the subject declares."),

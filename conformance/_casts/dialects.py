@@ -31,7 +31,8 @@ def alternatives(op: str, kind: Kind) -> dict[str, list[Choice]]:
     def each(name: str, values: Iterable[Any]) -> dict[str, list[Choice]]:
         return {name: [{name: value} for value in values]}
 
-    element, groups = kind.element, {}
+    element = kind.element
+    groups: dict[str, list[Choice]] = {}
     if not options.narrows(op):
         groups |= each("overflow", ("inf", "saturate"))
         return groups | each("product_step", nvfp4.PRODUCT_STEPS) if kind.is_nvfp4 else groups
@@ -103,7 +104,7 @@ class Inference:
         if "threshold" in self._open:
             self._keep("threshold", [{"threshold": value} for value in self._thresholds(trials, quantize)])
         if "scale_step" in self._open:
-            orders = nvfp4.QUANTIZE_ORDERS.values()
+            orders: Iterable[Choice] = nvfp4.QUANTIZE_ORDERS.values()
             self.dialect = replace(self.dialect, **min(orders, key=lambda order: self._wrong(trials, order)))
         for name in [name for name in self._open if name != "threshold"]:
             counts = [self._wrong(trials, answer) for answer in self._open[name]]

@@ -77,7 +77,7 @@ def _number_line(trial: Trial, verdict: Verdict, wrong: Array) -> list[Json]:
         {
             "kind": "number_line",
             "title": "The scaled input between its two neighbouring codes",
-            "input": number_text(np.float32(quotient)),
+            "input": number_text(float(np.float32(quotient))),
             "below": number_text(below),
             "above": number_text(above),
             "position": float((quotient - below) / (above - below)),
@@ -143,7 +143,8 @@ def _kinds_of_error(trial: Trial, verdict: Verdict, wrong: Array) -> list[str]:
     if scales.any():
         steps = np.unique(trial.scales[scales].astype(np.int64) - verdict.scales[scales])
         by = f", by {' or '.join(f'{step:+}' for step in steps)}" if len(steps) <= 3 else ""
-        return [f"{np.count_nonzero(scales):,} scale bytes are wrong{by}."]
+        count = np.count_nonzero(scales)
+        return [f"{count:,} scale byte{' is' if count == 1 else 's are'} wrong{by}."]
     sentences = ["The scales are right."] * bool(trial.kind.format)
     grid = grid_of(trial.kind.element)
     if np.isin(np.abs(quotients(trial, verdict.scales)[wrong]), (grid[1:] + grid[:-1]) / 2).all():

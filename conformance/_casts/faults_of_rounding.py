@@ -8,12 +8,20 @@ import numpy as np
 
 from conformance._case import Array
 from conformance._casts.causes import cause
-from conformance._casts.kinds import Kind, flushed, grid_of, half_away, least_normal, rounded, through, values_of
-from conformance._casts.model import Bend, Fault, Run, Trial, Verdict, bending, fitted, late, loosely
+from conformance._casts.kinds import (
+    FLOAT32_NORMAL,
+    Kind,
+    flushed,
+    grid_of,
+    half_away,
+    least_normal,
+    rounded,
+    values_of,
+)
+from conformance._casts.model import Bend, Fault, Run, Trial, Verdict, bending, fitted, late, loosely, stored_in
 from conformance._casts.narrowing import encoded, quotients
 from conformance._evidence import number_text
 
-_FLOAT32_NORMAL = 2.0**-126
 _MOST_THRESHOLDS = 3
 
 
@@ -141,7 +149,7 @@ def _subnormals(kind: Kind) -> Iterator[Fault]:
 def _narrowings(kind: Kind) -> Iterator[Fault]:
     element = kind.element
     for dtype in ("bfloat16", "float16"):
-        store = partial(lambda values, run, dtype: through(values, dtype), dtype=dtype)
+        store = stored_in(dtype)
         yield bending("double-rounding", f"The value is rounded to {dtype} and then to {element.name}.", quotient=store)
         if kind.format:
             yield bending("narrow-intermediate", f"The input is converted to {dtype} first.", input=store)
@@ -183,13 +191,13 @@ def _flushes(kind: Kind, dtype: str) -> Iterator[Fault]:
         summary = "Values below the least subnormal element become zero, even those that round up to it."
         yield bending(slug, summary, quotient=lambda q, _: flushed(q, element.least))
     summary = "Subnormal inputs are read as zero."
-    yield bending("input-flushed", summary, input=lambda x, _: flushed(x, _FLOAT32_NORMAL))
+    yield bending("input-flushed", summary, input=lambda x, _: flushed(x, FLOAT32_NORMAL))
     if dtype == "float16":
         yield bending("input-flushed", summary, input=lambda x, run: flushed(x, least_normal(run.trial.dtype)))
     if kind.format:
 
         def unless_subnormal(q: Array, run: Run) -> Array:
-            return np.where(np.abs(run["input"]) < _FLOAT32_NORMAL, np.copysign(0, q), q)
+            return np.where(np.abs(run["input"]) < FLOAT32_NORMAL, np.copysign(0, q), q)
 
         yield bending(
             "input-flushed", "Subnormal inputs are read as zero when they are scaled.", quotient=unless_subnormal

@@ -10,11 +10,10 @@ import numpy as np
 import mxref
 from conformance._case import Array
 from conformance._casts import nvfp4
-from conformance._casts.kinds import Kind, flushed, half_away, least_normal, rounded, through, values_of
-from conformance._casts.model import Bend, Fault, Run, Trial, Verdict, bending, fitted, loosely
+from conformance._casts.kinds import FLOAT32_NORMAL, Kind, flushed, half_away, least_normal, rounded, through, values_of
+from conformance._casts.model import Bend, Fault, Run, Trial, Verdict, bending, fitted, loosely, stored_in
 from conformance._evidence import number_text
 
-_FLOAT32_NORMAL = 2.0**-126
 _MOST_MISREAD = 4
 
 
@@ -53,7 +52,7 @@ def _elements(kind: Kind) -> Iterator[Fault]:
         return
     if not element.has_zero:
         yield reading("scale-zero-as-zero", "Byte 0 is read as zero, not 2^-127.", codes == 0, 0.0)
-        yield reading("scale-zero-misread", "Byte 0 is read as 2^-126, not 2^-127.", codes == 0, _FLOAT32_NORMAL)
+        yield reading("scale-zero-misread", "Byte 0 is read as 2^-126, not 2^-127.", codes == 0, FLOAT32_NORMAL)
         return
     field, fraction = np.divmod(codes & top - 1, 1 << element.mantissa_bits)
     as_normal = signs * np.ldexp(1 + fraction / (1 << element.mantissa_bits), field - element.bias)
@@ -102,7 +101,7 @@ def _scales(kind: Kind) -> Iterator[Fault]:
     if kind.is_mx:
         yield bending("scale-zero-as-zero", "Scale byte 0 is read as zero, not 2^-127.", factor=_byte_as(0, 0.0))
         summary = "Scale byte 0 is read as 2^-126, not 2^-127."
-        yield bending("scale-zero-misread", summary, factor=_byte_as(0, _FLOAT32_NORMAL))
+        yield bending("scale-zero-misread", summary, factor=_byte_as(0, FLOAT32_NORMAL))
         for value, words in ((np.inf, "Inf"), (2.0**128, "2^128"), (2.0**127, "2^127"), (0.0, "zero"), (1.0, "1")):
             yield bending(
                 "scale-nan-as-number", f"Scale byte 0xFF is read as {words}, not NaN.", factor=_byte_as(255, value)
@@ -172,7 +171,7 @@ def _results(kind: Kind) -> Iterator[Fault]:
         summary = "The result is rounded to the output dtype with ties away from zero."
         yield bending("output-rounding", summary, product=_to_output(half_away, via_float32))
     for dtype in ("float16", "bfloat16"):
-        store = partial(lambda product, _, dtype: through(product, dtype), dtype=dtype)
+        store = stored_in(dtype)
         yield bending(
             "narrow-intermediate", f"The product passes through {dtype} on its way to the result.", product=store
         )
@@ -182,7 +181,7 @@ def _results(kind: Kind) -> Iterator[Fault]:
         "output-flushed", summary, product=lambda product, run: flushed(product, least_normal(run.trial.dtype))
     )
     summary = "Products that are subnormal in float32 become zero."
-    yield bending("output-flushed", summary, product=lambda product, _: flushed(product, _FLOAT32_NORMAL))
+    yield bending("output-flushed", summary, product=lambda product, _: flushed(product, FLOAT32_NORMAL))
 
 
 def _nonfinite(kind: Kind) -> Iterator[Fault]:
@@ -242,7 +241,7 @@ def _fitted(trial: Trial, verdict: Verdict) -> Iterator[Fault]:
         if kind.is_mx:
             # The scale is often built in a float32 exponent field, which cannot hold the ends of the shifted range.
             ends: Bend = lambda result, run: np.where(  # noqa: E731
-                (run["factor"] >= _FLOAT32_NORMAL) & (run["factor"] < 2.0**128), result, run.trial.actual
+                (run["factor"] >= FLOAT32_NORMAL) & (run["factor"] < 2.0**128), result, run.trial.actual
             )
             yield fitted(replace(bias, bends={**bias.bends, "result": ends}))
     distinct = np.unique(codes)

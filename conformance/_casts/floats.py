@@ -272,7 +272,7 @@ class Floats:
         return np.take_along_axis(blocks, lanes, axis=1)
 
     def _signs(self, count: int) -> Array:
-        return 1 - 2 * self.rng.integers(0, 2, (count, self.width))
+        return np.asarray(1 - 2 * self.rng.integers(0, 2, (count, self.width)))
 
     def _uniform(self, count: int) -> Array:
-        return self.rng.uniform(-1, 1, (count, self.width))
+        return np.asarray(self.rng.uniform(-1, 1, (count, self.width)))

@@ -20,6 +20,8 @@ FLOATS: dict[str, np.dtype[Any]] = {
 # Element times scale from here on is beyond float32, where any result is lawful.
 BEYOND_FLOAT32 = 2.0**128
 
+FLOAT32_NORMAL = 2.0**-126
+
 # What a byte that is no code decodes to: neither zero nor NaN, so that no freedom covers it.
 _NO_CODE = 2.0**-140
 

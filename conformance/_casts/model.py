@@ -8,7 +8,7 @@ import numpy as np
 
 from conformance._case import Array
 from conformance._casts.causes import cause
-from conformance._casts.kinds import Kind
+from conformance._casts.kinds import Kind, through
 from conformance._operation import Cause
 
 
@@ -115,6 +115,10 @@ class Fault:
 
 def bending(slug: str, summary: str, **bends: Bend) -> Fault:
     return Fault(cause(slug, summary), bends)
+
+
+def stored_in(dtype: str) -> Bend:
+    return lambda values, _: through(values, dtype)
 
 
 def fitted(fault: Fault) -> Fault:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -18,6 +18,7 @@ Arrange = Callable[[Array], Array]
 
 _MOST_MOVES = 512
 _MOST_ROWS = 32
+_MOST_REMEMBERED = 1 << 13
 _MOST_CHANGED_VALUES = 4
 
 
@@ -25,6 +26,8 @@ _MOST_CHANGED_VALUES = 4
 class Moves:
     layout: mxref.Layout
     pad_to: tuple[int, ...]
+    # For small shapes that a diagnosis has traced: the offset at which the subject puts each byte, or -1.
+    _traces: dict[tuple[int, ...], Array] = field(default_factory=dict)
 
     def expected(self, data: Array, layout: mxref.Layout | None = None) -> Array:
         return mxref.swizzle(data, layout or self.layout, pad_to=self.pad_to).ravel()
@@ -100,13 +103,15 @@ class Moves:
         return offsets.reshape(shape)
 
     def _picture(self, data: Array, actual: Array, offsets: Array) -> Json:
-        """Each byte is looked for by its value, and taken to be the nearest of that value."""
-        moves = []
+        """A misplaced byte is where the trace found it, or else where its value alone appears."""
+        moves, trace = [], self._traces.get(data.shape)
         misplaced = (actual[offsets] != data).ravel()
         for index in np.sort(np.argsort(~misplaced, kind="stable")[:_MOST_MOVES]):
             expected, found = int(offsets.flat[index]), None
             if not misplaced[index]:
                 found = expected
+            elif trace is not None and (at := int(trace.flat[index])) >= 0 and actual[at] == data.flat[index]:
+                found = at
             elif data.size <= 1 << 16 and (same := np.flatnonzero(actual == data.flat[index])).size == 1:
                 found = int(same[0])
             moves.append(
@@ -163,9 +168,11 @@ class Moves:
         if data.size > 1 << 18 or not (sources := self._sources(data.shape, swizzle)).size:
             return
         found = np.flatnonzero((sources >= 0) & (sources < data.size))
-        offsets = np.full(data.size, -1)
+        offsets: Array = np.full(data.size, -1)
         offsets[sources[found]] = found
         offsets, right = offsets.reshape(data.shape), self._offsets(data.shape)
+        if data.size <= _MOST_REMEMBERED:
+            self._traces[data.shape] = offsets
         rebuilt, words = np.zeros(data.shape, np.int64), []
         for axis, name in zip(range(-data.ndim, 0), ("batch", "row", "column")[-data.ndim :], strict=True):
             index = np.arange(data.shape[axis]).reshape((-1,) + (1,) * (-axis - 1))
@@ -234,7 +241,7 @@ def _traced(shape: tuple[int, ...], move: Swizzle) -> Array | None:
         if moved is None:
             return None
         total = total + (moved.astype(np.int64) << 8 * place)
-    return np.asarray(total) - 1
+    return np.asarray(total - 1)
 
 
 def _padding(actual: Array, real: Array) -> Cause | None:

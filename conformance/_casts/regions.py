@@ -106,7 +106,7 @@ def _blocks(trial: Trial) -> Array:
 
 
 def _columns(trial: Trial) -> Array:
-    return _blocks(trial) * trial.kind.width + np.arange(trial.kind.width)
+    return np.asarray(_blocks(trial) * trial.kind.width + np.arange(trial.kind.width))
 
 
 def _last(noun: str, size: Callable[[Trial], int]) -> Callable[[Array, Trial], str | None]:
@@ -179,11 +179,15 @@ _FEATURES = (
 )
 
 
+def is_confinable(fault: Fault) -> bool:
+    return fault.cause.slug in _BY_PLACE and not (fault.region or fault.loose or fault.fitted)
+
+
 def confinements(
     fault: Fault, trials: Sequence[Trial], helps: Sequence[Array], harms: Sequence[Array]
 ) -> Iterator[Fault]:
     """The fault in each region that holds all the values it mends and none that it spoils, the plainest first."""
-    if fault.cause.slug not in _BY_PLACE or fault.region or fault.loose or fault.fitted:
+    if not is_confinable(fault):
         return
     first = next(trial for trial, mask in zip(trials, helps, strict=True) if mask.any())
     blocks = sum(np.count_nonzero(mask.any(axis=-1)) for mask in helps)

@@ -9,15 +9,15 @@ import numpy as np
 
 from conformance._case import Array, bits_of
 from conformance._casts.model import Fault, Trial, Verdict
-from conformance._casts.regions import confinements
+from conformance._casts.regions import confinements, is_confinable
 
 Judge = Callable[[Trial, Sequence[Fault]], Verdict]
 # The faults worth trying on a trial, the likeliest first. Some take their parameters from what is still wrong.
 Candidates = Callable[[Trial, Verdict], Iterable[Fault]]
 
 _MOST_FAULTS = 8
-# Faults are ranked on this many wrong blocks, and the best few are tried on the whole.
-_SAMPLED_BLOCKS = 96
+# Faults are ranked on this many wrong blocks and as many right ones. The best few are tried on the whole.
+_SAMPLED_BLOCKS = 64
 _SHORTLIST = 6
 _LARGE_TRIAL = 1 << 17
 # Values that must agree before a fault with fitted parameters or a region is believed.
@@ -77,7 +77,7 @@ def _rank(change: Change, left: int) -> tuple[int, ...]:
     doubt = _doubt(change.fit.faults[-1])
     is_complete = not change.fit.left and doubt != _LOOSE
     is_sure = change.mended > left // 2 or (not change.broken and change.missed <= change.mended // 2)
-    is_proven = doubt == _FITTED and change.support >= 4 * _LEAST_SUPPORT and not (change.broken or change.missed)
+    is_proven = doubt == _FITTED and change.support >= 4 * _LEAST_SUPPORT and is_sure and not change.broken
     return not is_complete, not is_sure, _PLAIN if is_proven else doubt, change.fit.left, doubt
 
 
@@ -138,6 +138,10 @@ class Search:
             domains = (np.broadcast_to(fault.domain(t), t.given.shape) for t in self._trials if fault.domain)
             typical = change.mended >= 0.3 * _count(domains)
             return fault.domain is not None and typical and change.support >= self._least_support
+        if fault.region:
+            pairs = zip(self._trials, change.fit.verdicts, strict=True)
+            if _count(verdict.wrong & fault.region(trial) for trial, verdict in pairs) > change.mended // 8:
+                return False
         enough = change.support >= self._least_support * (4 if _doubt(fault) else 1)
         return enough and not change.broken and change.missed <= change.mended // 8
 
@@ -179,7 +183,8 @@ class Search:
         for doubt in _DOUBTS:
             alike = [entry for entry in numbered if _doubt(entry[3]) == doubt]
             chosen += sorted(alike, key=lambda entry: -entry[0])[:_SHORTLIST]
-            chosen += sorted(alike, key=lambda entry: (-entry[1], -entry[0]))[: _SHORTLIST // 2]
+        confinable = [entry for entry in numbered if is_confinable(entry[3])]
+        chosen += sorted(confinable, key=lambda entry: -entry[1])[:_SHORTLIST]
         ranked = sorted(chosen, key=lambda entry: (_doubt(entry[3]), -entry[1], entry[2]))
         return list(dict.fromkeys(entry[3] for entry in ranked))
 
@@ -187,17 +192,24 @@ class Search:
         self, trial: Trial, verdict: Verdict, current: Fit, candidates: Candidates
     ) -> Iterator[tuple[float, float, Fault]]:
         """For each candidate, the wrong values that it would mend less those it would break, and the former alone."""
-        rows, blocks = np.nonzero(verdict.wrong.any(axis=-1))
-        chosen = np.random.default_rng(0).permutation(len(rows))[:_SAMPLED_BLOCKS]
-        sample = trial.sample(rows[chosen], blocks[chosen])
+        sample, weights = _sampled(trial, verdict)
         local = [fault for fault in current.faults if fault.local]
         can_sample = len(local) == len(current.faults) or trial.given.size > _LARGE_TRIAL
-        on_sample = (sample, local, self._judge(sample, local).wrong, len(rows) / len(chosen))
+        on_sample = (sample, local, self._judge(sample, local).wrong, weights)
+        on_whole = (trial, current.faults, verdict.wrong, np.ones(1))
         for fault in candidates(trial, verdict):
             if fault not in current.faults:
-                on, faults, before, weight = (
-                    on_sample if fault.local and can_sample else (trial, current.faults, verdict.wrong, 1)
-                )
+                on, faults, before, weight = on_sample if fault.local and can_sample else on_whole
                 after = self._judge(on, (*faults, fault)).wrong
-                mended = _count([before & ~after])
-                yield weight * (mended - _count([after & ~before])), weight * mended, fault
+                mended, broken = ((mask.sum(axis=(1, 2)) * weight).sum() for mask in (before & ~after, after & ~before))
+                yield mended - broken, mended, fault
+
+
+def _sampled(trial: Trial, verdict: Verdict) -> tuple[Trial, Array]:
+    """Some wrong blocks and some right ones, and how many of the trial's each stands for."""
+    is_wrong, rng = verdict.wrong.any(axis=-1), np.random.default_rng(0)
+    chosen, weights = [], []
+    for group in (np.flatnonzero(is_wrong), np.flatnonzero(~is_wrong)):
+        chosen.append(some := rng.choice(group, min(len(group), _SAMPLED_BLOCKS), replace=False))
+        weights.append(np.full(len(some), len(group) / max(len(some), 1)))
+    return trial.sample(*np.unravel_index(np.concatenate(chosen), is_wrong.shape)), np.concatenate(weights)

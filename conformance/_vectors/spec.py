@@ -130,8 +130,8 @@ class Spec:
         if self.op == "swizzle":
             starts = np.arange(len(inputs))
         else:
-            changes = np.flatnonzero(inputs[1:, 0] != inputs[:-1, 0]) + 1 if self.kind.is_nvfp4 else []
-            starts = np.array([0, *changes])
+            changes = (inputs[1:, 0] != inputs[:-1, 0]) & self.kind.is_nvfp4
+            starts = np.flatnonzero(np.append(True, changes))
         return [
             slice(start, stop) for start, stop in zip(starts.tolist(), [*starts[1:].tolist(), len(inputs)], strict=True)
         ]

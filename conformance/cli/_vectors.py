@@ -15,7 +15,10 @@ vectors = typer.Typer(
 )
 
 _FOLDER = DEFAULT_OUT / "vectors"
-_NOT_DIALECT = ("scale_layout", "data_layout", "tensor_scale", "pad_to", "batched", "name", "dtypes")
+_DIALECT = (
+    "scale_rule", "rounding", "saturate", "keeps_inf", "symmetric", "signed_zero", "zero_block_scale", "inf_blocks",
+    "overflow", "nvfp4_order", "allow",
+)  # fmt: skip
 
 
 @vectors.command()
@@ -94,9 +97,7 @@ def _keywords(declarations: list[str]) -> dict[str, Any]:
     for text in declarations:
         key, equals, value = text.partition("=")
         key = key.strip().lower().replace("-", "_")
-        if not equals or key in _NOT_DIALECT:
-            raise InputError(
-                f"--declare: expected a dialect keyword and its value, as in scale_rule=even; got {text!r}"
-            )
+        if not equals or key not in _DIALECT:
+            raise InputError(f"--declare: expected KEY=VALUE, with one of {', '.join(_DIALECT)}; got {text!r}")
         keywords[key] = [*keywords.get(key, ()), *value.split(",")] if key == "allow" else choice(value)
     return keywords

@@ -75,7 +75,7 @@ def _shrunk(checker, probe, case, cause):
         mismatch = checker.judge(smaller, outputs := probe(smaller))
         return mismatch is not None and checker.shows(smaller, outputs, mismatch, cause, probe)
 
-    shrinker = Shrinker(checker, case, fails, seconds=600)
+    shrinker = Shrinker(checker, case, fails, seconds=600, lethal=False)
     shrinker.shrink_shape()
     shrinker.shrink_values()
     return shrinker.case

@@ -151,6 +151,7 @@ quantize(E4M3, "amax-includes-padding", shape=[1, 1], fill=1, declare={"k_multip
 quantize(E4M3, "amax-includes-padding", shape=[1, 1], fill=100, declare={"k_multiple": 1})
 quantize(FP4, "scale-zero-misread", divisor=lambda d, _: np.maximum(d, 2.0**-126))
 quantize(E4M3, "scale-zero-as-zero", divisor=lambda d, byte: np.where(byte == 0, 0, d))
+quantize(FP4, "amax-overflows", byte=lambda byte, amax, _: np.where((amax > 1.75 * 2.0**127) & (byte < 255), 127, byte))
 quantize(FP4, "scale-misapplied", divisor=lambda d, _: d * 4)
 quantize(FP4, "scale-unrounded", quotient=lambda q, x: x / (np.abs(x).max(-1, keepdims=True) / 6))
 quantize(FP4, "narrow-scale", divisor=via(F16))
