@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import PurePath
 
@@ -59,29 +59,33 @@ def _accesses_in(line: str) -> Iterator[tuple[bool, int, int]]:
         yield verb == "store", 8 * size, size
 
 
-def bookkeeping(ir: str, threads: int) -> set[str]:
-    """The source lines that move only scalars, 64-bit integers, or tiles too small for a wide access in each thread."""
+def tile_bytes(ir: str) -> dict[str, set[float]]:
+    """The sizes of what each source line loads or stores. Scalars and 64-bit integers, never the data, count as 0."""
     locations = {name: rest for name, *rest in _IR_LOCATION.findall(ir)}
-    lines: dict[str, bool] = {}
+    lines: dict[str, set[float]] = {}
     for shape, element, location in _IR_ACCESS.findall(ir):
-        bits = re.search(r"\d+", element)
-        size = math.prod(map(int, (shape or "1").split("x"))) * int(bits[0]) // 8 if bits else math.inf
+        if (bits := re.search(r"\d+", element)) is None:
+            size = math.inf
+        else:
+            size = math.prod(map(int, shape.split("x"))) * int(bits[0]) / 8 if shape and element != "i64" else 0
         # A name or a call site wraps the place itself.
         for _ in locations:
             file, line, location = locations.get(location, ("", "", ""))
             if not location:
-                source = f"{PurePath(file).name}:{line}"
-                lines[source] = lines.get(source, True) and (element == "i64" or size < _LEAST_BYTES * threads)
+                lines.setdefault(f"{PurePath(file).name}:{line}", set()).add(size)
                 break
-    return {source for source, is_small in lines.items() if is_small}
+    return lines
 
 
-def narrowest(accesses: Sequence[Access], minor: Collection[str] = ()) -> Access | None:
-    """The narrowest stream that carries the kernel's data. A stream is the accesses of one width from one line.
+def narrowest(accesses: Sequence[Access], tiles: Mapping[str, set[float]], threads: int) -> Access | None:
+    """The narrowest stream that carries the kernel's data. A stream is the accesses of one width from one line."""
 
-    The lines in `minor` count only if there are no others.
-    """
-    counts = Counter([access for access in accesses if access.source not in minor] or accesses)
+    def is_minor(access: Access) -> bool:
+        sizes = tiles.get(access.source, {math.inf})
+        # One line of a helper may load a large tile and a small one.
+        return max(sizes) < _LEAST_BYTES * threads or (access.bytes < _LEAST_BYTES and access.bytes * threads in sizes)
+
+    counts = Counter([access for access in accesses if not is_minor(access)] or accesses)
     streams = {access: count * access.bytes for access, count in counts.items()}
     if not streams:
         return None

@@ -82,9 +82,9 @@ def build(job: Job) -> Compilation:
     code = compiled.asm["ptx" if job.chip.backend == "cuda" else "amdgcn"]
     registers, spills = _nvidia_resources(compiled.asm["cubin"]) if job.chip.backend == "cuda" else _amd_resources(code)
     accesses = assembly.accesses(code)
-    minor = assembly.bookkeeping(compiled.asm["source"], compiled.metadata.num_warps * job.chip.warp_size)
-    load = assembly.narrowest([access for access in accesses if not access.is_store], minor)
-    store = assembly.narrowest([access for access in accesses if access.is_store], minor)
+    tiles, threads = assembly.tile_bytes(compiled.asm["source"]), compiled.metadata.num_warps * job.chip.warp_size
+    load = assembly.narrowest([access for access in accesses if not access.is_store], tiles, threads)
+    store = assembly.narrowest([access for access in accesses if access.is_store], tiles, threads)
     outcome = replace(
         outcome,
         registers=registers,

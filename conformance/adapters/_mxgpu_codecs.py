@@ -12,57 +12,54 @@ from mxref.formats import get_format
 
 
 @triton.jit
-def _rows(count: tl.tensor, ROWS: tl.constexpr, WIDTH: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Offsets and a mask for this program's rows of a contiguous (count, WIDTH) array."""
-    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    return row * WIDTH + tl.arange(0, WIDTH)[None, :], row < count
+def _load(array: tl.tensor, count: tl.tensor, ROWS: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
+    """This program's rows of a contiguous (count, WIDTH) array. Read flat, so that short rows are no limit."""
+    index = tl.program_id(0).to(tl.int64) * (ROWS * WIDTH) + tl.arange(0, ROWS * WIDTH)
+    return tl.reshape(tl.load(array + index, index < tl.cast(count, tl.int64) * WIDTH), (ROWS, WIDTH))
+
+
+@triton.jit
+def _store(array: tl.tensor, count: tl.tensor, rows: tl.tensor) -> None:
+    size: tl.constexpr = rows.shape[0] * rows.shape[1]
+    index = tl.program_id(0).to(tl.int64) * size + tl.arange(0, size)
+    tl.store(array + index, tl.reshape(rows, (size,)), index < tl.cast(count, tl.int64) * rows.shape[1])
 
 
 @triton.jit
 def codecs_encode_kernel(
     x: tl.tensor, codes: tl.tensor, count: tl.tensor, ELEMENT: tl.constexpr, STEP: tl.constexpr
 ) -> None:
-    index = tl.program_id(0).to(tl.int64) * STEP + tl.arange(0, STEP)
-    tl.store(codes + index, codecs.encode(tl.load(x + index, index < count), ELEMENT), index < count)
+    _store(codes, count, codecs.encode(_load(x, count, STEP, 1), ELEMENT))
 
 
 @triton.jit
 def codecs_decode_kernel(
     codes: tl.tensor, out: tl.tensor, count: tl.tensor, ELEMENT: tl.constexpr, STEP: tl.constexpr
 ) -> None:
-    index = tl.program_id(0).to(tl.int64) * STEP + tl.arange(0, STEP)
-    values = codecs.decode(tl.load(codes + index, index < count), ELEMENT)
-    tl.store(out + index, codecs.narrow(values, out.dtype.element_ty), index < count)
+    _store(out, count, codecs.narrow(codecs.decode(_load(codes, count, STEP, 1), ELEMENT), out.dtype.element_ty))
 
 
-@triton.jit(do_not_specialize=["blocks"])
+@triton.jit
 def codecs_quantize_kernel(
     x: tl.tensor, data: tl.tensor, scales: tl.tensor, tensor_scale: tl.tensor, blocks: tl.tensor,
     FORMAT: tl.constexpr, SIZE: tl.constexpr, BYTES: tl.constexpr, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
-    where, inside = _rows(blocks, STEP // SIZE, SIZE)
     multiplier = 1.0 if tensor_scale is None else tl.load(tensor_scale)
-    codes, scale = codecs.quantize(tl.load(x + where, inside), FORMAT, "floor", multiplier)
-    where, inside = _rows(blocks, STEP // SIZE, BYTES)
-    tl.store(data + where, codecs.pack(codes) if BYTES < SIZE else codes, inside)
-    where, inside = _rows(blocks, STEP // SIZE, 1)
-    tl.store(scales + where, scale[:, None], inside)
+    codes, scale = codecs.quantize(_load(x, blocks, STEP // SIZE, SIZE), FORMAT, "floor", multiplier)
+    _store(data, blocks, codecs.pack(codes) if BYTES < SIZE else codes)
+    _store(scales, blocks, scale[:, None])
 
 
-@triton.jit(do_not_specialize=["blocks"])
+@triton.jit
 def codecs_dequantize_kernel(
     out: tl.tensor, data: tl.tensor, scales: tl.tensor, tensor_scale: tl.tensor, blocks: tl.tensor,
     FORMAT: tl.constexpr, SIZE: tl.constexpr, BYTES: tl.constexpr, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
-    where, inside = _rows(blocks, STEP // SIZE, BYTES)
-    codes = tl.load(data + where, inside)
+    codes, scale = _load(data, blocks, STEP // SIZE, BYTES), _load(scales, blocks, STEP // SIZE, 1)
     if BYTES < SIZE:
         codes = codecs.unpack(codes)
-    where, inside = _rows(blocks, STEP // SIZE, 1)
     multiplier = None if tensor_scale is None else tl.load(tensor_scale)
-    values = codecs.dequantize(codes, tl.load(scales + where, inside), FORMAT, out.dtype.element_ty, multiplier)
-    where, inside = _rows(blocks, STEP // SIZE, SIZE)
-    tl.store(out + where, values, inside)
+    _store(out, blocks, codecs.dequantize(codes, scale, FORMAT, out.dtype.element_ty, multiplier))
 
 
 def _launch(kernel: Any, elements: int, *args: Any) -> None:

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from conformance._compile.assembly import Access, accesses, bookkeeping, matrix_instruction, narrowest
+from conformance._compile.assembly import Access, accesses, matrix_instruction, narrowest, tile_bytes
 
 LINES = {
     "@%p1 ld.global.v4.b32 { %r1, %r2, %r3, %r4 }, [ %rd1 + 0 ];": [(False, 128)],
@@ -56,8 +56,9 @@ IR = """
 
 @seeded
 @given(st.permutations(IR.splitlines()))
-def test_scalars_tables_and_small_tiles_are_bookkeeping(lines):
-    assert bookkeeping("\n".join(lines), threads=128) == {"k.py:1", "k.py:2", "k.py:3"}
+def test_tiles_are_measured_and_traced_to_their_lines(lines):
+    expected = {"k.py:1": {0}, "k.py:2": {0}, "k.py:3": {512}, "k.py:4": {2048, 0}, "k.py:5": {float("inf")}}
+    assert tile_bytes("\n".join(lines)) == expected
 
 
 def stream(count, bits, source):
@@ -70,11 +71,14 @@ def stream(count, bits, source):
         (stream(8, 128, "data") + stream(16, 8, "scales"), 128),
         (stream(1, 128, "data") + stream(2, 8, "scales") + stream(1, 32, "tensor scale"), 128),
         ([access for name in "abcdef" for access in stream(1, 128, name)] + stream(8, 16, "g"), 16),
+        (stream(2, 128, "data") + stream(4, 64, "table"), 128),
+        (stream(3, 128, "helper") + stream(3, 64, "helper"), 128),
+        (stream(3, 128, "helper") + stream(24, 8, "helper"), 8),
         (stream(1, 32, "one element for each thread"), 32),
     ],
 )
 def test_scales_may_be_narrow_and_data_may_not(found, bits):
-    assert narrowest(found).bits == bits
+    assert narrowest(found, {"table": {0}, "helper": {2048, 1024}}, threads=128).bits == bits
 
 
 @pytest.mark.parametrize(
