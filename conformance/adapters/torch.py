@@ -78,7 +78,7 @@ def _declare_gemms(format: str) -> None:
         b_scales: torch.Tensor,
         offsets: torch.Tensor,
         **tensor_scales: torch.Tensor,
-    ) -> torch.Tensor:
+    ) -> Any:
         _require_hardware(a.device, grouped=True)
         per_group = {name: scale.expand(len(b)).contiguous() for name, scale in tensor_scales.items()}
         # Each group's rows start a new tile of scales. It wants those as a matrix, and each weight's flat.
@@ -86,7 +86,8 @@ def _declare_gemms(format: str) -> None:
         columns = b_flat.shape[1] // (b.shape[1] + -b.shape[1] % 128)
         left = _scaling(format, "a", a_scales.reshape(-1, columns), per_group.get("a_tensor_scale"))
         right = _scaling(format, "b", b_flat, per_group.get("b_tensor_scale"))
-        return functional.scaled_grouped_mm(a.view(element), b.view(element).mT, **left, **right, offs=offsets[1:])
+        multiply = functional.scaled_grouped_mm  # type: ignore[attr-defined]
+        return multiply(a.view(element), b.view(element).mT, **left, **right, offs=offsets[1:])
 
 
 for _element, _small in _ELEMENTS.items():

@@ -111,5 +111,8 @@ def test_the_page_shows_a_confirmed_finding_and_only_counts_another(tmp_path, re
     page = (tmp_path / "page.md").read_text(encoding="utf-8")
     assert "| `carry-lost` | `to\\|e4m3` | CPU | float32 1.97 | 2 | 1 |" in page
     assert "## torch 9.9" in page and "false-alarm" not in page and "did not confirm them: 1." in page
-    run["complete"] = False
-    assert "only part of a run" in generate().stderr
+    run["complete"], subject["verdict"] = False, "error"
+    generate()
+    assert "torch 9.9" not in (tmp_path / "page.md").read_text(encoding="utf-8")
+    run["shard"] = {"index": 1, "count": 2}
+    assert "is a shard" in generate().stderr

@@ -19,9 +19,13 @@ def main() -> None:
             results = json.loads((folder / "results.json").read_text(encoding="utf-8"))
         except (OSError, ValueError) as error:
             parser.error(f"{folder} is not a run: {error}")
-        if not results["run"]["complete"] or results["run"]["shard"]:
-            parser.error(f"{folder} is only part of a run")
-        subjects += [Checked(record, results, folder) for record in results["subjects"]]
+        if results["run"]["shard"]:
+            parser.error(f"{folder} is a shard: merge it with the others first, with `mxcheck report`")
+        # Of a run that was stopped, the subjects that it left without a verdict say nothing about their library.
+        reached = (
+            record for record in results["subjects"] if results["run"]["complete"] or record["verdict"] != "error"
+        )
+        subjects += [Checked(record, results, folder) for record in reached]
     arguments.out.write_text(write_page(subjects), encoding="utf-8")
     for subject in subjects:
         for cause, witness in subject.findings:

@@ -143,7 +143,8 @@ def _runs(subjects: Sequence[Checked]) -> str:
     def setting(subject: Checked) -> tuple[str, ...]:
         run, environment = subject.results["run"], subject.results["environment"]
         versions = (environment["packages"].get(name, "") for name in ("torch", "triton"))
-        return subject.machine, environment["python"], *versions, run["level"], str(run["seed"])
+        level = run["level"] + ", stopped early" * (not run["complete"])
+        return subject.machine, environment["python"], *versions, level, str(run["seed"])
 
     rows = [
         (*key, _joined(subject.library for subject in own), f"{sum(subject.record['cases'] for subject in own):,}")
