@@ -1,6 +1,7 @@
 """Runs a checker against a NumPy function in this process, which is quick enough to try many subjects."""
 
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 
@@ -18,11 +19,11 @@ def checker_for(*formats, op="gemm", level="standard", **keywords):
     return checker
 
 
-def operand(format, data, scales, tensor_scale):
+def operand(format, data, scales, tensor_scale, k):
     """What a subject is given, as the reference takes it."""
     if scales is None:
         return data
-    codes = mxref.unpack(data, "e2m1") if format.endswith("fp4") else data
+    codes = mxref.unpack(data, "e2m1", length=k) if format.endswith("fp4") else data
     return mxref.MXArray(codes, scales, format, tensor_scale=tensor_scale)
 
 
@@ -47,16 +48,15 @@ class Bench:
         call = self.checker.call(case)
         a, a_scales, b, b_scales, *offsets = (x.array if isinstance(x, Operand) else x for x in call.args)
         factors = [getattr(call.kwargs.get(f"{side}_tensor_scale"), "array", None) for side in "ab"]
-        operands = map(operand, self.checker.subject.formats, (a, b), (a_scales, b_scales), factors)
+        if layout := self.checker.subject.options.get("b_scale_layout"):
+            b_scales = mxref.unswizzle(b_scales, layout, case.arrays["b_scales"].shape)
+        given = self.checker.subject.formats, (a, b), (a_scales, b_scales), factors
+        operands = map(partial(operand, k=case.arrays["a"].shape[1]), *given)
         try:
             with np.errstate(all="ignore"):
                 return (self.function(*operands, *offsets),)
         except NotImplementedError:
             return None
-
-    def calibrate(self):
-        self.checker.calibrate(self.run)
-        return self
 
     def check(self, labels=None, most_elements=40_000, seed=0):
         """The slugs that the directed cases give. Large ones are left out to save time."""
@@ -69,5 +69,12 @@ class Bench:
         return set(self.failures)
 
 
-def bench(function, *formats, **keywords):
-    return Bench(checker_for(*formats, **keywords), function).calibrate()
+def bench(function, *formats, identify=True, **keywords):
+    """Without `identify` the checker only sees the wiring case, which tells it the output's dtype."""
+    found = Bench(checker_for(*formats, **keywords), function)
+    if identify:
+        found.checker.calibrate(found.run)
+    else:
+        (case,) = found.checker.wiring_cases()
+        found.checker.wiring(case, found.run(case))
+    return found

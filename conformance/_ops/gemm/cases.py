@@ -169,11 +169,11 @@ class Cases:
         for side in SIDES:
             kind = inputs.kind(side)
             count, k = min(len(kind.table), 256), 256 if kind.bits > 8 else 64
-            shape = self.round_shape(*((count, k) if side == "a" else (k, count)), k)
+            shape = self.round_shape(count, k, k) if side == "a" else self.round_shape(k, count, k)
             for start in range(0, count, shape[SIDES.index(side)])[:16]:
                 yield "every code", self.repeated(inputs.every_code(side, shape, start))
-        counts = (min(len(kind.table), 256) for kind in (inputs.a, inputs.b))
-        yield "every pair of codes", self.repeated(inputs.every_pair(self.round_shape(*counts, 32)))
+        m, n = (min(len(kind.table), 256) for kind in (inputs.a, inputs.b))
+        yield "every pair of codes", self.repeated(inputs.every_pair(self.round_shape(m, n, 32)))
         for k in (32, 2880):
             yield "the largest elements", self.repeated(inputs.largest(self.round_shape(16, 16, k)))
         for k, places in ((96, (0, 0.5, 1)), (512, (0.3, 0, 0.6)), (2880, (0, 0.02, 1)), (2880, (0.1, 1, 0.9))):

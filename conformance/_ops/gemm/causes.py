@@ -14,7 +14,7 @@ _GROUP = (
     "Rows offsets[g] to offsets[g + 1] use the elements and scales of weight g, whether or not other groups are empty."
 )
 
-RULES: Mapping[str, str] = {
+_OF_PLACES = {
     # Wiring
     "wrong-count": _RESULT,
     "wrong-dtype": _RESULT,
@@ -38,6 +38,10 @@ RULES: Mapping[str, str] = {
     "scale-layout": "Scales are plain rows, unless the subject declares a layout for them.",
     "scales-ignored": "A value is its element times its block's scale.",
     "scale-bias": "Scale byte 127 is 1.",
+    "tensor-scale-shared": "Each group's weight has a tensor scale of its own.",
+}
+OF_VALUES = {
+    # Scales
     "scale-zero-as-zero": "Scale byte 0 is 2^-127.",
     "scale-byte-misread": "Each scale byte has the value that its element defines: 2^(byte - 127) for e8m0.",
     "scale-clamped": "Every scale byte from 0 to 254 is in use.",
@@ -45,7 +49,6 @@ RULES: Mapping[str, str] = {
     "tensor-scale-ignored": _TENSOR_SCALE,
     "tensor-scale-twice": _TENSOR_SCALE,
     "tensor-scale-inverted": _TENSOR_SCALE,
-    "tensor-scale-shared": "Each group's weight has a tensor scale of its own.",
     # Elements
     "subnormal-misread": _CODES,
     "wrong-element": _CODES,
@@ -61,6 +64,8 @@ RULES: Mapping[str, str] = {
     "output-truncated": _ONCE,
     "output-rounding": _ONCE,
 }
+
+RULES: Mapping[str, str] = {**_OF_PLACES, **OF_VALUES}
 
 # What `allow=` takes.
 DECLARABLE = (

@@ -11,7 +11,7 @@ import mxref
 from conformance._case import Array, Call, Case, Outputs, same_bits
 from conformance._io import InputError
 from conformance._operation import Axis, Cause, Checker, Coverage, Evidence, Level, Mismatch, Probe
-from conformance._ops.gemm import declaration, mistakes, shrinking
+from conformance._ops.gemm import arithmetic, declaration, indexing, shrinking
 from conformance._ops.gemm.cases import Cases
 from conformance._ops.gemm.causes import cause
 from conformance._ops.gemm.declaration import PER_SHAPE, Sizes
@@ -117,7 +117,7 @@ class GemmChecker(Checker):
             return None
         if problem.shape.m == problem.shape.n and not verdict.lawful.refuses(verdict.actual.T).any():
             return cause("output-transposed", "It returns the transpose: b × aᵀ.")
-        found = Explanation(verdict).extended(mistakes.element_order(self._kinds), whole=True)
+        found = Explanation(verdict).extended(indexing.element_order(self._kinds), whole=True)
         return found.mistakes[0].cause if found else None
 
     def _first_verdict(self, problem: Problem, outputs: Outputs) -> Verdict:
@@ -162,10 +162,10 @@ class GemmChecker(Checker):
     def _identify(self, probe: Probe, cases: Cases) -> None:
         identity, thorough = self._identity, self.level != "quick"
         fit = cases.round_shape if self._grain > 16 else self._sizes.fit
-        for shape in dict.fromkeys(fit(*shape) for shape in PROBE_SHAPES[: None if thorough else 1]):
+        for shape in dict.fromkeys(fit(*shape) for shape in PROBE_SHAPES):
             if verdict := self._run(probe, cases.repeated(cases.inputs.fingerprint(shape), groups=1)):
                 identity.observe(verdict.problem, verdict.actual, verdict.rules, thorough)
-            if identity.probes and identity.model is None:
+            if not identity.wants_more(thorough):
                 break
         self.notes += identity.notes()
 
@@ -275,8 +275,8 @@ class GemmChecker(Checker):
             for model in (self._identity.model, *self._identity.by_shape.values())
             if model and is_weaker(model, self._envelope(self._dtype))
         ]
-        known = mistakes.numeric(self._kinds, FLOAT32 if self._dtype is None else self._dtype)
-        return [*map(mistakes.weak_accumulator, dict.fromkeys(weak)), *known]
+        known = arithmetic.mistakes(self._kinds, FLOAT32 if self._dtype is None else self._dtype)
+        return [*map(arithmetic.weak_accumulator, dict.fromkeys(weak)), *known]
 
     @cached_property
     def _diagnosis(self) -> Diagnosis:
@@ -284,7 +284,7 @@ class GemmChecker(Checker):
             cases = self._cases(np.random.default_rng(1))
             return cases.fresh(cases.inputs.dense, like.shape, like.group_sizes)
 
-        return Diagnosis(list(mistakes.indexing(self._kinds, self._options, self._grouped)), self._numeric, dense)
+        return Diagnosis(list(indexing.mistakes(self._kinds, self._options, self._grouped)), self._numeric, dense)
 
     def diagnose(self, case: Case, outputs: Outputs, mismatch: Mismatch, probe: Probe) -> Sequence[Cause]:
         if isinstance(mismatch.detail, Cause):
@@ -300,7 +300,7 @@ class GemmChecker(Checker):
         self, case: Case, outputs: Outputs | None, mismatch: Mismatch | None, cause: Cause | None = None
     ) -> Evidence:
         if mismatch is not None and isinstance(mismatch.detail, Verdict):
-            return evidence_of(mismatch.detail)
+            return evidence_of(mismatch.detail, cause)
         problem = self._problem(case)
         rules = self._rules(
             problem, None if outputs is None or self._misfit(problem, outputs) else outputs, viewed=True

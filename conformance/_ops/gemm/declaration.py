@@ -68,7 +68,7 @@ class Sizes:
         rounded = -(-np.asarray(sizes)[: self.max_groups] // self.m_multiple) * self.m_multiple
         ends = np.minimum(np.cumsum(rounded), self.max_m // self.m_multiple * self.m_multiple)
         ends[-1] = max(ends[-1], self.m_multiple)
-        return np.diff(ends, prepend=0)
+        return np.asarray(np.diff(ends, prepend=0))
 
     def admits(self, problem: Problem) -> bool:
         groups = problem.group_sizes
@@ -107,7 +107,7 @@ def _allowed(allow: object) -> list[str]:
     for slug in slugs:
         if slug not in DECLARABLE:
             raise ValueError(f"allow: {slug!r} is no cause that a GEMM can declare; expected {', '.join(DECLARABLE)}")
-    return sorted(set(slugs))
+    return sorted(set(map(str, slugs)))
 
 
 def _layout_name(keyword: str, name: Any, kind: Kind) -> str:

@@ -17,7 +17,8 @@ from conformance._ops.gemm.problem import SIDES, Problem, Window
 # Calls the subject and judges what it returns. None: there was no usable result.
 Run = Callable[[Problem], Verdict | None]
 
-_SCREENED = 4
+# Each candidate is first tried on the rows and columns of this many wrong outputs.
+_SCREENED = 5
 # Once something is unexplained, so few outputs may match a mistake by chance.
 _CONVINCING = 8
 _INTERFERENCE = cause(
@@ -25,12 +26,16 @@ _INTERFERENCE = cause(
 )
 
 
-def _reproduced(prediction: Lawful, actual: Array) -> Array:
+def _reproduced(prediction: Lawful, actual: Array, right: Array) -> Array:
     """Where no judge applies, as past an overflow, the prediction must still be what came out."""
     with np.errstate(invalid="ignore"):
         close = np.isclose(actual, prediction.expected, rtol=2**-7, atol=0, equal_nan=True)
-    close |= ~np.isfinite(actual) & ~np.isfinite(prediction.expected)
+    close |= ~np.isfinite(actual) & ~np.isfinite(prediction.expected) & np.isfinite(right)
     return np.where(prediction.judge == UNCHECKED, close, ~prediction.refuses(actual))
+
+
+def _differ(first: Array, second: Array) -> Array:
+    return np.asarray((first != second) & ~(np.isnan(first) & np.isnan(second)))
 
 
 class Explanation:
@@ -39,7 +44,9 @@ class Explanation:
     def __init__(self, verdict: Verdict, mistakes: Sequence[Mistake] = ()) -> None:
         self.verdict, self.mistakes = verdict, tuple(mistakes)
         self.bent = verdict.under(mistakes) if mistakes else verdict
-        self.wrong = self.bent.wrong | (verdict.wrong & ~_reproduced(self.bent.lawful, verdict.actual))
+        self.wrong = self.bent.wrong | (
+            verdict.wrong & ~_reproduced(self.bent.lawful, verdict.actual, verdict.lawful.expected)
+        )
 
     @property
     def complete(self) -> bool:
@@ -50,15 +57,17 @@ class Explanation:
         places = np.argwhere(self.wrong)
         places = places[np.random.default_rng(0).permutation(len(places))[:_SCREENED]]
         window = Window(np.unique(places[:, 0]), np.unique(places[:, 1]))
-        actual, wanted, best = window.of(self.verdict.actual), window.of(self.wrong), None
+        actual, right, best = window.of(self.verdict.actual), window.of(self.verdict.lawful.expected), None
+        was_wrong, before = window.of(self.wrong), self.bent.lawful.expected
         for mistake in (candidate for candidate in candidates if candidate not in self.mistakes):
             mistakes = (*self.mistakes, mistake)
-            mended = _reproduced(lawful(self.verdict.problem, window, self.verdict.rules, mistakes), actual)[wanted]
-            if not (mended.all() if whole else mended.any()):
+            prediction = lawful(self.verdict.problem, window, self.verdict.rules, mistakes)
+            left = ~_reproduced(prediction, actual, right) & (was_wrong | (prediction.judge != UNCHECKED))
+            touched = whole | ~was_wrong | _differ(window.of(before), prediction.expected)
+            if (left & touched).any() or left[was_wrong].all():
                 continue
             other = Explanation(self.verdict, mistakes)
-            before, after = self.bent.lawful.expected, other.bent.lawful.expected
-            touched = ~self.wrong | ((before != after) & ~(np.isnan(before) & np.isnan(after)))
+            touched = ~self.wrong | _differ(before, other.bent.lawful.expected)
             if (other.wrong & touched).any() or self.wrong.sum() - other.wrong.sum() < least:
                 continue
             if other.complete:

@@ -7,10 +7,11 @@ import numpy as np
 
 from conformance import _evidence as show
 from conformance._case import Array
-from conformance._operation import Evidence, Expected
+from conformance._operation import Cause, Evidence, Expected
+from conformance._ops.gemm.causes import OF_VALUES
 from conformance._ops.gemm.judges import BOUNDED, EXACT, MODELLED, UNCHECKED, Lawful, Verdict
 from conformance._ops.gemm.operands import Matrix
-from conformance._ops.gemm.problem import SIDES, Window
+from conformance._ops.gemm.problem import LEAST_TILE, SIDES, Window
 
 JUDGES = {EXACT: "exact", MODELLED: "model", BOUNDED: "bound"}
 _SHOWN_OUTPUTS = 8
@@ -25,14 +26,14 @@ def expected_of(lawful: Lawful, dtype: np.dtype[Any]) -> Expected:
     return Expected(values, checked, np.where(checked & (lawful.low != lawful.high) & ~np.isnan(reach), reach, 0.0))
 
 
-def evidence_of(verdict: Verdict) -> Evidence:
+def evidence_of(verdict: Verdict, cause: Cause | None) -> Evidence:
     expected = [expected_of(verdict.lawful, verdict.rules.dtype)]
     if not verdict.wrong.any():
         return Evidence(expected=expected)
     places = np.argwhere(verdict.wrong)
     picture = show.map_picture("Wrong outputs", verdict.wrong, checked=verdict.checked, tile=_tile(verdict.wrong))
     tables = [_outputs_table(verdict, places[:_SHOWN_OUTPUTS]), _terms_table(verdict, places[0])]
-    return Evidence(tables, [picture] if verdict.wrong.size > 1 else [], list(_pattern(verdict)), expected)
+    return Evidence(tables, [picture] if verdict.wrong.size > 1 else [], list(_pattern(verdict, cause)), expected)
 
 
 def _outputs_table(verdict: Verdict, places: Array) -> show.Json:
@@ -77,21 +78,24 @@ def _cells(row: Matrix, k: int) -> list[show.Json]:
     ]
 
 
-def _tile(wrong: Array) -> tuple[int, int] | None:
-    """The largest aligned tile on whose edges the wrong region begins and ends."""
+def _tile(wrong: Array) -> tuple[int, int]:
+    """The largest aligned tile on whose edges the wrong region begins and ends, or else the least."""
     sizes = []
     for hit in (wrong.any(axis=1), wrong.any(axis=0)):
         edges = np.flatnonzero(np.diff(hit)) + 1
         common = int(np.gcd.reduce(edges)) if edges.size else 0
         sizes.append(common & -common)
     known = [size for size in sizes if size]
-    return (sizes[0] or known[0], sizes[1] or known[0]) if known and min(known) >= 8 else None
+    return (sizes[0] or known[0], sizes[1] or known[0]) if known and min(known) >= 8 else (LEAST_TILE, LEAST_TILE)
 
 
-def _pattern(verdict: Verdict) -> Iterator[str]:
+def _pattern(verdict: Verdict, cause: Cause | None) -> Iterator[str]:
     problem, wrong = verdict.problem, verdict.wrong
     m, n, k = problem.shape
     yield f"{wrong.sum():,} of {verdict.checked.sum():,} judged outputs are wrong at M = {m}, N = {n}, K = {k}."
+    if cause is not None and cause.slug in OF_VALUES:
+        # Where such a fault shows is an accident of the data.
+        return
     features = {"row": np.arange(m)[:, None], "column": np.arange(n)}
     if len(problem.group_sizes) > 1:
         features["group"] = problem.group_of_row[:, None]

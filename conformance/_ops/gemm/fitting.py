@@ -9,9 +9,11 @@ import numpy as np
 
 from conformance._case import Array
 from conformance._evidence import number_text, runs_text
+from conformance._ops.gemm.arithmetic import byte_as, short_sums
 from conformance._ops.gemm.causes import cause
+from conformance._ops.gemm.identification import fraction_bits
+from conformance._ops.gemm.indexing import weighted_terms
 from conformance._ops.gemm.judges import Mistake, Verdict
-from conformance._ops.gemm.mistakes import byte_as, weighted_terms
 from conformance._ops.gemm.operands import Matrix
 from conformance._ops.gemm.problem import SIDES, Problem, Side, Window
 
@@ -43,13 +45,15 @@ def by_position(verdict: Verdict, wrong: Array) -> Iterator[Mistake]:
 
 
 def by_value(verdict: Verdict, wrong: Array) -> Iterator[Mistake]:
-    """Guesses for a fault in one code or one scale byte."""
+    """Guesses for a fault in one code, in some scale bytes, or in the width of the sum."""
+    if (bits := fraction_bits(verdict.actual)) < 23:
+        yield from short_sums(bits)
     residuals = _Residuals(verdict, wrong)
     for side in SIDES:
         own = residuals.rows[side]
         if own and own[0].kind.scaled:
             yield from _scale_byte(residuals, side)
-            yield from _scale_range(verdict, wrong, side)
+            yield from _scale_range(verdict, wrong, side, residuals)
         if own and own[0].kind.bits <= 8:
             yield from _code(residuals, side)
 
@@ -77,16 +81,16 @@ def _other_weights(verdict: Verdict, wrong: Array) -> Iterator[Mistake]:
         products = problem.b.rows(slice(8)).scaled_values() @ problem.a.rows(rows[first]).scaled_values().T
         used[groups] = np.abs(products - verdict.actual[rows[first], :8].T).sum(axis=1).argmin(axis=0)
     group = int(groups[0])
-    # Only where the weight that it took is an empty group's, or lies beyond one.
-    low, high = sorted((group, int(used[group])))
-    shifted = not sizes[low : high + 1].all() and np.count_nonzero(sizes[low : high + 1]) <= 2
-    slug = "empty-group-shifts" if shifted else "group-weight-wrong"
-    summary = f"Group {group} uses weight {used[group]}{', beside an empty group' * shifted}."
+    summary = f"Group {group} uses weight {used[group]}"
 
     def apply(other: Problem) -> Problem | None:
         return replace(other, b=other.b.group(used)) if len(other.group_sizes) == len(used) else None
 
-    yield Mistake(cause(slug, summary), "problem", apply, local=True)
+    low, high = sorted((group, int(used[group])))
+    between = sizes[low : high + 1]
+    if not between.all() and np.count_nonzero(between) <= 2:
+        yield Mistake(cause("empty-group-shifts", f"{summary}, across empty groups."), "problem", apply, local=True)
+    yield Mistake(cause("group-weight-wrong", f"{summary}."), "problem", apply, local=True)
 
 
 class _Residuals:
@@ -100,7 +104,8 @@ class _Residuals:
         self.rows: dict[Side, list[Matrix]] = {"a": [a for a, _ in pairs], "b": [b for _, b in pairs]}
         self.values = {side: np.array([row.scaled_values()[0] for row in rows]) for side, rows in self.rows.items()}
         self.products = self.values["a"] * self.values["b"]
-        self.errors = verdict.actual[*places.T] - expected[*places.T]
+        self.actual = verdict.actual[*places.T]
+        self.errors = self.actual - expected[*places.T]
 
     def best(self, labels: Array, terms: Array) -> tuple[int, float, float]:
         """The label whose terms, times one factor, come closest to the errors; that factor; and the share left over."""
@@ -108,7 +113,7 @@ class _Residuals:
         count = int(labels.max()) + 1
         shares = np.array([np.bincount(*row, minlength=count) for row in zip(labels, terms, strict=True)])
         with np.errstate(all="ignore"):
-            shares /= self.errors[:, None]
+            shares = shares / self.errors[:, None]
             factors = shares.sum(axis=0) / (shares * shares).sum(axis=0)
             left = np.nan_to_num(((shares * factors - 1) ** 2).mean(axis=0), nan=np.inf)
         label = int(left.argmin())
@@ -156,15 +161,24 @@ def _scale_byte(residuals: _Residuals, side: Side) -> Iterator[Mistake]:
         yield Mistake(cause("scale-byte-misread", summary), "factors", byte_as(byte, value), (side,))
 
 
-def _scale_range(verdict: Verdict, wrong: Array, side: Side) -> Iterator[Mistake]:
-    """Bytes beyond the last one that a right row has are clamped to it, or read as zero or Inf."""
+def _scale_range(verdict: Verdict, wrong: Array, side: Side, residuals: _Residuals) -> Iterator[Mistake]:
+    """Bytes beyond some limit are clamped to it, or read as zero or Inf."""
     _, right = verdict.scale_bytes_by_row(side, wrong)
     kind = verdict.problem.side(side).kind
     fine = np.flatnonzero(right[:, : kind.nan_scale].any(axis=0))
-    for words, end, extreme in (("below", 0, 0.0), ("above", -1, np.inf)) if fine.size else ():
-        for value in (kind.scale_table[fine[end]], extreme):
-            summary = f"It reads every scale byte of {side} {words} {fine[end]} as {_scale_text(value)}."
-            bend = partial(_beyond, np.greater if end else np.less, kind.scale_table[fine[end]], value)
+    limits = [(False, int(fine[0])), (True, int(fine[-1]))] if fine.size else []
+    # An output with one product says outright what its scale was taken for.
+    for row, products, actual in zip(residuals.rows[side], residuals.products, residuals.actual, strict=True):
+        if np.count_nonzero(products) == 1 and len(limits) < 8:
+            ratio = actual / products.sum()
+            taken_for = row.factors()[0, np.flatnonzero(products)[0] // kind.block] * ratio
+            limits += [(ratio < 1, int(byte)) for byte in np.flatnonzero(kind.scale_table == taken_for)[:1]]
+    for above, byte in dict.fromkeys(limits):
+        for value in (kind.scale_table[byte], np.inf if above else 0.0):
+            summary = (
+                f"It reads every scale byte of {side} {'above' if above else 'below'} {byte} as {_scale_text(value)}."
+            )
+            bend = partial(_beyond, np.greater if above else np.less, kind.scale_table[byte], value)
             yield Mistake(cause("scale-clamped", summary), "factors", bend, (side,))
 
 
@@ -177,16 +191,23 @@ def _code(residuals: _Residuals, side: Side) -> Iterator[Mistake]:
     kind, other = rows[0].kind, residuals.values["b" if side == "a" else "a"]
     ones = kind.encode(np.ones((1, rows[0].k)))
     factors = np.concatenate([row.with_codes(ones).scaled_values() for row in rows])
-    code, change, left = residuals.best(np.concatenate([row.codes for row in rows]), factors * other)
-    if left < 0.3:
+    codes, lanes = np.concatenate([row.codes for row in rows]).astype(np.int64), np.arange(rows[0].k)
+    for period in (1, 2, 32):
+        label, change, left = residuals.best(codes * period + lanes % period, factors * other)
+        code, lane = divmod(label, period)
         near = kind.table[code] + change
-        grid = 2.0 ** (math.frexp(near)[1] - 5)
-        for value in dict.fromkeys((_nearest(kind.table, near), round(near / grid) * grid)):
-            summary = (
-                f"It reads code 0x{code:02X} of {side} as {number_text(value)}, not {number_text(kind.table[code])}."
-            )
-            bend = partial(lambda value, matrix, x: np.where(matrix.codes == code, value, x), value)
-            yield Mistake(cause("code-misread", summary), "elements", bend, (side,))
+        if left < 0.3 and math.isfinite(near):
+            grid = 2.0 ** (math.frexp(near)[1] - 5)
+            where = f" where k % {period} = {lane}" * (period > 1)
+            for value in dict.fromkeys((_nearest(kind.table, near), round(near / grid) * grid)):
+                values = f"as {number_text(value)}, not {number_text(kind.table[code])}"
+                summary = f"It reads code 0x{code:02X} of {side} {values}{where}."
+                bend = partial(_code_as, code, period, lane, value)
+                yield Mistake(cause("code-misread", summary), "elements", bend, (side,))
+
+
+def _code_as(code: int, period: int, lane: int, value: float, matrix: Matrix, elements: Array) -> Array:
+    return np.where((matrix.codes == code) & (np.arange(matrix.k) % period == lane), value, elements)
 
 
 def _scale_text(value: float) -> str:

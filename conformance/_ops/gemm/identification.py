@@ -44,6 +44,15 @@ class Identity:
         if found is not None:
             self.by_shape[problem.shape] = found if (found.split or 0) < problem.shape.k else replace(found, split=None)
             self.model = self._summary(self.model or found)
+        elif self.model is not None and self.model.terms is None:
+            # It only had too few terms to round.
+            self.model, self.by_shape = None, {}
+
+    def wants_more(self, thorough: bool) -> bool:
+        """An exact sum is the same at every shape, but only a long one shows that it is exact."""
+        if self.model is None:
+            return self.probes == 0
+        return self.probes < 2 if self.model.terms is None else thorough
 
     def notes(self) -> list[str]:
         if self.model is None:
@@ -72,7 +81,7 @@ class Identity:
             seen = [promote for k, promote in longer.items() if k > interval]
             if set(seen) == {interval} and (len(seen) > 1 or step.sum_bits < 23):
                 return replace(step, promote=interval)
-        return step
+        return step if None in longer.values() else model
 
 
 def named_models(first: Accumulator) -> Iterator[Accumulator]:
@@ -81,12 +90,17 @@ def named_models(first: Accumulator) -> Iterator[Accumulator]:
     yield from (replace(model, promote=interval) for interval in (32, 64) for model in models)
 
 
-def _unnamed_models(actual: Array) -> Iterator[Accumulator]:
-    significands = (np.frexp(actual[np.isfinite(actual)])[0] * 2**24).astype(np.int64)
+def fraction_bits(values: Array) -> int:
+    """The most that any of these float32 values has."""
+    significands = (np.frexp(values[np.isfinite(values)])[0] * 2**24).astype(np.int64)
     used = int(np.bitwise_or.reduce(significands, axis=None, initial=1 << 23))
-    # Only a float32 output shows how many bits the sum has.
-    shown = 24 - (used & -used).bit_length()
+    return 24 - (used & -used).bit_length()
+
+
+def _unnamed_models(actual: Array) -> Iterator[Accumulator]:
+    shown = fraction_bits(actual)
     for kept in (*range(28, 20, -1), *range(8, 21)):
+        # Only a float32 output shows how many bits the sum has.
         widths = {min(kept, 23), shown if shown > 10 else 23}
         for terms, sum_bits in itertools.product((64, 32, 16, 8, 4, 2), sorted(widths)):
             model = replace(ACCUMULATORS["hopper_16bit"], terms=terms, alignment_bits=kept, sum_bits=sum_bits)
@@ -155,7 +169,7 @@ def follows_another_model(verdict: Verdict) -> bool:
 
 def folds_tensor_scales(verdict: Verdict) -> bool:
     """Whether the result is that of nvfp4 operands that were dequantized to bf16, tensor scales included."""
-    _, *operands = next(verdict.problem.parts(verdict.problem.windows()[0]))
+    _, a, b = next(verdict.problem.parts(verdict.problem.windows()[0]))
 
     def dequantized(matrix: Matrix, twice: bool) -> Matrix:
         if matrix.tensor_scale is None:
@@ -166,7 +180,7 @@ def folds_tensor_scales(verdict: Verdict) -> bool:
 
     # An order of float32 steps other than ours moves a rare value to the neighbouring bf16.
     return bool(verdict.wrong.any()) and any(
-        Verdict.on(Problem(*(dequantized(x, twice) for x in operands)), verdict.rules, verdict.actual).wrong.mean()
+        Verdict.on(Problem(dequantized(a, twice), dequantized(b, twice)), verdict.rules, verdict.actual).wrong.mean()
         < verdict.wrong.mean() / 8
         for twice in (False, True)
     )

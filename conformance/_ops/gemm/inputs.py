@@ -131,7 +131,7 @@ class Inputs:
             codes = np.zeros((rows, shape.k), finite.dtype)
             codes[:, lane] = np.resize(finite, rows)
             matrices.append(kind.scaled_codes(codes, 0))
-        return Problem(*matrices)
+        return Problem(matrices[0], matrices[1])
 
     def scale_sweep(self, side: Side, shape: Shape, scale_bytes: Array, small: bool = False) -> Problem:
         """A byte for each row of `side`, and its opposite in that row of the other side. Each band has its own block.
@@ -170,7 +170,7 @@ class Inputs:
         return Problem(a, self.b.matrix(self.rng.choice([1, 1.5], (shape.n, shape.k)), -65))
 
     def largest(self, shape: Shape) -> Problem:
-        """Large positive elements, and for nvfp4 the largest scale: sums that outgrow anything narrow before scaling."""
+        """Large positive elements, and for nvfp4 the largest scale, so that sums are large before they are scaled."""
         matrices = []
         for kind, rows in ((self.a, shape.m), (self.b, shape.n)):
             top = 64.0 if kind.bits > 8 else kind.max
@@ -180,7 +180,7 @@ class Inputs:
             if kind.is_nvfp4:
                 matrix = matrix.with_scales(np.full_like(matrix.scales, 0x7E)).with_tensor_scale(2.0**-10)
             matrices.append(matrix)
-        return Problem(*matrices)
+        return Problem(matrices[0], matrices[1])
 
     def cancelling(self, shape: Shape, places: tuple[float, float, float]) -> Problem:
         """A large term, a small one and the large one's negative, at these shares of K. The small one must survive."""
@@ -195,7 +195,7 @@ class Inputs:
         side = int(not self.a.signed)
         if matrices[side].kind.signed:
             matrices[side] = matrices[side].negated(np.arange(shape.k) == negative)
-        return Problem(*matrices)
+        return Problem(matrices[0], matrices[1])
 
     def far_tensor_scale(self, side: Side, shape: Shape, exponent: int) -> Problem:
         """A tensor scale beyond the range of float16, made up for by the other side where that can be done."""
@@ -245,7 +245,7 @@ class Inputs:
             else:
                 sizes = np.exp2(self.rng.uniform(-3, 1, (rows, kind.blocks(shape.k))), dtype=np.float32)
                 matrices.append(kind.quantized(x * kind.per_element(sizes, shape.k)))
-        return Problem(*matrices)
+        return Problem(matrices[0], matrices[1])
 
     def wild(self, shape: Shape, classes: Collection[str]) -> Problem:
         """Any finite codes, with the named classes of values and scales."""
@@ -270,7 +270,7 @@ class Inputs:
                 )
                 matrix = matrix.with_tensor_scale(self.rng.uniform(1, 2) * 2.0**-10)
             matrices.append(_shifted(matrix, sign * drift) if both_wide else matrix)
-        problem = Problem(*matrices)
+        problem = Problem(matrices[0], matrices[1])
         for side in SIDES:
             for what in self.specials(side):
                 problem = self.spoiled(problem, side, what) if what in classes else problem

@@ -11,7 +11,7 @@ import numpy as np
 import mxref
 from conformance._case import Array
 from conformance._operation import Cause
-from conformance._ops.gemm.operands import BFLOAT16, FLOAT16, LEAST_NORMAL, Kind, Matrix, through, widen
+from conformance._ops.gemm.operands import BFLOAT16, FLOAT16, FLOAT32, LEAST_NORMAL, Kind, Matrix, through, widen
 from conformance._ops.gemm.problem import LEAST_TILE, SIDES, Problem, Side, Window, covering
 
 # Its bound contains those of IEEE float32 and of every 16-bit and tf32 tensor core.
@@ -216,7 +216,7 @@ def _lawful_part(left: Matrix, right: Matrix, rules: Rules, mistakes: Sequence[M
             wanted &= (a.least_quantum[:, None] >= LEAST_NORMAL) & (b.least_quantum >= LEAST_NORMAL)
             # Probes cannot tell an exact sum from one in float64.
             wanted &= (rules.model.terms is not None) | (total < quantum * 2.0**53)
-        _apply_model(result, wanted, left, right, rules.model, rules.dtype)
+        _apply_model(result, wanted, left, right, rules)
     return result
 
 
@@ -239,24 +239,23 @@ def _rounded(centre: Array, error: Array, judge: Array, dtype: np.dtype[Any], mi
     return Lawful(expected, low, high, judge)
 
 
-def _apply_model(
-    result: Lawful, wanted: Array, a: Matrix, b: Matrix, model: mxref.Accumulator, dtype: np.dtype[Any]
-) -> None:
-    if not wanted.any():
+def _apply_model(result: Lawful, wanted: Array, a: Matrix, b: Matrix, rules: Rules) -> None:
+    model, stride, (m, n) = rules.model, 1, wanted.shape
+    if model is None or not wanted.any():
         return
-    stride, (m, n) = 1, wanted.shape
-    while stride < LEAST_TILE and -(-m // stride) * -(-n // stride) * a.k > _MODELLED_PRODUCTS // (
-        4 if model.terms == 1 else 1
-    ):
+    most = _MODELLED_PRODUCTS // (4 if model.terms == 1 else 1)
+    while stride < LEAST_TILE and -(-m // stride) * -(-n // stride) * a.k > most:
         stride *= 2
-    rows, columns = covering(m, stride), covering(n, stride)
-    bits = np.zeros(wanted.shape)
-    bits[np.ix_(rows, columns)] = modelled(a.rows(rows), b.rows(columns), model, dtype)
-    wanted = wanted & np.isin(np.arange(m), rows)[:, None] & np.isin(np.arange(n), columns)
-    wanted &= np.isfinite(bits)
-    for array in (result.expected, result.low, result.high):
-        array[wanted] = bits[wanted]
-    result.judge[wanted] = MODELLED
+    sample = Window(covering(m, stride), covering(n, stride))
+    a, b = a.rows(sample.rows), b.rows(sample.columns)
+    bits = also = modelled(a, b, model, rules.dtype)
+    if model.terms is None and not rules.declared:
+        # Rounding an exact sum to float32 on its way to the output changes too few results for a probe to see.
+        also = through(modelled(a, b, model, FLOAT32), rules.dtype)
+    chosen = sample.of(wanted) & np.isfinite(bits)
+    places = tuple(index[place] for index, place in zip(sample, np.nonzero(chosen), strict=True))
+    result.expected[places], result.judge[places] = bits[chosen], MODELLED
+    result.low[places], result.high[places] = np.minimum(bits, also)[chosen], np.maximum(bits, also)[chosen]
 
 
 def modelled(a: Matrix, b: Matrix, model: mxref.Accumulator, dtype: np.dtype[Any]) -> Array:
@@ -283,9 +282,9 @@ class Verdict:
         return np.asarray(self.lawful.judge != UNCHECKED)
 
     def scale_bytes_by_row(self, side: Side, wrong: Array) -> tuple[Array, Array]:
-        """Which bytes lie over an element other than zero, for each row of `side` with a wrong output and each without."""
+        """Which bytes lie over an element other than zero, in the wrong rows of `side` and in the right ones."""
         problem, matrix = self.problem, self.problem.side(side)
-        hit, used = wrong.any(axis=1), np.ones(len(wrong), bool)
+        hit, used = np.asarray(wrong.any(axis=1)), np.ones(len(wrong), bool)
         if side == "b":
             hit = np.concatenate([part.any(axis=0) for part in np.split(wrong, np.cumsum(problem.group_sizes)[:-1])])
             used = np.repeat(problem.group_sizes > 0, problem.shape.n)

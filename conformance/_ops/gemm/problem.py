@@ -31,7 +31,7 @@ class Window(NamedTuple):
     columns: Array
 
     def of(self, matrix: Array) -> Array:
-        return matrix[np.ix_(self.rows, self.columns)]
+        return np.asarray(matrix[np.ix_(self.rows, self.columns)])
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from conformance._case import Array
-from conformance._ops.gemm.operands import LEAST_NORMAL, Matrix
+from conformance._ops.gemm.operands import Matrix
 from conformance._ops.gemm.problem import SIDES, Problem, offsets_of
 
 
@@ -53,8 +53,8 @@ def plainer(problem: Problem) -> Iterator[Problem]:
     for axis, matrix in (("M", problem.a), ("N", problem.b)):
         live = (matrix.scaled_values() != 0).any(axis=-1)
         yield taken(problem, axis, np.flatnonzero(live.any(axis=0) if live.ndim > 1 else live))
-    # A result that became subnormal would suggest flushing, whatever the fault is.
-    least = min(_least_product(problem), LEAST_NORMAL)
+    # A result that became tiny would suggest flushing, whatever the fault is.
+    least = min(_least_product(problem), 2.0**-20)
     yield from (other for other in _plainer_values(problem) if _least_product(other) >= least)
 
 

@@ -1,0 +1,239 @@
+"""Faults that are not in the catalogue: each must be caught, named once, and shrunk."""
+
+import numpy as np
+import pytest
+
+import mxref
+from conformance._engine.shrinking import Shrinker, shape_of
+from tests.gemm.harness import bench, plain, values
+from tests.gemm.operands import BF16
+
+DENSE = {"exact random data", "all ones"}
+SCALES = {"every scale byte", "scale byte 0 under a large sum", "subnormal values"}
+SPECIALS = {f"{what} {where}" for what in ("NaN scale", "NaN", "Inf") for where in ("among ones", "beside clean rows")}
+GROUPS = {"an empty group", "empty groups first", "one-row groups", "mixed groups"}
+FAULTS = []
+
+
+def fault(causes, labels, *formats, **keywords):
+    """`causes` maps each slug to words of its summary and the shape that it shrinks to."""
+    formats = formats or ("bf16", "mxfp4")
+    return lambda function: FAULTS.append(
+        pytest.param(function, formats, keywords, labels, causes, id=function.__name__)
+    )
+
+
+def changed(x, **parts):
+    parts = {"codes": x.codes, "scales": x.scales, "tensor_scale": x.tensor_scale, **parts}
+    return mxref.MXArray(format=x.format, **parts)
+
+
+def rescaled(x, scale_of):
+    """The values of `x` for a kernel that reads scale bytes in its own way."""
+    return mxref.decode(x.codes, mxref.get_format(x.format).element) * np.repeat(scale_of(x.scales), 32, axis=-1)
+
+
+def truncated(x):
+    return (x.view(np.int32) & -0x10000).view(np.float32).astype(BF16)
+
+
+def grouped(a, b, offsets, weight_of=lambda group: group):
+    parts = np.split(values(a), offsets[1:-1])
+    return np.concatenate([plain(rows, values(b)[weight_of(group)]) for group, rows in enumerate(parts)])
+
+
+@fault({"terms-dropped": ("k % 32 = 13", [1, 1, 32])}, DENSE)
+def one_lane(a, b):
+    return plain(a, values(b) * (np.arange(b.shape[1]) % 32 != 13)).astype(BF16)
+
+
+@fault({"terms-miscounted": ("k = 32 to 63 are added twice", [1, 1, 64])}, DENSE)
+def one_block_twice(a, b):
+    return plain(a, values(b) * (1 + (np.arange(b.shape[1]) // 32 == 1)))
+
+
+@fault({"code-misread": ("0x09 of b as 0.5, not -0.5 where k % 32 = 21", [1, 1, 32])}, DENSE)
+def one_code_in_one_lane(a, b):
+    return plain(a, changed(b, codes=np.where((b.codes == 9) & (np.arange(b.shape[1]) % 32 == 21), 1, b.codes)))
+
+
+@fault({"sign-flipped": ("rows 112 to 127, columns 176 to", [113, 177, 32])}, {"sizes around tile edges"})
+def one_tile(a, b):
+    out = plain(a, b)
+    out[112:128, 176:192] *= -1
+    return out.astype(BF16)
+
+
+@fault({"zeroed": ("row 76", [77, 1, 32])}, {"every small size"})
+def one_residue_of_m(a, b):
+    out = plain(a, b)
+    out[-1] *= len(out) % 128 != 77
+    return out
+
+
+@fault({"k-tail-dropped": ("left out", [1, 1, 352])}, {"every small size"})
+def one_residue_of_k(a, b):
+    k = a.shape[1] - 32 * (a.shape[1] % 1024 == 352)
+    return plain(a[:, :k], values(b)[:, :k]).astype(BF16)
+
+
+@fault({"scale-byte-misread": ("byte 200 of a as 2^74, not 2^73", [1, 1, 32])}, SCALES, "mxfp8", "mxfp8")
+def one_scale_byte(a, b):
+    return plain(changed(a, scales=a.scales + (a.scales == 200)), b).astype(BF16)
+
+
+@fault({"scale-clamped": ("below 10", [1, 1, 32])}, SCALES)
+def low_scales_clamped(a, b):
+    return plain(a, changed(b, scales=np.maximum(b.scales, 10)))
+
+
+@fault(
+    {"scale-zero-as-zero": ("byte 0 of b", [1, 1, 32]), "scale-nan-as-number": ("as Inf", [1, 1, 32])},
+    SCALES | SPECIALS,
+    "mxfp8",
+    "mxfp4",
+)
+def scale_shifted_into_an_exponent(a, b):
+    return plain(a, rescaled(b, lambda byte: (byte.astype(np.int32) << 23).view(np.float32).astype(np.float64)))
+
+
+@fault({"subnormals-flushed": ("values of b", [1, 1, 32])}, SCALES, "bf16", "mxfp8")
+def flushes_after_dequantizing(a, b):
+    return plain(a, values(b) * ~(np.abs(values(b)) < 2.0**-126))
+
+
+@fault({"inf-as-number": ("Inf in a", [1, 1, 1])}, SPECIALS, "e5m2", "e5m2")
+def inf_as_65536(a, b):
+    return plain(np.clip(values(a), -65536, 65536), b)
+
+
+@fault({"wrong-element": ("elements of a", [1, 1, 1])}, DENSE, "uint8", "int8")
+def unsigned_as_signed(a, b):
+    return a.view(np.int8).astype(np.int32) @ b.astype(np.int32).T
+
+
+@fault({"tensor-scale-inverted": ("of b", [1, 1, 16])}, DENSE, "nvfp4", "nvfp4")
+def divides_by_the_tensor_scale(a, b):
+    return plain(a, changed(b, tensor_scale=1 / b.tensor_scale)).astype(BF16)
+
+
+@fault({"scale-layout": ("as plain rows", None)}, DENSE, "mxfp8", "mxfp8", b_scale_layout="blackwell_scale")
+def reads_swizzled_scales_as_rows(a, b):
+    stored = mxref.swizzle(b.scales, "blackwell_scale")
+    return plain(a, changed(b, scales=stored[: b.scales.size].reshape(b.scales.shape)))
+
+
+@fault({"narrow-intermediate": ("float16", [1, 1, 32])}, SCALES)
+def dequantizes_to_float16(a, b):
+    return plain(a, values(b).astype(np.float16)).astype(BF16)
+
+
+@fault({"narrow-intermediate": ("a pass through bfloat16", [1, 1, 32])}, DENSE, "fp16", "mxfp4")
+def rounds_fp16_activations_to_bfloat16(a, b):
+    return plain(a.astype(BF16), b).astype(np.float16)
+
+
+@fault({"narrow-sum": ("added in bfloat16", [1, 1, 1024])}, {"large terms that cancel", "sizes around tile edges"})
+def long_sums_are_split_in_bfloat16(a, b):
+    half = a.shape[1] // 64 * 32 * (a.shape[1] >= 1024)
+    parts = [plain(a[:, part], values(b)[:, part]).astype(BF16) for part in (slice(half), slice(half, None))]
+    return (values(parts[0]) + values(parts[1])).astype(BF16)
+
+
+@fault({"output-rounding": ("ties away", None)}, DENSE)
+def output_ties_away(a, b):
+    return truncated((plain(a, b).view(np.int32) + 0x8000).view(np.float32))
+
+
+@fault({"output-truncated": ("bfloat16", [1, 1, 32]), "k-tail-dropped": ("tile of 64", [1, 1, 96])}, DENSE)
+def two_faults_in_the_same_outputs(a, b):
+    k = max(a.shape[1] // 64 * 64, 32)
+    return truncated(plain(a[:, :k], values(b)[:, :k]))
+
+
+@fault({"rows-interfere": ("other rows", [2, 1, 32])}, {"NaN beside clean rows"})
+def nan_reaches_other_rows(a, b):
+    out = plain(a, b)
+    return out + 0 * out.max(axis=0)
+
+
+@fault({"empty-group-shifts": ("empty group", [2, 1, 1, 32])}, GROUPS, op="grouped_gemm")
+def searches_for_the_first_equal_offset(a, b, offsets):
+    return grouped(a, b, offsets, lambda group: np.searchsorted(offsets, offsets[group]))
+
+
+@fault({"group-weight-wrong": ("Group 32 uses weight 0", [33, 1, 1, 32])}, {"many groups"}, op="grouped_gemm")
+def group_index_has_five_bits(a, b, offsets):
+    return grouped(a, b, offsets, lambda group: group % 32)
+
+
+@fault({"group-boundary": ("tile of 16", [2, 2, 1, 32])}, GROUPS, op="grouped_gemm")
+def tiles_cross_groups(a, b, offsets):
+    return grouped(a, b, np.minimum(offsets + -offsets % 16, len(a)))
+
+
+@fault({"unexplained": ("", [1, 8, 32])}, DENSE | {"every pair of codes"})
+def one_lane_of_one_column(a, b):
+    weights = values(b)
+    weights[7::16, 13::64] = 0
+    return plain(a, weights)
+
+
+def shrunk(found, slug):
+    cause, case, *_ = found.failures[slug]
+
+    def fails(smaller):
+        outputs = found.run(smaller)
+        mismatch = found.checker.judge(smaller, outputs)
+        return mismatch is not None and found.checker.shows(smaller, outputs, mismatch, cause, found.run)
+
+    shrinker = Shrinker(found.checker, case, fails, seconds=600, lethal=False)
+    shrinker.shrink_shape()
+    return shrinker
+
+
+@pytest.mark.parametrize(("function", "formats", "keywords", "labels", "causes"), FAULTS)
+def test_a_fault_is_caught_named_and_shrunk(function, formats, keywords, labels, causes):
+    found = bench(function, *formats, identify=False, **keywords)
+    assert found.check(labels, most_elements=70_000) == set(causes)
+    for slug, (words, shape) in causes.items():
+        assert words in found.failures[slug][0].summary
+        assert shape is None or shape_of(found.checker, shrunk(found, slug).case) == shape
+
+
+def zero_for_byte_zero(a, b):
+    return plain(a, values(b) * np.repeat(b.scales != 0, 32, axis=1))
+
+
+def test_byte_zero_shrinks_to_one_product_of_ordinary_size():
+    found = bench(zero_for_byte_zero, "mxfp8", "mxfp8", identify=False)
+    found.check(SCALES)
+    shrinker = shrunk(found, "scale-zero-as-zero")
+    shrinker.shrink_values()
+    outputs = found.run(shrinker.case)
+    evidence = found.checker.evidence(shrinker.case, outputs, found.checker.judge(shrinker.case, outputs))
+    assert outputs[0].item() == 0
+    assert 2.0**-20 < abs(evidence.expected[0].values.item()) < 2.0**20
+    (term,) = evidence.tables[1]["rows"]
+    assert term["cells"][3]["value"] == "2^-127"
+
+
+def test_a_declared_fault_passes_and_hides_no_other():
+    keywords = {"identify": False, "allow": "scale-zero-as-zero"}
+    assert not bench(zero_for_byte_zero, "bf16", "mxfp4", **keywords).check(SCALES)
+    both = bench(lambda a, b: truncated(zero_for_byte_zero(a, b)), "bf16", "mxfp4", **keywords)
+    assert both.check(DENSE) == {"output-truncated"}
+
+
+def test_an_unexplained_finding_has_a_map_and_a_pattern():
+    def one_unit_off(a, b):
+        out = plain(a, b)
+        out[16:32, 3::8] = np.nextafter(out[16:32, 3::8], np.float32(np.inf))
+        return out
+
+    found = bench(one_unit_off, "bf16", "mxfp4", identify=False)
+    assert found.check(DENSE) == {"unexplained"}
+    cause, case, outputs, mismatch = found.failures["unexplained"]
+    evidence = found.checker.evidence(case, outputs, mismatch, cause)
+    assert {"Only rows 16 to 31.", "Only columns that leave 3 when divided by 8."} <= set(evidence.pattern)
+    assert evidence.pictures[0]["cells"][15:17] == ["." * 48, "...X...." * 6]
