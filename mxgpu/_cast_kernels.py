@@ -72,6 +72,13 @@ def quantize_kernel(
         even = tl.load(*locate(values, strides, batch, line, index, lines, length, VALUES_ALIGN), other=0.0)
         odd = tl.load(*locate(values, strides, batch, line, index + 1, lines, length, VALUES_ALIGN), other=0.0)
         even, odd = tl.reshape(even, (LINES * BLOCKS, size // 2)), tl.reshape(odd, (LINES * BLOCKS, size // 2))
+    elif NATIVE and FORMAT == "nvfp4":
+        # Two loads put both halves of a block in one thread, so that its divisions are not done twice.
+        index = block * size + tl.arange(0, BLOCKS * 8) // 8 * size + tl.arange(0, BLOCKS * 8) % 8
+        first = tl.load(*locate(values, strides, batch, line, index, lines, length, VALUES_ALIGN), other=0.0)
+        second = tl.load(*locate(values, strides, batch, line, index + 8, lines, length, VALUES_ALIGN), other=0.0)
+        x = tl.permute(tl.reshape(tl.join(first, second), (LINES * BLOCKS, 8, 2)), (0, 2, 1))
+        even, odd = tl.split(tl.reshape(x, (LINES * BLOCKS, size // 2, 2)))
     else:
         index = block * size + tl.arange(0, BLOCKS * size)
         x = tl.load(*locate(values, strides, batch, line, index, lines, length, VALUES_ALIGN), other=0.0)

@@ -85,7 +85,7 @@ def on_hopper(tensor: torch.Tensor) -> bool:
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
-    """Run `kernel` on the device of its first argument, a tensor or a tensor descriptor."""
+    """Run `kernel` on the device of its first argument, a tensor."""
     if 0 in grid:
         return
     if recorder := _recording.get():
@@ -94,9 +94,10 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> 
         # The interpreter computes with NumPy, which warns of the overflows and NaNs that are meant here.
         with np.errstate(all="ignore"):
             kernel[grid](*args, **constants)
+    elif args[0].get_device() == torch.cuda.current_device():
+        kernel.run(*args, grid=grid, warmup=False, **constants)
     else:
-        first = args[0] if isinstance(args[0], torch.Tensor) else args[0].base
-        with torch.cuda.device(first.get_device()):
+        with torch.cuda.device(args[0].get_device()):
             kernel[grid](*args, **constants)
 
 

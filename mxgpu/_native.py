@@ -55,12 +55,13 @@ def _e2m1_program(is_bf16: bool) -> str:
 @triton.jit
 def quantize_e2m1(even: tl.tensor, odd: tl.tensor, scales: tl.tensor) -> tl.tensor:
     """Packed bytes from 16-bit floats and their int32 scale bytes, in arithmetic on pairs."""
+    # Even under scale 255 the factors must not be negative: a code beyond 15 would carry into its neighbour's byte.
     if even.dtype == tl.bfloat16:
-        first = ((254 - scales) << 7).to(tl.int16)
+        first = (tl.maximum(254 - scales, 0) << 7).to(tl.int16)
         second = first
     else:
         # The reciprocal reaches 2^26, so it comes as two float16 factors.
-        exponent = tl.minimum(127 - scales, 28)
+        exponent = tl.maximum(tl.minimum(127 - scales, 28), -28)
         first = (((exponent >> 1) + 15) << 10).to(tl.int16)
         second = ((exponent - (exponent >> 1) + 15) << 10).to(tl.int16)
     keep = tl.where(scales == 255, 0, 255).to(tl.uint8)

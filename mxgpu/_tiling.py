@@ -77,7 +77,7 @@ def choose_tile(
     warps = 4 if target.sm else 2
     if across:
         # Within one warp, a block's amax needs no shared memory.
-        return Tile(64, 32 // block_size, 1, True) if quantizing else Tile(256, 1, warps, True)
+        return Tile(64 if block_size == 32 else 256, 1, 1, True) if quantizing else Tile(256, 1, warps, True)
     blocks = (_SHORT_LINE if length <= _SHORT_LINE else 256) // block_size
     elements = 8192 if quantizing and block_size == 32 else 4096
     return Tile(elements // block_size // blocks, blocks, warps)

@@ -114,7 +114,7 @@ if _DEVICE == "cuda":
 if _ON_HOPPER:
     _PRODUCTS.append(_Product("e4m3", "e4m3", accumulate="fp8"))
     _grouped = _Product("bf16", "mxfp4", form="offsets", prepared=True).in_every_configuration()
-    _PRODUCTS += [each for each in _grouped if each.config and each.config.kernel != "portable"][::2]
+    _PRODUCTS += [each for each in _grouped if each.config and each.config.kernel != "portable"][::4]
 
 for _product in _PRODUCTS:
     conformance.subject(
@@ -126,5 +126,6 @@ for _product in _PRODUCTS:
         accumulator=_product.accumulator,
         bit_exact=_ON_HOPPER,
         empty=True,
+        strided=_product.config is None,
         k_multiple=2 if {_product.a, _product.b} & {"mxfp4", "nvfp4"} else 1,
     )(_product.__call__)

@@ -9,7 +9,7 @@ HOPPER_SHARED_BYTES = 232448
 TRANSPOSE_BYTES = 4096  # the most shared memory that a Hopper warpgroup takes to store its sums
 _CHOICES: dict[str, tuple[object, ...]] = {
     "kernel": ("portable", "hopper_mxfp4", "hopper_bf16"),
-    "block_m": (8, 16, 32, 64, 128, 256),
+    "block_m": (8, 16, 32, 48, 64, 80, 96, 128, 160, 192, 256),
     # With fewer than 64 columns or 4 warps Triton leaves wgmma, and sums in an order of its own.
     "block_n": (64, 128, 256, 512),
     "block_k": (32, 64, 128, 256, 512, 1024),
@@ -42,8 +42,10 @@ class GemmConfig:
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
             if getattr(self, name) not in choices:
-                expected = f"1 to {choices[-1]}" if len(choices) > 8 else "one of " + ", ".join(map(repr, choices))
+                expected = f"1 to {choices[-1]}" if len(choices) > 12 else "one of " + ", ".join(map(repr, choices))
                 raise ValueError(f"{name}: expected {expected}; got {getattr(self, name)!r}")
+        if pieces(self)[1] and (self.kernel != "hopper_mxfp4" or self.block_n == 64):
+            raise ValueError(f"block_m: expected a power of two for this kernel and block_n; got {self.block_m}")
         if self.kernel != "portable":
             _check_hopper(self)
         elif self.block_m < 16:
@@ -76,6 +78,12 @@ def is_deep(config: GemmConfig) -> bool:
     return config.kernel != "portable" and config.block_n == 64
 
 
+def pieces(config: GemmConfig) -> tuple[int, int]:
+    """`block_m` as the largest power of two and the rest."""
+    upper = 1 << config.block_m.bit_length() - 1
+    return upper, config.block_m - upper
+
+
 def warpgroup_columns(config: GemmConfig) -> int:
     return 64 if is_deep(config) else config.block_n * 4 // config.warps
 
@@ -93,6 +101,12 @@ def shared_bytes(config: GemmConfig) -> int:
     warpgroups = config.warps // 4
     others = (warpgroups - 1) * (64 * config.block_m * 4 if is_deep(config) else TRANSPOSE_BYTES)
     return config.stages * stage_bytes(config) + TRANSPOSE_BYTES + others + 512
+
+
+def programs_per_processor(config: GemmConfig) -> int:
+    """Two small Hopper programs share a multiprocessor, which divides the work more evenly than one twice as wide."""
+    small = config.warps == 8 and config.block_m * warpgroup_columns(config) <= 4096
+    return 2 if small and 2 * shared_bytes(config) + 1024 <= HOPPER_SHARED_BYTES else 1
 
 
 def _check_hopper(config: GemmConfig) -> None:

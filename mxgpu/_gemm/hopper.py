@@ -9,14 +9,21 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from mxgpu._casts import dequantize_into
 from mxgpu._gemm import memory
-from mxgpu._gemm.config import GemmConfig, is_deep, slice_length, stage_bytes, warpgroup_columns
+from mxgpu._gemm.config import (
+    GemmConfig,
+    is_deep,
+    pieces,
+    programs_per_processor,
+    slice_length,
+    stage_bytes,
+    warpgroup_columns,
+)
 from mxgpu._gemm.hopper_kernel import hopper_gemm_kernel
 from mxgpu._gemm.operands import PREPARED, Operand
 from mxgpu._launch import Target, ceil_div, launch
 
 # The most that a dense product converts of either operand at a time.
 PANEL_BYTES = 256 << 20
-STAGGER = True
 _BF16_TILE = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2)
 _WORD_TILE = gl.NVMMASharedLayout(swizzle_byte_width=0, element_bitwidth=32, rank=2)
 
@@ -25,6 +32,8 @@ class _Shape(NamedTuple):
     block_m: gl.constexpr
     block_n: gl.constexpr
     block_k: gl.constexpr
+    upper: gl.constexpr
+    lower: gl.constexpr
     rows: gl.constexpr
     warpgroups: gl.constexpr
     stages: gl.constexpr
@@ -33,17 +42,15 @@ class _Shape(NamedTuple):
     slot_bytes: gl.constexpr
     registers: gl.constexpr
     out_align: gl.constexpr
-    stagger: gl.constexpr
     early: gl.constexpr
 
 
 @functools.cache
-def _shape(config: GemmConfig, out_align: int, stagger: bool, early: bool) -> _Shape:
-    tile = config.block_m, config.block_n, config.block_k, warpgroup_columns(config)
+def _shape(config: GemmConfig, out_align: int, early: bool) -> _Shape:
+    tile = config.block_m, config.block_n, config.block_k, *pieces(config), warpgroup_columns(config)
     ring = config.stages, is_deep(config), config.kernel == "hopper_mxfp4", stage_bytes(config)
-    registers = 232 if config.warps == 8 else 104
-    stagger = stagger and not is_deep(config) and config.warps == 8 and config.block_m >= 128 and config.kernel == "hopper_mxfp4"
-    return _Shape(*map(gl.constexpr, (*tile, config.warps // 4, *ring, registers, out_align, stagger, early)))
+    registers = 232 if config.warps * programs_per_processor(config) == 8 else 104
+    return _Shape(*map(gl.constexpr, (*tile, config.warps // 4, *ring, registers, out_align, early)))
 
 
 def _is_ready(operand: Operand, prepared: bool) -> bool:
@@ -96,7 +103,7 @@ def _launch(
 ) -> None:
     (m, n), k = out.shape, a.shape[1]
     columns, deep = warpgroup_columns(config), is_deep(config)
-    activations, _ = _described(a.data, [config.block_m, 64], _BF16_TILE)
+    activations = [_described(a.data, [rows, 64], _BF16_TILE)[0] if rows else None for rows in pieces(config)]
     if b.scales is None:
         (weights, weight_rows), scales, scale_rows = _described(b.data, [columns, 64], _BF16_TILE), None, 0
     else:
@@ -111,12 +118,13 @@ def _launch(
     tiles = min(ceil_div(m, config.block_m) + groups - 1, m) * ceil_div(n, config.block_n) * splits
     launch(
         hopper_gemm_kernel,
-        (tiles if deep else min(tiles, target.processors),),
-        *(result, *(aligned or memory.strides_of(result)), activations, weights, scales, weight_rows, scale_rows),
+        (tiles if deep else min(tiles, target.processors * programs_per_processor(config)),),
+        *(result, *(aligned or memory.strides_of(result)), *activations, weights, scales, weight_rows, scale_rows),
         *(memory.tensor_scales(a, b) if splits == 1 else (None, None, 0)),
         *(offsets, groups, m, n, slice_length(config, k) // config.block_k, splits),
-        SHAPE=_shape(config, 16 // result.element_size() if aligned else 1, STAGGER, splits > 1),
+        SHAPE=_shape(config, 16 // result.element_size() if aligned else 1, splits > 1),
         num_warps=4,
+        maxnreg=80 if programs_per_processor(config) == 2 else None,
     )
     if splits > 1:
         memory.add_slices(out, result, a, b, target)

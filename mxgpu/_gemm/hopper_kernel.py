@@ -1,8 +1,9 @@
 """The Hopper GEMM, in Gluon: one warp feeds a ring of shared memory by TMA, and warpgroups multiply from it.
 
 It computes the transposed product, so that prepared weights can reach the tensor core through registers and a few
-activation rows need no padding to 64. The warpgroups either own ROWS weight rows each and share the activations, or,
-when DEEP, own one slice of K each and add their sums in order at the end.
+activation rows need no padding to 64. The warpgroups either own `rows` weight rows each and share the activations, or,
+when `deep`, own one slice of K each and add their sums in order at the end. A tensor's sizes are powers of two, so a
+`block_m` such as 160 is two pieces, `upper` and `lower`, which meet the same decoded weights.
 """
 
 from triton.experimental import gluon
@@ -20,8 +21,8 @@ TRANSPOSE_BYTES = gl.constexpr(config.TRANSPOSE_BYTES)
 @gluon.jit
 def _fill(descriptors: gl.tuple, ring: gl.tuple, slot: gl.tensor, at: gl.tuple, SHAPE: gl.constexpr) -> None:
     """Start the copies for one slot of the ring."""
-    a, b, scales = descriptors
-    a_ring, b_ring, scales_ring, full, _, _ = ring
+    a, a_lower, b, scales = descriptors
+    a_ring, b_ring, scales_ring, full, _, _, lower_ring = ring
     row, column, k, slice_length, b_first, scales_first = at
     chunks: gl.constexpr = SHAPE.block_k // CHUNK
     arrived = full.index(slot)
@@ -40,6 +41,9 @@ def _fill(descriptors: gl.tuple, ring: gl.tuple, slot: gl.tensor, at: gl.tuple, 
             for chunk in gl.static_range(chunks):
                 piece = a_ring.index((place if SHAPE.deep else slot) * chunks + chunk)
                 tma.async_copy_global_to_shared(a, [row, first + chunk * CHUNK], arrived, piece)
+                if SHAPE.lower:
+                    piece = lower_ring.index(slot * chunks + chunk)
+                    tma.async_copy_global_to_shared(a_lower, [row + SHAPE.upper, first + chunk * CHUNK], arrived, piece)
 
 
 @gluon.jit
@@ -72,36 +76,41 @@ def _produce(
 @gluon.jit
 def _multiply_prepared(
     ring: gl.tuple, cursor: gl.tuple, steps: gl.tensor, column: gl.tensor, OWNER: gl.constexpr, SHAPE: gl.constexpr
-) -> tuple[gl.tensor, gl.tuple]:
-    """One tile's sums. Each chunk is decoded while the one before it is multiplied.
+) -> tuple[gl.tensor, gl.tensor, gl.tuple]:
+    """One tile's upper and lower sums. Each chunk is decoded while the one before it is multiplied.
 
     Every step ends by waiting for the tensor core: ptxas serializes all wgmma if one that reads registers is still in
     flight when the loop turns. The other warpgroups fill the gap.
     """
-    a_ring, b_ring, scales_ring, full, empty, summed = ring
-    slot, phase, fresh = cursor
+    a_ring, b_ring, scales_ring, full, empty, _, lower_ring = ring
+    slot, phase = cursor
     chunks: gl.constexpr = SHAPE.block_k // CHUNK
-    mma: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, SHAPE.block_m, 16])
-    total = gl.full([SHAPE.rows, SHAPE.block_m], 0, gl.float32, mma)
-    if SHAPE.stagger and OWNER == 1:
-        mbarrier.wait(summed, 0)
+    mma: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, SHAPE.upper, 16])
+    lower_rows: gl.constexpr = SHAPE.lower if SHAPE.lower else 8  # unused where there is no lower piece
+    lower_mma: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, lower_rows, 16])
+    upper = gl.full([SHAPE.rows, SHAPE.upper], 0, gl.float32, mma)
+    lower = gl.full([SHAPE.rows, lower_rows], 0, gl.float32, lower_mma)
     for _ in range(steps):
         mbarrier.wait(full.index(slot), phase)
         place = slot * SHAPE.warpgroups + OWNER
-        sums = hopper.warpgroup_mma_init(total)
+        sums, lower_sums = hopper.warpgroup_mma_init(upper), hopper.warpgroup_mma_init(lower)
         for chunk in gl.static_range(chunks):
             data = b_ring.index(place).slice(chunk * 32, 32, dim=1)
             scales = scales_ring.index(place).slice(chunk * 16, 16, dim=1)
             weights = decode_chunk(data, scales, column % 128 != 0, SHAPE.rows, mma)
             activations = a_ring.index((place if SHAPE.deep else slot) * chunks + chunk)
             sums = hopper.warpgroup_mma(weights, activations.permute((1, 0)), sums, is_async=True)
-        total = hopper.warpgroup_mma_wait(0, deps=[sums])
+            if SHAPE.lower:
+                weights = gl.convert_layout(weights, gl.DotOperandLayout(0, lower_mma, 2), assert_trivial=True)
+                activations = lower_ring.index(slot * chunks + chunk)
+                lower_sums = hopper.warpgroup_mma(weights, activations.permute((1, 0)), lower_sums, is_async=True)
+        if SHAPE.lower:
+            upper, lower = hopper.warpgroup_mma_wait(0, deps=[sums, lower_sums])
+        else:
+            upper = hopper.warpgroup_mma_wait(0, deps=[sums])
         mbarrier.arrive(empty.index(slot))
-        if SHAPE.stagger and OWNER == 0:
-            mbarrier.arrive(summed, pred=fresh != 0)
-            fresh = 0
         slot, phase = _advance(slot, phase, SHAPE.stages)
-    return total, (slot, phase, fresh)
+    return upper, lower, (slot, phase)
 
 
 @gluon.jit
@@ -109,23 +118,21 @@ def _multiply_bf16(
     ring: gl.tuple, cursor: gl.tuple, steps: gl.tensor, OWNER: gl.constexpr, SHAPE: gl.constexpr
 ) -> tuple[gl.tensor, gl.tuple]:
     """One tile's sums. One step stays in flight, so a slot is handed back a step late."""
-    a_ring, b_ring, _, full, empty, _ = ring
-    slot, phase, fresh = cursor
+    a_ring, b_ring, _, full, empty, _, _ = ring
+    slot, phase = cursor
     mma: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, SHAPE.block_m, 16])
     sums = hopper.warpgroup_mma_init(gl.full([SHAPE.rows, SHAPE.block_m], 0, gl.float32, mma))
-    previous = slot
     for step in range(steps):
         mbarrier.wait(full.index(slot), phase)
         place = slot * SHAPE.warpgroups + OWNER
         activations = a_ring.index(place if SHAPE.deep else slot)
         sums = hopper.warpgroup_mma(b_ring.index(place), activations.permute((1, 0)), sums, is_async=True)
         sums = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(1, deps=[sums]))
-        mbarrier.arrive(empty.index(previous), pred=step > 0)
-        previous = slot
+        mbarrier.arrive(empty.index((slot + SHAPE.stages - 1) % SHAPE.stages), pred=step > 0)
         slot, phase = _advance(slot, phase, SHAPE.stages)
     total = hopper.warpgroup_mma_wait(0, deps=[sums])
-    mbarrier.arrive(empty.index(previous))
-    return total, (slot, phase, fresh)
+    mbarrier.arrive(empty.index((slot + SHAPE.stages - 1) % SHAPE.stages))
+    return total, (slot, phase)
 
 
 @gluon.jit
@@ -151,11 +158,20 @@ def _store(values: gl.tensor, result: gl.tuple, corner: gl.tuple, limits: gl.tup
 
 
 @gluon.jit
+def _finish(
+    sums: gl.tensor, result: gl.tuple, group: gl.tensor, corner: gl.tuple, limits: gl.tuple, ALIGN: gl.constexpr
+) -> None:
+    out, _, _, _, a_scale, b_scale, b_scale_group = result
+    values = apply_tensor_scales(sums, a_scale, b_scale, group * b_scale_group).to(out.dtype.element_ty)
+    _store(values, result, corner, limits, ALIGN)
+
+
+@gluon.jit
 def _consume(
     ring: gl.tuple, partials: gl.tensor, problem: gl.tuple, result: gl.tuple, OWNER: gl.constexpr, SHAPE: gl.constexpr
 ) -> None:
     offsets, groups, M, N, steps, splits = problem
-    slot, phase, fresh, tile = 0, 0, 1, gl.program_id(0)
+    slot, phase, tile = 0, 0, gl.program_id(0)
     for group in range(groups):
         start, end = group_bounds(offsets, group, M)
         tiles = gl.cdiv(end - start, SHAPE.block_m) * gl.cdiv(N, SHAPE.block_n) * splits
@@ -164,10 +180,10 @@ def _consume(
             if not SHAPE.deep:
                 column += OWNER * SHAPE.rows
             if SHAPE.prepared:
-                sums, cursor = _multiply_prepared(ring, (slot, phase, fresh), steps, column, OWNER, SHAPE)
+                sums, lower, cursor = _multiply_prepared(ring, (slot, phase), steps, column, OWNER, SHAPE)
             else:
-                sums, cursor = _multiply_bf16(ring, (slot, phase, fresh), steps, OWNER, SHAPE)
-            slot, phase, fresh = cursor
+                sums, cursor = _multiply_bf16(ring, (slot, phase), steps, OWNER, SHAPE)
+            slot, phase = cursor
             # A deep program takes one tile, so its partial sums are written once.
             if SHAPE.deep and OWNER > 0:
                 partials.index(OWNER - 1).store(sums)
@@ -177,10 +193,9 @@ def _consume(
                     mbarrier.wait(ring[5], 0)
                     for other in gl.static_range(SHAPE.warpgroups - 1):
                         sums += partials.index(other).load(sums.type.layout)
-                sums = apply_tensor_scales(sums, result[4], result[5], group * result[6])
-                _store(
-                    sums.to(result[0].dtype.element_ty), result, (split, start + row, column), (end, N), SHAPE.out_align
-                )
+                _finish(sums, result, group, (split, start + row, column), (end, N), SHAPE.out_align)
+                if SHAPE.lower:
+                    _finish(lower, result, group, (split, start + row + SHAPE.upper, column), (end, N), SHAPE.out_align)
             tile += gl.num_programs(0)
         tile -= tiles
 
@@ -205,14 +220,15 @@ _SIZES = ["out_split", "out_row", "out_column", "b_scale_group", "groups", "M", 
 @gluon.jit(do_not_specialize=[*_SIZES, "b_group", "scales_group", "offsets", "a_scale", "b_scale"])
 def hopper_gemm_kernel(
     out: gl.tensor, out_split: gl.tensor, out_row: gl.tensor, out_column: gl.tensor,
-    a: gl.tensor, b: gl.tensor, scales: gl.tensor, b_group: gl.tensor, scales_group: gl.tensor,
+    a: gl.tensor, a_lower: gl.tensor, b: gl.tensor, scales: gl.tensor, b_group: gl.tensor, scales_group: gl.tensor,
     a_scale: gl.tensor, b_scale: gl.tensor, b_scale_group: gl.tensor,
     offsets: gl.tensor, groups: gl.tensor, M: gl.tensor, N: gl.tensor, steps: gl.tensor, splits: gl.tensor,
     SHAPE: gl.constexpr,
 ) -> None:  # fmt: skip
-    """`a`, `b` and `scales` are descriptors, whose rows `b_group` and `scales_group` apart start each group."""
+    """`a` to `scales` are descriptors, whose rows `b_group` and `scales_group` apart start each group."""
     places: gl.constexpr = SHAPE.stages * SHAPE.warpgroups
     a_ring = _buffers(a, (places if SHAPE.deep else SHAPE.stages) * SHAPE.block_k // CHUNK)
+    lower_ring = _buffers(a_lower, SHAPE.stages * SHAPE.block_k // CHUNK) if SHAPE.lower else a_ring
     b_ring = _buffers(b, places)
     scales_ring = _buffers(scales, places) if SHAPE.prepared else b_ring
     partials = b_ring
@@ -226,7 +242,7 @@ def hopper_gemm_kernel(
         # Lets the kernel that adds the slices start up now. It waits for this one's end before it reads.
         gl.inline_asm_elementwise("griddepcontrol.launch_dependents; // $0", "=r", [], gl.int32, False, 1)
 
-    ring = (a_ring, b_ring, scales_ring, full, empty, summed)
+    ring = (a_ring, b_ring, scales_ring, full, empty, summed, lower_ring)
     problem = (offsets, groups, M, N, steps, splits)
     result = (out, out_split, out_row, out_column, a_scale, b_scale, b_scale_group)
     registers: gl.constexpr = SHAPE.registers
@@ -235,10 +251,10 @@ def hopper_gemm_kernel(
             [
                 (_consume, (ring, partials, problem, result, 0, SHAPE)),
                 (_consume, (ring, partials, problem, result, 1, SHAPE)),
-                (_produce, ((a, b, scales), ring, problem, (b_group, scales_group), SHAPE)),
+                (_produce, ((a, a_lower, b, scales), ring, problem, (b_group, scales_group), SHAPE)),
             ],
             [4, 1],
-            [registers, 40],
+            [registers, 40 if registers > 104 else 32],
         )
     else:
         gl.warp_specialize(
@@ -247,7 +263,7 @@ def hopper_gemm_kernel(
                 (_consume, (ring, partials, problem, result, 1, SHAPE)),
                 (_consume, (ring, partials, problem, result, 2, SHAPE)),
                 (_consume, (ring, partials, problem, result, 3, SHAPE)),
-                (_produce, ((a, b, scales), ring, problem, (b_group, scales_group), SHAPE)),
+                (_produce, ((a, a_lower, b, scales), ring, problem, (b_group, scales_group), SHAPE)),
             ],
             [4, 4, 4, 1],
             [registers, registers, registers, 40],

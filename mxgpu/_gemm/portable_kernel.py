@@ -31,7 +31,8 @@ def _converted(x: tl.tensor, ARITHMETIC: tl.constexpr) -> tl.tensor:
 def _pinned(codes: tl.tensor, HOW: tl.constexpr) -> tl.tensor:
     """Triton would load codes in the tensor core's arrangement, 4 bytes at a time. It moves nothing across this."""
     if HOW.pins:
-        codes = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [codes], tl.uint8, False, 4)
+        pack: tl.constexpr = 32 // codes.dtype.primitive_bitwidth
+        codes = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [codes], codes.dtype, False, pack)
     return codes
 
 
@@ -54,6 +55,8 @@ def _load(
             x = data.load([first, k])
         if x.dtype == tl.uint8 and KIND != "uint8":
             x = codecs.decode(_pinned(x, HOW), KIND)
+        elif HOW.arithmetic == "tf32" or HOW.a == "uint8" or HOW.b == "uint8":
+            x = _pinned(x, HOW)
     else:
         size: tl.constexpr = format_fact(KIND, "block_size")
         per_byte: tl.constexpr = 8 // element_fact(element_of(KIND), "bits")

@@ -7,6 +7,7 @@ import torch
 import mxgpu
 import mxref
 from mxgpu._gemm import hopper
+from mxgpu._launch import Target, recording
 from tests.gpu.bridge import FLOATS, assert_same_bits, to_kernels
 from tests.gpu.products import ON_HOPPER, assert_product, check_gemm, operand
 
@@ -127,10 +128,12 @@ def test_the_spare_nibble_of_an_odd_k_is_ignored(device):
 
 
 @pytest.mark.parametrize("share", range(4))
-def test_every_code_with_every_scale_byte(share, device):
-    """Row i of the result picks column i of the weights, brought back into range by a power of two."""
+@pytest.mark.parametrize("other", [5, 255])
+def test_every_code_with_every_scale_byte(other, share, device):
+    """Row i of the result picks column i of the weights."""
     codes = np.broadcast_to(np.arange(64, dtype=np.uint8) % 16, (256, 64)).copy()
-    scales = np.stack([np.arange(256), np.arange(256)[::-1] % 253], axis=1).astype(np.uint8)
+    # Rows with only small bytes beside them take a shorter way through the Hopper kernel.
+    scales = np.stack([np.arange(256), (np.arange(256) ^ other) % 253], axis=1).astype(np.uint8)
     codes[253:255, :32] &= 9  # larger codes overflow bfloat16 at these scales
     weights = mxref.MXArray(codes, scales, "mxfp4")
     a = to_kernels(np.eye(64, dtype=np.float32), device).bfloat16()
@@ -139,6 +142,21 @@ def test_every_code_with_every_scale_byte(share, device):
     expected[:, 255] = np.nan
     for config in mxgpu.gemm_configs(a, b)[share::4]:
         assert_same_bits(mxgpu.gemm(a, b, torch.float32, config=config), expected)
+
+
+def test_on_hopper_the_tile_follows_the_rows_and_the_model_states_the_split():
+    chosen = set()
+    with recording(Target("cuda", 90)):
+        for kind, m, n, k in itertools.product(
+            ["mxfp4", "bf16"], [1, 16, 32, 64, 96, 256, 384, 1024], [1024, 4096, 8192, 14336], [2880, 8192]
+        ):
+            a, b = (torch.empty(rows, k, dtype=torch.bfloat16, device="meta") for rows in (m, n))
+            b = b if kind == "bf16" else mxgpu.prepare(mxgpu.quantize(b, kind))
+            config = mxgpu.gemm_configs(a, b)[0]
+            split = mxref.get_accumulator(mxgpu.gemm_accumulator(a, b)).split
+            assert split is None if config.split == 1 else split % config.block_k == 0 and split * config.split >= k
+            chosen.add((config.kernel, config.block_m))
+    assert {("hopper_mxfp4", rows) for rows in (8, 16, 32, 64, 96, 128, 192, 256)} <= chosen
 
 
 @needs_hopper
