@@ -14,7 +14,8 @@ _LONGEST = 400
 
 
 def words(arguments: Iterable[str]) -> list[str]:
-    return re.findall(r"[^\s,;\[\]()]+", " ".join(arguments))
+    text = re.sub(r"(\^|\*\*)\(([^()]*)\)", r"\1\2", " ".join(arguments))
+    return re.findall(r"[^\s,;\[\]()]+", text)
 
 
 def parse_number(word: str, *, narrowed_later: bool = False) -> float:

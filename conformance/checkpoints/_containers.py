@@ -95,11 +95,11 @@ def _split(data: Stored, arrays: Mapping[str, Stored]) -> Found | None:
     scales = arrays.get(stem + naming.scales)
     if scales is None or not _are_block_scales(data, scales, naming):
         has_factor = any(stem + ending in arrays for ending in _FACTORS)
-        is_packed = data.dtype == "U8" and scales is None and bool(naming.data or has_factor)
+        is_packed = data.dtype == "U8" and (has_factor or bool(naming.data and scales is None))
         if not (is_packed or data.dtype in ("F4", "F6_E2M3", "F6_E3M2")):
             return None
         format = "nvfp4" if has_factor else _ELEMENT_DTYPES.get(data.dtype, "mxfp4")
-        missing = f"its scales, {stem + naming.scales}, are missing"
+        missing = f"its block scales, {stem + naming.scales} in a one-byte type, are missing"
         return Tensor(name, data.shape, format, data.dtype, naming.container, data.size, missing), [data]
 
     format, bits = _format(data, scales, naming)
@@ -122,7 +122,10 @@ def _split(data: Stored, arrays: Mapping[str, Stored]) -> Found | None:
 
 def _are_block_scales(data: Stored, scales: Stored, naming: _Naming) -> bool:
     """False for other schemes that use the same names: integer weights, and FP8 scaled by row or by 128 × 128 tile."""
-    if naming.container == "gpt-oss":
+    # These are MX whatever the scales' type, which is then a finding.
+    if naming.container == "gpt-oss" or (
+        data.dtype == "U8" and naming.data and data.size == 16 * math.prod(scales.shape)
+    ):
         return True
     if scales.dtype == "F8_E4M3":
         return data.dtype in ("U8", "F4")
@@ -159,8 +162,8 @@ def _misfits(
     if naming.container == "gpt-oss":
         if len(data.shape) < 2 or data.shape[-1] * (8 // bits if data.dtype == "U8" else 1) != 32:
             yield f"the shape of {data} does not fit: its last axis must be one block of 32 elements"
-        if scales.dtype not in _E8M0_DTYPES:
-            yield f"the type of {scales} does not fit: expected U8"
+    if format != "nvfp4" and scales.dtype not in _E8M0_DTYPES:
+        yield f"the type of {scales} does not fit: expected U8"
     if not data.shape or shape[-1] * bits % 8:
         yield f"the shape of {data} does not fit: its rows must be whole bytes"
     if swizzled:

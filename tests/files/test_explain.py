@@ -42,6 +42,7 @@ def test_the_steps_and_the_rules(capsys):
         ("mxfp4 -inf", "scale byte 255"),
         ("mxfp4 0 -0", "all zero: scale byte 0"),
         ("mxfp4 2^-130", "= -132, clamped to -127: scale byte 0"),
+        ("mxfp4 (2**(-3),0)", "0.125 = 1 × 2^-3"),
         ("mxfp4 1e39", "In float32, 1e39 is Inf."),
         ("mxfp4 6.99 --dtype bf16 --scale-rule EVEN", "2 - 2 + 1 = 1: scale byte 128"),
         ("mxfp4 --scale-rule=1.25 5", "scale byte 128"),

@@ -81,6 +81,8 @@ def test_a_bad_block_is_found_where_it_is(tmp_path, capsys, monkeypatch, contain
         ("compressed-tensors nvfp4", "_global_scale", lambda a: a.repeat(5), "shape-misfit"),
         ("compressed-tensors nvfp4", "_global_scale", lambda a: a * 0, "tensor-scale"),
         ("ModelOpt", "_scale_2", lambda a: a * np.float32("nan"), "tensor-scale"),
+        ("compressed-tensors mxfp4", "_scale", lambda a: a.astype(np.float32), "shape-misfit"),
+        ("ModelOpt", "_scale", lambda a: a.astype(np.float32), "part-missing"),
         ("ModelOpt", "_scale", None, "part-missing"),
         ("ModelOpt", "_scale", lambda a: a.view(np.uint8), "shape-misfit"),
     ],
