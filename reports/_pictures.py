@@ -13,7 +13,8 @@ from . import _wording
 from ._model import Move, Picture
 
 _LARGEST_MAP = 256
-_MOST_RINGS = 16
+_MOST_RINGS = 4
+_MOST_OUTLINED = 520
 # Not checked, right, some wrong, all wrong. They differ in lightness on a light and on a dark page.
 _STATES = bytes(max(" .xX".find(chr(byte)), 0) for byte in range(256))
 _PALETTE = bytes.fromhex("000000 808a99 f0a030 d92d3c")
@@ -29,6 +30,7 @@ class Map:
     row_ticks: list[tuple[float, int]]
     column_ticks: list[tuple[float, int]]
     tile_edges: str
+    outlines: str
     rings: list[tuple[float, float]]
     states: set[str]
     caption: str
@@ -44,7 +46,7 @@ def draw_map(picture: Picture) -> Map | None:
     step_down, step_across = _pair(picture.cell) or (1, 1)
     rows, columns = len(cells) * step_down, width * step_across
     everywhere = ((r, found.start()) for r, row in enumerate(cells) for found in re.finditer("[xX]", row))
-    wrong = list(islice(everywhere, _MOST_RINGS + 1))
+    wrong = list(islice(everywhere, _MOST_OUTLINED + 1))
     tile = _pair(picture.tile)
     said = []
     if wrong:
@@ -62,7 +64,8 @@ def draw_map(picture: Picture) -> Map | None:
     if tile:
         said.append(f"Lines mark tiles of {_wording.times(tile)}.")
     # A few cells of a large map are a pixel each, and easy to miss.
-    ringed = wrong if len(wrong) <= _MOST_RINGS and max(width, len(cells)) > 64 else []
+    faint = wrong if len(wrong) <= _MOST_OUTLINED and max(width, len(cells)) > 64 else []
+    ringed = faint if len(faint) <= _MOST_RINGS else []
     tallest = 256 if tile or len(cells) > 128 else 160
     return Map(
         image=_png(cells),
@@ -72,6 +75,7 @@ def draw_map(picture: Picture) -> Map | None:
         row_ticks=_ticks(rows, min(picture.rows or rows, rows)),
         column_ticks=_ticks(columns, min(picture.columns or columns, columns)),
         tile_edges=_tile_edges(rows, columns, tile) if tile else "",
+        outlines=_outlines(cells, step_down, step_across) if faint else "",
         rings=[(_percent(c + 0.5, width), _percent(r + 0.5, len(cells))) for r, c in ringed],
         states={state for state in " .xX" if any(state in row for row in cells)},
         caption=" ".join(said),
@@ -103,6 +107,12 @@ def _tile_edges(rows: int, columns: int, tile: tuple[int, int]) -> str:
     down = range(tile[0], rows, tile[0]) if rows <= 64 * tile[0] else ()
     across = range(tile[1], columns, tile[1]) if columns <= 64 * tile[1] else ()
     return "".join([*(f"M0 {r}H{columns}" for r in down), *(f"M{c} 0V{rows}" for c in across)])
+
+
+def _outlines(cells: Sequence[str], down: int, across: int) -> str:
+    """An SVG path round each run of wrong cells, whose stroke keeps a width at any zoom."""
+    runs = ((r, *run.span()) for r, row in enumerate(cells) for run in re.finditer("[xX]+", row))
+    return "".join(f"M{start * across} {r * down}H{stop * across}v{down}H{start * across}z" for r, start, stop in runs)
 
 
 def _png(cells: Sequence[str]) -> str:

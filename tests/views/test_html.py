@@ -62,6 +62,11 @@ def test_a_map_has_one_pixel_for_each_cell():
     assert drawn.tile_edges == "M0 4H3M2 0V8"
 
 
+def test_a_thin_line_in_a_large_map_is_outlined():
+    drawn = _pictures.draw_map(Picture(cell=[2, 1], cells=["X" + "." * 255, ".xX" + "." * 253]))
+    assert (drawn.outlines, len(drawn.rings)) == ("M0 0H1v2H0zM1 2H3v2H1z", 3)
+
+
 def test_a_result_off_the_number_line_is_drawn_beyond_its_ends():
     line = _pictures.draw_number_line(Picture(input="2.5", below="2", above="3", expected="2.0", actual="6"))
     stops = sorted((stop.x, stop.value, stop.expected, stop.actual) for stop in line.stops)
