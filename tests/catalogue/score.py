@@ -26,7 +26,12 @@ def run(out, *options):
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     if not results.exists():
         raise RuntimeError(f"mxcheck exited {done.returncode} without results:\n{done.stderr}")
-    return {record["name"]: record for record in json.loads(results.read_text(encoding="utf-8"))["subjects"]}
+    return read(results.parent)
+
+
+def read(folder):
+    subjects = json.loads((folder / "results.json").read_text(encoding="utf-8"))["subjects"]
+    return {record["name"]: record for record in subjects}
 
 
 def causes(record):
@@ -69,18 +74,19 @@ def print_table(marks):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, epilog="Other options go to mxcheck run.")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--out", type=Path, default=Path("mxcheck-out/catalogue"))
+    parser.add_argument("--mark", type=Path, nargs="+", metavar="DIR", help="mark these finished runs and start none")
     arguments, for_run = parser.parse_known_args()
-    marks = []
-    for seed in arguments.seeds:
-        records = run(arguments.out / f"seed-{seed}", "--seed", seed, *for_run)
+    marks, folders = [], {arguments.out / f"seed-{seed}": seed for seed in arguments.seeds}
+    for folder in arguments.mark or folders:
+        records = read(folder) if arguments.mark else run(folder, "--seed", folders[folder], *for_run)
         marks.append(Marks.of(records))
         for name, record in records.items():
             if name not in (*marks[-1].right, *marks[-1].passed):
                 found = " + ".join(causes(record)) or record["verdict"]
-                print(f"seed {seed}: {name}: expected {ANSWERS.get(name, 'pass')}, got {found}", flush=True)
+                print(f"{folder}: {name}: expected {ANSWERS.get(name, 'pass')}, got {found}", flush=True)
     print_table(marks)
     return 0 if all(seed.good for seed in marks) else 1
 
