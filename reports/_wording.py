@@ -96,7 +96,8 @@ def outcome(results: Results) -> Outcome:
         found = count(len(causes), "finding")
         if len(set(causes)) < len(causes):
             found += f" with {count(len(set(causes)), 'cause')}"
-        return Outcome("fail", "Failed", f"{found} in {verdicts['fail']:,} of {subjects}, after {ran}.")
+        rest = f" {count(verdicts['error'], 'subject')} could not be checked." if verdicts["error"] else ""
+        return Outcome("fail", "Failed", f"{found} in {verdicts['fail']:,} of {subjects}, after {ran}.{rest}")
     if statuses["fail"]:
         builds = count(len(results.compile), "compilation")
         return Outcome("fail", "Failed", f"{statuses['fail']:,} of {builds} failed.")
