@@ -45,7 +45,7 @@ def load_known(path: Path | None, folder: Path = Path()) -> tuple[Known, ...]:
         raise InputError(f"{path} is not valid TOML: {error}{hint}") from error
     except RecursionError:
         raise InputError(f"{path} is nested too deeply") from None
-    if (schema := document.get("schema", SCHEMA)) != SCHEMA:
+    if (schema := document.get("schema", SCHEMA)) not in (SCHEMA, str(SCHEMA)):
         raise InputError(f"{path} has schema {schema!r}, and this version of mxcheck reads schema {SCHEMA}")
     entries = document.get("known", [])
     entries = [entries] if isinstance(entries, dict) else entries

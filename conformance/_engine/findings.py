@@ -31,6 +31,8 @@ class Finding:
     fault: Fault
     known: str | None = None
     rate: tuple[int, int] | None = None
+    # It failed steadily where it was met, and never in a fresh worker.
+    vanished: bool = False
     passing_shapes: list[list[int]] = field(default_factory=list)
     remarks: list[str] = field(default_factory=list)
 
@@ -75,7 +77,8 @@ class Finding:
         shrunk = self.fault.trial.case
         if self.slug == "timeout":
             # Shrinking was impatient, so it may have ended at a case that is merely slow.
-            if self.fault is not self.first and reproduce(bench, self.fault, shrunk):
+            if self.fault is not self.first and (trial := reproduce(bench, self.fault, shrunk)):
+                self.fault = restated(self.fault, trial)
                 return
             self.fault = self.first
             if not reproduce(bench, self.first, self.first.trial.case):
@@ -92,6 +95,7 @@ class Finding:
                 if failed == runs and not fault.flaky:
                     self.remarks.append("It passes as a worker's first call, and fails after a call on other values.")
                 return
+        self.vanished = not self.first.flaky
         self.fault, self.rate = replace(self.first, flaky=True), (1, calls + 1)
         self.remarks.append("It did not recur in a fresh worker, so it is rare or depends on earlier calls.")
 
@@ -144,7 +148,11 @@ class Finding:
 
     def _evidence(self, trial: Trial) -> Evidence:
         outputs = trial.reply.outputs if trial.returned else None
-        return trial.checker.evidence(trial.case, outputs, trial.mismatch, self.fault.cause)
+        try:
+            return trial.checker.evidence(trial.case, outputs, trial.mismatch, self.fault.cause)
+        except Exception as error:
+            # The finding and its case stand without their tables.
+            return Evidence(pattern=[f"mxcheck itself failed to describe this case: {error!r}."])
 
     def _circumstances(self) -> list[str]:
         trial, sentences = self.fault.trial, []

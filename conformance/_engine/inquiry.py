@@ -105,20 +105,21 @@ class Inquiry:
 
     def reconsider(self) -> None:
         """Causes named since may explain what was unexplained, or only the case that it was shrunk to."""
-        finding = self.findings.get(UNEXPLAINED.slug)
-        if finding is None or finding.known is not None or len(self.findings) == 1:
+        vague = self.findings.get(UNEXPLAINED.slug)
+        if vague is None or len(self.findings) == 1:
             return
-        if UNEXPLAINED.slug in self._diagnosed(finding.fault.trial):
+        if vague.known is not None or UNEXPLAINED.slug in self._diagnosed(vague.fault.trial):
             return
-        slugs = self._diagnosed(finding.first.trial)
+        slugs = self._diagnosed(vague.first.trial)
         if UNEXPLAINED.slug in slugs:
-            self.findings[UNEXPLAINED.slug] = finding = Finding(finding.first, finding.first)
-            finding.shrink(self.bench, self._effort.shrink_seconds)
+            self.findings[UNEXPLAINED.slug] = again = Finding(vague.first, vague.first)
+            again.shrink(self.bench, self._effort.shrink_seconds)
         elif all(slug in self.findings and self.findings[slug].known is None for slug in slugs):
             del self.findings[UNEXPLAINED.slug]
 
     def _diagnosed(self, trial: Trial) -> set[str]:
-        assert trial.mismatch is not None
+        if trial.mismatch is None:
+            return set()
         found = self._checker.diagnose(trial.case, trial.reply.outputs, trial.mismatch, self.bench.probe)
         return {cause.slug for cause in found}
 

@@ -67,11 +67,15 @@ def do_job(
 ) -> Outcome:
     if job.listed.device is None:
         return Outcome(blank_record(job, "unsupported", f"it needs {job.listed.subject.device}, which is not here"))
-    started = time.monotonic()
+    started, inherited = time.monotonic(), worker.isolated and bool(worker.served)
     try:
         bench = Bench(worker, job.listed.subject.checker(), settings.timeout)
         examination = Examination(bench, settings, job.shard, tell)
         trouble, halts = _examine(job, examination, interrupts)
+        if inherited and not halts and any(finding.vanished for finding in examination.inquiry.findings.values()):
+            # An earlier subject may have left the process changed, say by turning on flush-to-zero.
+            worker.replace()
+            return do_job(job, worker, settings, interrupts, tell)
         record = _record(job, examination, settings, trouble)
     except InputError:
         raise

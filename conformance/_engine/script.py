@@ -185,6 +185,8 @@ def _assertions(fault: Fault, expected: Sequence[Expected | None]) -> str:
         checks = (_check(index, wanted) for index, wanted in enumerate(expected) if wanted is not None)
         count = f'assert len(results) == {len(expected)}, f"{{len(results)}} results"\n' if expected else ""
         test = f"results = call()\n{count}{''.join(checks)}"
+        if not expected:
+            test += 'raise SystemExit(f"no expected values could be written here; it returned {results}")\n'
     return before + ("for _ in range(1000):\n" + textwrap.indent(test, "    ") if fault.flaky else test)
 
 

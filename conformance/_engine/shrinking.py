@@ -32,7 +32,9 @@ class Shrinker:
         before = None
         while before is not self.case:
             before = self.case
-            for index in range(len(self._checker.axes(self.case))):
+            axes = self._checker.axes(self.case)
+            # The longest first, which makes every later call cheaper.
+            for index in sorted(range(len(axes)), key=lambda index: -axes[index].size):
                 while any(map(self._accept, self._crops(index))):
                     pass
 

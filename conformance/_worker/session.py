@@ -16,6 +16,7 @@ import torch
 
 from conformance._case import Argument, Call, DType, Operand
 from conformance._operation import Sweep
+from conformance._subject import Registration
 from conformance._targets import Target
 from conformance._worker.allocations import GuardedAllocations, poisoned_allocator
 from conformance._worker.loading import load_target
@@ -37,6 +38,7 @@ class Session:
         if threads:
             torch.set_num_threads(threads)
         self._subjects: dict[str, tuple[Callable[..., Any], str]] = {}
+        self._loaded: dict[str, list[Registration]] = {}
         self._unguarded: set[str] = set()
         self._interpreter = _InterpreterWatch()
 
@@ -45,7 +47,10 @@ class Session:
         self._subjects.clear()
         seen: Counter[str] = Counter()
         listed = []
-        for entry in load_target(target):
+        # Only a debugged run loads several targets in one process, and a module's code runs only once.
+        if target.location not in self._loaded:
+            self._loaded[target.location] = load_target(target)
+        for entry in self._loaded[target.location]:
             declared = name = entry.subject.name
             occurrence = seen[declared]
             seen[declared] += 1

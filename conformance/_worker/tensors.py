@@ -25,11 +25,11 @@ def to_outputs(result: object) -> Outputs:
     """Copies of what a subject returned. Raises TypeError, saying what it was, unless it is tensors or arrays."""
     outputs = []
     for part in result if isinstance(result, tuple | list) and result else (result,):
-        if isinstance(part, torch.Tensor) and part.element_size() in _INTEGERS:
+        if isinstance(part, torch.Tensor) and part.element_size() in _INTEGERS and not part.is_meta:
             outputs.append(to_array(part))
         elif isinstance(part, np.ndarray) and part.dtype.kind in "biufV":
             outputs.append(part.copy())
         else:
-            what = "None" if part is None else f"a {type(part).__name__}"
+            what = "None" if part is None else f"an object of type {type(part).__name__}"
             raise TypeError(what if part is result else f"a {type(result).__name__} that holds {what}")
     return tuple(outputs)

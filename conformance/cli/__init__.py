@@ -1,6 +1,7 @@
 """The `mxcheck` command. Each subcommand is one module, which imports what is heavy only when it runs."""
 
 import importlib
+import io
 import sys
 
 import typer
@@ -53,6 +54,8 @@ app.add_typer(importlib.import_module(f"{__name__}._vectors").vectors, name="vec
 
 def main() -> None:
     """Run the command line. Exit 0: nothing new was found. Exit 1: findings. Exit 2: it could not run."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="mxcheck")
     except InputError as error:

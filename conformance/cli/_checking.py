@@ -72,11 +72,10 @@ def present(results: dict[str, Any], out: Path | None) -> None:
     reports = import_reports()
     if out is not None:
         write_atomic(out / "report.html", reports.render_html(results))
-    console = Console(highlight=False)
-    reports.print_summary(results, console)
+    reports.print_summary(results, Console(highlight=False))
     lines = [f"Data from {note}." for note in results["run"]["data"]]
     for line in lines + ([f"Report: {out / 'report.html'}"] if out is not None else []):
-        print(printable(line).encode(console.encoding, "backslashreplace").decode(console.encoding))
+        print(printable(line))
 
 
 def leave(results: dict[str, Any], fail_stale: bool = False) -> NoReturn:

@@ -27,7 +27,7 @@ class _Shown(Progress):
         self._shown = time.monotonic()
 
     def begin(self, names: Sequence[str]) -> None:
-        self._names = [printable(name).encode("ascii", "backslashreplace").decode() for name in names]
+        self._names = [printable(name) for name in names]
 
     def tell(self, job: int, status: str) -> None:
         self._running[job] = f"{self._names[job]}: {status}"
@@ -37,7 +37,8 @@ class _Shown(Progress):
     def finish(self, job: int, record: dict[str, Any]) -> None:
         self._running.pop(job, None)
         self._done += 1
-        self._show(f"{self._names[job]}: {record['verdict']}, {record['cases']} cases, {record['seconds']:.1f} s")
+        why = printable(f" ({record['reason'].splitlines()[0][:100]})") if record["reason"] else ""
+        self._show(f"{self._names[job]}: {record['verdict']}{why}, {record['cases']} cases, {record['seconds']:.1f} s")
 
     def _show(self, news: str) -> None:
         self._shown = time.monotonic()

@@ -28,7 +28,9 @@ def mine(x):
 
 
 def spoiled(*conditions):
-    lines = [f"    if {condition}:\n        data[-1:] ^= 0x53\n" for condition in conditions]
+    lines = [
+        f"    if {condition}:\n        data[-1:] ^= 0x53 * (scales[-1:, :1] > 100).byte()\n" for condition in conditions
+    ]
     return f"@subject()\ndef mine(x):\n    data, scales = quantize(x)\n{''.join(lines)}    return data, scales\n"
 
 
@@ -99,6 +101,26 @@ def test_a_result_kept_from_an_earlier_call_fails_on_replay_too(check, replay, w
     [finding, *_] = check(source, level="standard", shard=Shard(1, 8))["subjects"][0]["findings"]
     worker.replace()
     assert replay(load_case(tmp_path / "out" / finding["case"]), tmp_path / "mine.py", "mine")["verdict"] == "fail"
+
+
+def test_a_subject_is_not_blamed_for_what_an_earlier_one_left_behind(check):
+    spoils = "@subject()\ndef spoils(x):\n    os.environ['TIES'] = 'away'\n    return quantize(x)\n"
+    results = check(spoils + TIES.replace("True", "'TIES' in os.environ"))
+    assert [subject["verdict"] for subject in results["subjects"]] == ["pass", "pass"]
+
+
+def test_a_sweep_finds_one_wrong_float32_in_its_shard(check):
+    source = """
+import conformance
+@conformance.subject("encode", "e4m3", dtypes="float32", finite=True)
+def mine(x):
+    codes = x.clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8)
+    return codes + (x.contiguous().view(torch.int32) == 0x08123457)
+"""
+    [record] = check(source, level="exhaustive", shard=Shard(2, 64))["subjects"]
+    assert record["swept"] == 2**27
+    [finding] = record["findings"]
+    assert f"{0x08123457:032b}" in str(finding["tables"])
 
 
 def test_a_known_finding_passes_another_fails_and_a_fixed_one_is_flagged(check, accept):

@@ -49,8 +49,8 @@ def unmasked_store(x):
 @subject(strided=False)
 def unwritten_in_hidden_memory(x):
     """Its output comes from the allocator by a way that cannot be watched, as in a C++ extension."""
+    out = torch.ops.aten.empty.memory_format([4096 + x.numel() // 32], dtype=torch.uint8, device=x.device)[4096:]
     data, scales = quantize(x)
-    out = torch.ops.aten.empty.memory_format([4096 + scales.numel()], dtype=torch.uint8, device=x.device)[4096:]
     return data, copy(scales, out, extra=-(scales.numel() > 4)).view(scales.shape)
 
 
