@@ -10,7 +10,7 @@ from mxref._array import MXArray, per_block
 from mxref._elements import value_table
 from mxref._rounding import round_to
 from mxref._tiles import TILE_ELEMENTS, group_tiles, per_element, store_groups, to_groups
-from mxref.formats import Format, get_format
+from mxref.formats import Element, Format, get_format
 
 
 def dequantize(mx: MXArray, dtype: DTypeLike = np.float32) -> Array:
@@ -33,11 +33,15 @@ def dequantize(mx: MXArray, dtype: DTypeLike = np.float32) -> Array:
                 target == np.float32 and not needs_float64 and tile.flags.c_contiguous and tile.size == codes.size
             )
             pairs = tile.reshape(-1).view(buffer.dtype) if in_place else buffer[: codes.size // 2]
-            pair_values.take(codes.reshape(-1).view(np.uint16), mode="wrap", out=pairs)
+            scales = scale_values.take(to_groups(mx.scales[per_scale], axis, 1))
+            if not needs_float64 and _fp8_widens_by_shift(kind, codes, scales):
+                scales *= _widen_by_shift(kind.element, codes, pairs.view(np.int32))
+            else:
+                pair_values.take(codes.reshape(-1).view(np.uint16), mode="wrap", out=pairs)
             blocks: Array = pairs.view(np.float32).reshape(codes.shape)
             if needs_float64:
                 blocks = blocks.astype(np.float64)
-            blocks *= per_element(scale_values.take(to_groups(mx.scales[per_scale], axis, 1)), kind.block_size)
+            blocks *= per_element(scales, kind.block_size)
             if mx.tensor_divisor is not None:
                 blocks /= to_groups(per_block(mx.tensor_divisor, mx.scales.shape)[per_scale], axis, 1)
             elif mx.tensor_scale is not None:
@@ -45,6 +49,29 @@ def dequantize(mx: MXArray, dtype: DTypeLike = np.float32) -> Array:
             if not in_place:
                 store_groups(tile, axis, round_to(blocks, target) if needs_float64 and target.itemsize == 2 else blocks)
     return result
+
+
+def _fp8_widens_by_shift(format: Format, codes: Array, scales: Array) -> bool:
+    """Whether every code is a number, and every scale has room for the factor that `_widen_by_shift` leaves."""
+    element = format.element
+    return bool(
+        element.nan_code is not None
+        and scales.max() <= 2.0**element.bias
+        and codes.view(np.int8).max() <= element.max_code
+        and codes.max() <= 0x80 | element.max_code
+    )
+
+
+def _widen_by_shift(element: Element, codes: Array, bits: Array) -> np.float32:
+    """Move each field to its place in a float32, and return the power of two by which the results fall short.
+
+    FP8's table of pairs is too large for the cache.
+    """
+    shift = 23 - element.mantissa_bits
+    bits[:] = codes.reshape(-1).view(np.int8)
+    bits <<= shift
+    bits &= -(1 << 31) | 0x7F << shift
+    return np.float32(2.0 ** (127 - element.bias))
 
 
 @cache

@@ -34,6 +34,17 @@ def test_every_code_with_every_scale(format):
         assert_same_values(actual, expected)
 
 
+@pytest.mark.parametrize("format", ["mxfp8_e4m3", "mxfp8_e5m2"])
+def test_fp8s_quick_widening_equals_the_table(format):
+    # One call for each scale and each code that is no number, since either sends a whole tile to the table.
+    every = np.arange(256, dtype=np.uint8)
+    finite = np.isfinite(mxref.decode(every, oracle.MX[format][0]))
+    cases = [(every[finite], byte) for byte in range(256)] + [([code], 127) for code in every[~finite]]
+    for codes, byte in cases:
+        mx = mxref.MXArray(codes, [byte] * -(-len(codes) // 32), format)
+        assert_same_values(mxref.dequantize(mx), cast(mxref.dequantize(mx, np.float64), np.float32))
+
+
 @pytest.mark.parametrize("rule", [*mxref.SCALE_RULES, 1.75, 1.3])
 @pytest.mark.parametrize("format", oracle.MX)
 def test_scale_on_each_side_of_each_threshold(format, rule):
