@@ -72,8 +72,9 @@ def quantize_kernel(
         even = tl.load(*locate(values, strides, batch, line, index, lines, length, VALUES_ALIGN), other=0.0)
         odd = tl.load(*locate(values, strides, batch, line, index + 1, lines, length, VALUES_ALIGN), other=0.0)
         even, odd = tl.reshape(even, (LINES * BLOCKS, size // 2)), tl.reshape(odd, (LINES * BLOCKS, size // 2))
-    elif NATIVE and FORMAT == "nvfp4":
-        # Two loads put both halves of a block in one thread, so that its divisions are not done twice.
+    elif NATIVE and FORMAT == "nvfp4" and VALUES_ALIGN == 8:
+        # Two loads put a whole block in one thread, so that its divisions are not done twice. With narrower loads
+        # the threads' bytes would interleave, and Triton 3.6 then shuffles them into the wrong places.
         index = block * size + tl.arange(0, BLOCKS * 8) // 8 * size + tl.arange(0, BLOCKS * 8) % 8
         first = tl.load(*locate(values, strides, batch, line, index, lines, length, VALUES_ALIGN), other=0.0)
         second = tl.load(*locate(values, strides, batch, line, index + 8, lines, length, VALUES_ALIGN), other=0.0)

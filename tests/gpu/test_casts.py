@@ -130,6 +130,19 @@ def test_views(format, view, axis, device):
     check_both_casts(VIEWS[view](noise((2, 48, 128), device)), format, axis)
 
 
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("format", ["mxfp4", "nvfp4", "mxfp8_e4m3"])
+def test_every_width_of_access(format, dtype, axis, device):
+    """The compiler arranges the threads anew for each alignment. One block in five holds a NaN."""
+    for length in (34, 36, 40, 48, 96):
+        x = torch.randn(length, length, generator=torch.Generator().manual_seed(length)).to(dtype)
+        x.view(-1)[::157] = float("nan")
+        actual, expected = mxgpu.quantize(x.to(device), format, axis), mxref.quantize(to_numpy(x), format, axis)
+        assert_quantized(actual, expected)
+        assert_same_bits(mxgpu.dequantize(actual, dtype), mxref.dequantize(expected, NUMPY[dtype]))
+
+
 def test_dequantize_takes_views_of_data_and_scales(device):
     mx = mxgpu.quantize(noise((64, 128), device), "mxfp4")
     whole = to_numpy(mxgpu.dequantize(mx))
