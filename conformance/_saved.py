@@ -18,6 +18,7 @@ import numpy as np
 from conformance._case import VIEWS, Array, Case, Outputs, bits_of
 from conformance._io import InputError, parse_json, read_bytes, write_atomic
 from conformance._npy import read_npy
+from conformance._operation import Checker
 from conformance._ops import checker_class
 from conformance._subject import DTYPES, Subject
 from conformance._worker.messages import NAN_POISON, Poison
@@ -52,6 +53,18 @@ class SavedCase:
     def fits(self, subject: Subject) -> bool:
         """Whether the case was saved for this subject."""
         return (self.subject.name, self.subject.op, self.subject.formats) == (subject.name, subject.op, subject.formats)
+
+    def is_admitted(self, checker: Checker) -> bool:
+        """False if the subject has since declared that it does not take such a case."""
+        case, then, now = self.case, self.subject, checker.subject
+        used = {array.dtype.name for array in case.arrays.values()} | set(map(str, case.params.values()))
+        if not set(case.views.values()) <= set(now.views) or used & (set(then.dtypes) - set(now.dtypes)):
+            return False
+        if now.finite and not then.finite and not all(np.isfinite(array).all() for array in case.arrays.values()):
+            return False
+        return (then.k_multiple, then.options) == (now.k_multiple, now.options) or all(
+            checker.take(case, axis.name, np.arange(axis.size)) for axis in checker.axes(case) if axis.size
+        )
 
     def save(self, folder: Path) -> Path:
         """Write the case under a name that depends only on its input, subject and cause."""

@@ -167,12 +167,12 @@ class Inquiry:
     def replay_known(self) -> None:
         others = []
         for entry in self._known:
-            before = self.tally.cases
+            skipped = self.tally.skipped
             faults = self._faults_of(entry.saved)
             accepted = [fault for fault in faults if fault.cause.slug == entry.cause]
             for fault in accepted:
                 self.findings.setdefault(entry.cause, Finding(fault, fault, known=entry.reason))
-            if not accepted and self.tally.cases > before:
+            if not accepted and self.tally.skipped == skipped:
                 self.stale.append(entry)
             others += faults
         # Whatever else an accepted case shows is a finding like any other.
@@ -190,6 +190,9 @@ class Inquiry:
         return {slug for slug, count in before.items() if badness(trial) > count}
 
     def _faults_of(self, saved: SavedCase) -> list[Fault]:
+        if not saved.is_admitted(self._checker):
+            self.tally.refusals["the subject no longer admits a saved case"] += 1
+            return []
         if saved.flaky and (other := decoy(self._checker, saved.case)):
             self.bench.run(other, saved.poison)
         trial = self.attempt(saved.case, saved.poison)

@@ -113,8 +113,7 @@ class Run:
             jobs = [replace(job, shard=shard) for job in jobs for shard in job.shard.split(parts)]
         lanes = min(lanes, len(jobs))
         if settings.fuzz_seconds is not None:
-            left = max(settings.fuzz_seconds - (time.monotonic() - self._started[1]), 0.001)
-            jobs = [replace(job, seconds=left / -(-len(jobs) // lanes)) for job in jobs]
+            jobs = [replace(job, seconds=settings.fuzz_seconds / -(-len(jobs) // lanes)) for job in jobs]
         return jobs, lanes
 
     def _outcomes(self, jobs: Sequence[Job], lanes: int) -> Generator[tuple[int, Outcome], None, None]:

@@ -55,6 +55,7 @@ def folder(tmp_path_factory):
     done = mxcheck("run", SUBJECTS / "faulty.py", "--level", "Quick", "--jobs", 2, cwd=folder)
     assert done.returncode == 1, done.stderr
     assert "chatter" not in done.stdout + done.stderr
+    assert "mxcheck itself" not in (folder / "mxcheck-out/results.json").read_text()
     assert "[15/15]" in done.stderr
     assert "ties-away" in (folder / "mxcheck-out/report.html").read_text()
     return folder

@@ -12,7 +12,7 @@ from conformance._io import InputError
 from conformance._known import load_known
 from conformance._runs import exit_code
 from conformance._saved import load_case
-from tests.engine.driving import causes
+from tests.engine.driving import SUBJECTS, causes
 
 SOUND = "@subject()\ndef mine(x):\n    return quantize(x)\n"
 TIES = "@subject()\ndef mine(x):\n    return quantize(x, ties_away=True)\n"
@@ -155,6 +155,15 @@ def test_fuzzing_fills_a_corpus_that_later_runs_replay(check, tmp_path):
     exact = f"x.shape == (1, 32) and x.tolist() == {saved.case.arrays['x'].astype(float).tolist()}"
     assert exit_code(check(spoiled(exact))) == 0
     assert exit_code(check(spoiled(exact), corpus=corpus)) == 1
+
+
+@pytest.mark.parametrize("narrowed", ["dtypes='float16'", "k_multiple=64"])
+def test_a_saved_case_that_the_subject_no_longer_takes_is_left_out(check, narrowed):
+    saved = load_case(SUBJECTS.parent / "version1/case.npz")
+    source = f"@subject(name='broken_quantizer', {narrowed})\ndef mine(x):\n"
+    source += "    assert x.dtype == torch.half or x.shape[1] % 64 == 0\n    return quantize(x)\n"
+    [record] = check(source, corpus=(saved,))["subjects"]
+    assert (record["verdict"], record["unsupported_cases"]) == ("pass", 1)
 
 
 def test_nothing_but_unsupported_exits_2(check):
