@@ -39,6 +39,7 @@ RULES: Mapping[str, str] = {
     "input-flushed": "Subnormal inputs are numbers like any other.",
     "saturation-missing": "A value beyond the element's range becomes the largest code of its sign.",
     "clamp-too-low": "Saturation begins at the element's largest value.",
+    "wrong-code": "A value gets the code of the nearest element.",
     "spare-bits-set": "The bits of a byte above the code's own are zero.",
     # NaN, Inf and zero
     "nan-lost": "NaN stays NaN. A block that holds one gets the NaN scale.",
@@ -82,6 +83,7 @@ RULES: Mapping[str, str] = {
     "code-misread": _CODES,
     "output-truncated": _PRODUCT,
     "output-rounding": _PRODUCT,
+    "output-overflow": "A value beyond the output dtype becomes Inf, or saturates.",
     "output-flushed": "Subnormal results are kept.",
     # Places
     "sign-lost": "A value keeps its sign.",
@@ -89,6 +91,7 @@ RULES: Mapping[str, str] = {
     "zeroed": _EVERYWHERE,
     "tail-dropped": "A last, partial tile is computed like the others.",
     "lanes-permuted": "Elements keep their order within a block.",
+    "blocks-misplaced": "Each value of the result comes from the same place in the input.",
     "scales-misplaced": "Scale (r, b) belongs to block b of row r.",
     "scale-layout": "Scales are plain rows, unless the subject declares a scale_layout.",
     "dialect-differs": "A dialect holds for the whole subject, and a declared one is enforced.",

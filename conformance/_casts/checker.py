@@ -1,7 +1,7 @@
 """What the checkers of the four casts share."""
 
 import math
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -11,6 +11,7 @@ import numpy as np
 from conformance._case import Array, Call, Case, Outputs
 from conformance._casts import options, recipes
 from conformance._casts.cases import Cases, CodeCases, FloatCases, fitted_matrix
+from conformance._casts.causes import RULES
 from conformance._casts.coverage import cover
 from conformance._casts.diagnosis import Diagnosis
 from conformance._casts.dialects import Inference, finest
@@ -22,7 +23,7 @@ from conformance._casts.ports import NarrowingPort, Port, WideningPort
 from conformance._casts.simplifying import simpler
 from conformance._casts.sizes import Sizes
 from conformance._casts.widening import widen
-from conformance._operation import Axis, Cause, Checker, Coverage, Evidence, Level, Mismatch, Probe
+from conformance._operation import UNEXPLAINED, Axis, Cause, Checker, Coverage, Evidence, Level, Mismatch, Probe
 from conformance._subject import Subject
 
 if TYPE_CHECKING:
@@ -66,7 +67,8 @@ class CastChecker(Checker):
         self._inference = Inference(subject, kind, lambda trial, dialect: self._model(trial, dialect, ()))
         self._diagnosis = Diagnosis(subject, self._inference, self._model, self._survey, self._around)
         self._surveys: dict[str, list[Trial]] = {}
-        self._tally: Counter[tuple[str, bool]] = Counter()
+        # For each dtype, the kinds of case that passed and that failed.
+        self._tally: defaultdict[tuple[str, bool], set[object]] = defaultdict(set)
 
     # Cases
 
@@ -152,7 +154,8 @@ class CastChecker(Checker):
             return Mismatch(size, size, _Reading(None, [trial]))
         plain = self.port.beside_values(case, outputs)
         wrong = self._diagnosis.unexcused(trial, self._inference.verdict(trial))
-        self._tally[trial.dtype.name, bool(wrong or plain)] += 1
+        is_about_values = "sizes" not in case.label and "random" not in case.label
+        self._tally[trial.dtype.name, bool(wrong or plain)].add(case.label if is_about_values else trial.given.shape)
         return Mismatch(max(wrong, 1), size, _Reading(trial if wrong else None, plain)) if wrong or plain else None
 
     def cover(self, case: Case, coverage: Coverage) -> None:
@@ -182,15 +185,18 @@ class CastChecker(Checker):
             trial = self.port.blank(case)
             # With no result to follow, the reference's own choices stand in wherever any would do.
             verdict = self._model(trial, replace(dialect, signed_zero=dialect.signed_zero is not False), ())
-            shown = describe(trial, verdict, None, self._narrows, [])
+            shown = describe(trial, verdict, None, self._narrows, [], locate=False)
         else:
             trial, verdict = read, self._model(read, dialect, ())
             blame = self._diagnosis.blame
             others = [(other, blame(other, cause)) for other in self._surveys.get(trial.dtype.name, ())]
-            shown = describe(trial, verdict, blame(trial, cause), self._narrows, others)
+            shown = describe(
+                trial, verdict, blame(trial, cause), self._narrows, others, not self._diagnosis.is_about_values(cause)
+            )
         free = self._free(trial, verdict)
         verdict = self._with_usual_zeros(trial, verdict)
-        pattern = [*shown.pattern, *self._dtype_pattern()] if mismatch else []
+        is_ours = cause is None or cause.slug in RULES or cause.slug == UNEXPLAINED.slug
+        pattern = [*shown.pattern, *self._dtype_pattern() * is_ours] if mismatch else []
         return replace(shown, pattern=pattern, expected=self.port.expected(trial, verdict, *free))
 
     # Shrinking
@@ -231,7 +237,13 @@ class CastChecker(Checker):
             self._surveys[dtype] = self._trials(self.cases.survey(dtype), probe)
         return self._surveys[dtype]
 
-    def _around(self, trial: Trial, scale_bytes: Array, probe: Probe) -> list[Trial]:
+    def _around(self, trial: Trial, scale_bytes: Array | None, probe: Probe) -> list[Trial]:
+        if scale_bytes is None:
+            shape, rng = (len(trial.given), trial.length), np.random.default_rng(0)
+            count = 12 if shape[0] * shape[1] < 16 else 6
+            return self._trials(
+                (self.cases.random(shape, trial.dtype.name, ["normal"], rng) for _ in range(count)), probe
+            )
         if not 0 < trial.factor < np.inf:
             return []
         return self._trials(self.cases.around(trial.dtype.name, scale_bytes, float(trial.multiplier)), probe)
@@ -255,7 +267,8 @@ class CastChecker(Checker):
 
     def _dtype_pattern(self) -> list[str]:
         failing = [dtype for dtype in self.subject.dtypes if self._tally[dtype, True]]
-        passing = [dtype for dtype in self.subject.dtypes if self._tally[dtype, False] and dtype not in failing]
+        failed = set().union(*(self._tally[dtype, True] for dtype in failing))
+        passing = [name for name in self.subject.dtypes if name not in failing and self._tally[name, False] & failed]
         return [f"Only {' and '.join(failing)}: every case in {' and '.join(passing)} passed."] * bool(
             failing and passing
         )

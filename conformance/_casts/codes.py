@@ -42,7 +42,9 @@ class Codes:
         deals = [self.rng.permutation(self.codes) for _ in range(-(-length // len(self.codes)))]
         codes = np.concatenate(deals)[(np.arange(length) + shifts) % length]
         scales = np.tile(np.repeat(self.scales, length // self.width), turns)
-        return codes.reshape(-1, self.width), scales
+        # In order, a block's place would tell its scale, and a fault of either would pass for one of the other.
+        order = self.rng.permutation(len(scales))
+        return codes.reshape(-1, self.width)[order], scales[order]
 
     def _of_class(self, name: str, count: int) -> Blocks:
         codes = self.rng.choice(self.finite_codes, (count, self.width))

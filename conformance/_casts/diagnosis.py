@@ -19,6 +19,8 @@ _MOST_FUTILE = 3
 _MOST_SCALE_BYTES = 4
 _MOST_BLOCKS = 2048
 _MOST_FORMS = 4
+# A small case with few wrong values is tried again with others in the same shape.
+_FEW_WRONG, _SMALL = 128, 1 << 15
 _LEAST_AGAINST_SURVEY = 8
 
 
@@ -33,8 +35,9 @@ class Diagnosis:
         inference: Inference,
         model: Model,
         survey: Callable[[str, Probe], list[Trial]],
-        around: Callable[[Trial, Array, Probe], list[Trial]],
+        around: Callable[[Trial, Array | None, Probe], list[Trial]],
     ) -> None:
+        """`around` tries more values like a trial's: under some scale bytes, or given None, in the same shape."""
         self._subject, self._inference, self._model = subject, inference, model
         self._survey, self._around = survey, around
         self._allowed: Sequence[str] = subject.options.get("allow", ())
@@ -42,6 +45,7 @@ class Diagnosis:
         # The faults that reproduced some result of the subject, and the dtypes whose survey has been explained.
         self._known: list[Fault] = []
         self._surveyed: set[str] = set()
+        self._unexplained: set[str] = set()
         self._futile = 0
 
     def unexcused(self, trial: Trial, verdict: Verdict) -> int:
@@ -58,8 +62,16 @@ class Diagnosis:
         survey = self._study(trial, probe)
         fit = self._recognised(trial, self._known)
         if fit.left and (self._futile < _MOST_FUTILE or any(not fault.local for fault in self._known)):
-            found = self._investigate([trial], fit.faults, probe, survey)
-            self._learn(found, trial, survey)
+            is_familiar = any(not fault.local for fault in self._known) or self._futile
+            trials = [
+                trial,
+                *(
+                    self._around(trial, None, probe)
+                    if fit.left <= _FEW_WRONG and trial.given.size <= _SMALL and not is_familiar
+                    else ()
+                ),
+            ]
+            self._learn(self._investigate(trials, fit.faults, probe, survey), trials, survey)
             fit = self._recognised(trial, self._known)
             self._futile += bool(fit.left)
         causes = {fault.cause.slug: fault.cause for fault in reversed(fit.faults)}
@@ -79,6 +91,11 @@ class Diagnosis:
             fit = Search(self._judge, [trial], 1).explain(self._named([wanted.slug]), start)
         shown = any(_family(fault.cause.slug) == _family(wanted.slug) for fault in fit.faults)
         return shown and (not fit.left or self._futile > 0)
+
+    def is_about_values(self, wanted: Cause | None) -> bool:
+        """Whether the cause is one of ours that holds wherever a value lies, and so needs no words on where."""
+        own = self._split(wanted)[0] if wanted else []
+        return bool(own) and all(fault.local for fault in own)
 
     def blame(self, trial: Trial, wanted: Cause | None) -> Array:
         """The wrong values that are due to one cause, or all of them if it cannot be told."""
@@ -118,11 +135,24 @@ class Diagnosis:
             fit = Search(self._judge, survey).choose(self._known)
             if fit.left:
                 fit = self._investigate(survey, fit.faults, probe)
+                fit = self._in_another_order(survey, fit) if fit.left else fit
                 new = [fault for fault in fit.faults if fault not in self._known]
                 lawful = [fault for fault in new if not fault.region and len(new) > 1 and fault.answer]
                 self._known += [f for f in new if not (f in lawful and self._inference.revise(f.answer, survey))]
-                self._futile += bool(fit.left)
+                if fit.left:
+                    self._futile += 1
+                    self._unexplained.add(trial.dtype.name)
         return survey
+
+    def _in_another_order(self, survey: list[Trial], fit: Fit) -> Fit:
+        """A fault near ties misleads the inference of an nvfp4 order, so each library's own is tried as well."""
+        for steps in nvfp4.QUANTIZE_ORDERS.values() if self._inference.may_revise({"scale_step": ""}, survey) else ():
+            order = Fault(UNEXPLAINED, choices=steps)
+            found = Search(self._judge, survey).explain(self._candidates, [order])
+            if not found.left:
+                self._inference.revise(steps, survey)
+                return Search(self._judge, survey).fit(fault for fault in found.faults if fault is not order)
+        return fit
 
     def _investigate(
         self, trials: list[Trial], start: Sequence[Fault], probe: Probe, controls: Sequence[Trial] = ()
@@ -149,14 +179,21 @@ class Diagnosis:
                 break
         return min(fit, search.explain(self._candidates, start), key=lambda found: found.left) if fit.left else fit
 
-    def _learn(self, fit: Fit, trial: Trial, survey: list[Trial]) -> None:
+    def _learn(self, fit: Fit, trials: list[Trial], survey: list[Trial]) -> None:
         """Keep a case's new faults. One that the survey contradicts needs many values to show it."""
         search = Search(self._judge, survey)
         for fault in [fault for fault in fit.faults if fault not in self._known]:
             others = [other for other in fit.faults if other is not fault]
             kin = [known for known in self._known if _family(known.cause.slug) == _family(fault.cause.slug)]
             on_survey = search.change(others, fault)
-            is_slight = not kin and Search(self._judge, [trial]).change(others, fault).support < _LEAST_AGAINST_SURVEY
+            is_slight = not kin and Search(self._judge, trials).change(others, fault).support < _LEAST_AGAINST_SURVEY
+            # Where the survey has values that nothing explains, a small case is likely to hold more of those.
+            if (
+                not kin
+                and trials[0].dtype.name in self._unexplained
+                and (is_slight or fit.left or trials[0].given.size <= 4 * _FEW_WRONG or search.change((), fault).mended)
+            ):
+                continue
             if fault.domain and is_slight and not on_survey.mended:
                 continue
             if not (fault.rescale or fault.region) and on_survey.broken + on_survey.missed > on_survey.mended:

@@ -112,14 +112,14 @@ class Inference:
         self._observe(trials)
         self._settled_on = trials
 
+    def may_revise(self, answer: Choice, trials: Sequence[Trial]) -> bool:
+        """Whether the dialect was inferred from these trials, and the answer is to a question that it left open."""
+        is_free = bool(answer) and answer.keys() <= self._questions.keys() - self.declared.keys()
+        return is_free and bool(self._settled_on) and self._settled_on[0] in trials
+
     def revise(self, answer: Choice, trials: Sequence[Trial]) -> bool:
         """Take an answer that fits the calibration better once a fault is allowed for, since that fault misled it."""
-        if (
-            not answer
-            or self.declared.keys() & answer.keys()
-            or not self._settled_on
-            or self._settled_on[0] not in trials
-        ):
+        if not self.may_revise(answer, trials):
             return False
         self.dialect = replace(self.dialect, **answer)
         self._open = {name: answers for name, answers in self._open.items() if name not in answer}

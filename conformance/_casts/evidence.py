@@ -17,9 +17,17 @@ _FEW_WRONG = 4
 
 @np.errstate(all="ignore")
 def describe(
-    trial: Trial, verdict: Verdict, blamed: Array | None, narrows: bool, others: Sequence[tuple[Trial, Array]]
+    trial: Trial,
+    verdict: Verdict,
+    blamed: Array | None,
+    narrows: bool,
+    others: Sequence[tuple[Trial, Array]],
+    locate: bool,
 ) -> Evidence:
-    """`blamed` marks the wrong values to show, and is None if there was no result. `others` are surveys, so marked."""
+    """`blamed` marks the wrong values to show, and is None if there was no result. `others` are surveys, so marked.
+
+    Without `locate` nothing is said of rows and scale bytes, which would only tell where the cases put such values.
+    """
     wrong = np.zeros(trial.given.shape, bool) if blamed is None else blamed
     blocks = np.argwhere(wrong.any(axis=-1))[:_MOST_TABLES].tolist() or [[0, 0]]
     tables = [_table(trial, verdict, r, b, narrows, blamed is not None) for r, b in blocks]
@@ -28,7 +36,7 @@ def describe(
     pictures = _number_line(trial, verdict, wrong) if narrows else _code_map([(trial, wrong), *others])
     if wrong.shape[0] * wrong.shape[1] > 1:
         pictures.append(map_picture("Wrong values", trial.matrix(wrong), tile=None))
-    return Evidence(tables, pictures, _pattern(trial, verdict, wrong, narrows))
+    return Evidence(tables, pictures, _pattern(trial, verdict, wrong, narrows, locate))
 
 
 def _table(trial: Trial, verdict: Verdict, r: int, b: int, narrows: bool, returned: bool) -> Json:
@@ -100,31 +108,41 @@ def _code_map(marked: Sequence[tuple[Trial, Array]]) -> list[Json]:
     return [map_picture("Every code with every scale", bad, "code", "scale byte", checked=seen)]
 
 
-def _pattern(trial: Trial, verdict: Verdict, blocks: Array, narrows: bool) -> list[str]:
+def _pattern(trial: Trial, verdict: Verdict, blocks: Array, narrows: bool, locate: bool) -> list[str]:
     kind, wrong = trial.kind, trial.matrix(blocks)
     rows, columns = wrong.shape
-    count = np.count_nonzero(wrong)
+    count = int(np.count_nonzero(wrong))
     sentences = [f"{count:,} of {wrong.size:,} values are wrong, in a {rows} × {columns} {trial.dtype.name} case."]
+    inputs = trial.given if narrows else values_of(kind.element)[trial.given]
+    errors = _kinds_of_error(trial, verdict, blocks) if narrows else []
+    if not locate:
+        return sentences + errors * (count >= _FEW_WRONG)
     if count < _FEW_WRONG:
-        return sentences
+        return sentences + [_spot(trial, verdict, tuple(at), narrows) for at in np.argwhere(blocks)]
     features = {"row": np.arange(rows)[:, None], "lane": np.arange(columns) % kind.width}
     if kind.format:
         features |= {"block column": np.arange(columns) // kind.width, "scale byte": trial.matrix(verdict.scales)}
     else:
         features["column"] = np.arange(columns)
     features["expected code" if narrows else "code"] = trial.matrix(verdict.values if narrows else trial.given)
-    # The cases keep like values together, so rows tell something only when the values do not.
-    by_value = confined(wrong, {name: features.pop(name) for name in list(features) if name[-4:] in ("byte", "code")})
-    by_place = confined(wrong, features) + periodic("row", np.flatnonzero(wrong.any(axis=1)))
-    by_lane = [text for text in by_place if "lane" in text] + periodic("lane", np.flatnonzero(blocks.any(axis=(0, 1))))
-    inputs = trial.given if narrows else values_of(kind.element)[trial.given]
-    by_value += _kinds_of_input(inputs, blocks)
-    if narrows:
-        by_value += _kinds_of_error(trial, verdict, blocks)
-    mostly_full = np.count_nonzero(blocks.any(axis=-1)) > 1 and count > 0.7 * np.count_nonzero(
-        wrong.any(axis=1)
-    ) * np.count_nonzero(wrong.any(axis=0))
-    return sentences + by_value + list(dict.fromkeys(by_lane + (by_place if mostly_full or not by_value else [])))
+    by_value = {name: features.pop(name) for name in list(features) if name[-4:] in ("byte", "code")}
+    by_lane = confined(wrong, {"lane": features.pop("lane")}) + periodic(
+        "lane", np.flatnonzero(blocks.any(axis=(0, 1)))
+    )
+    # The cases keep like values together, so either the place or the values tell, whichever is the tighter fit.
+    box = np.count_nonzero(wrong.any(axis=1)) * np.count_nonzero(wrong.any(axis=0))
+    alike = min(np.count_nonzero(np.isin(feature, feature[wrong])) for feature in by_value.values())
+    if 2 * box < alike and count > box // 3:
+        told = confined(wrong, features) + periodic("row", np.flatnonzero(wrong.any(axis=1)))
+    else:
+        told = confined(wrong, by_value)
+    return sentences + told + by_lane + _kinds_of_input(inputs, blocks) + errors
+
+
+def _spot(trial: Trial, verdict: Verdict, at: tuple[int, ...], narrows: bool) -> str:
+    code = f"expected code {verdict.values[at]:#04x}" if narrows else f"code {trial.given[at]:#04x}"
+    scale = f" under scale byte {verdict.scales[at[:2]][0]}" if trial.kind.format else ""
+    return f"Row {at[0]}, block {at[1]}, lane {at[2]}: {code}{scale}."
 
 
 def _kinds_of_input(inputs: Array, wrong: Array) -> list[str]:

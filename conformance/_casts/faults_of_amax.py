@@ -39,6 +39,10 @@ def _of_lanes(amax: Array, run: Run, lanes: Array) -> Array:
     return np.asarray(np.abs(np.delete(run["input"], lanes, axis=-1)).max(axis=-1, keepdims=True))
 
 
+def _of_one_sign(amax: Array, run: Run, lanes: Array, sign: int) -> Array:
+    return np.asarray(np.maximum(_of_lanes(amax, run, lanes), (sign * run["input"][..., lanes]).max(-1, keepdims=True)))
+
+
 def _amaxes(kind: Kind) -> Iterator[Fault]:
     def narrowed(amax: Array, run: Run, dtype: str, guarded: bool) -> Array:
         stored = through(amax, dtype)
@@ -148,6 +152,9 @@ def _skipped_lanes(trial: Trial, verdict: Verdict) -> Iterator[Fault]:
         if 0 < len(skipped) < kind.block:
             summary = f"The largest magnitude leaves out lane{'s' * (len(skipped) > 1)} {runs_text(skipped)}."
             yield fitted(bending("amax-lane-skipped", summary, amax=partial(_of_lanes, lanes=skipped)))
+            for sign, words in ((1, "negative"), (-1, "positive")):
+                bend = partial(_of_one_sign, lanes=skipped, sign=sign)
+                yield fitted(bending("amax-lane-skipped", f"{summary[:-1]}, where {words}.", amax=bend))
 
 
 def _paddings() -> Iterator[Fault]:

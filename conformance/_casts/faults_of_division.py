@@ -36,6 +36,9 @@ def _common_uses(kind: Kind) -> Iterator[Fault]:
     for power in dict.fromkeys((1, -1, 2, -2, kind.emax, -kind.emax, 6, -6)):
         summary = f"Elements are divided by {number_text(2.0**power)} times the scale that is stored."
         yield bending("scale-misapplied", summary, divisor=partial(lambda d, _, by: d * by, by=2.0**power))
+    if kind.element.is_integer:
+        summary = "Elements are multiplied by 127/128, as in an int8 scheme whose top code means 2."
+        yield bending("scale-misapplied", summary, divisor=lambda d, _: d * 128 / 127)
     yield bending("scale-misapplied", "Elements are not divided by their scale.", divisor=lambda d, _: d * 0 + 1)
     yield bending(
         "scale-misapplied", "Elements are multiplied by their scale, not divided.", divisor=lambda d, _: 1 / d
@@ -89,6 +92,8 @@ def _nvfp4_uses() -> Iterator[Fault]:
     for dtype in ("bfloat16", "float16"):
         narrow = partial(lambda x, s, f, dtype: x / through(s * f.g, dtype), dtype=dtype)
         yield bending("narrow-scale", f"Block scale × tensor scale passes through {dtype}.", quotient=dividing(narrow))
+        narrow = partial(lambda x, s, f, dtype: x * through(one / (s * f.g), dtype), dtype=dtype)
+        yield bending("narrow-scale", f"The reciprocal of the scale passes through {dtype}.", quotient=dividing(narrow))
     summary = "The tensor scale is in the block scales but is left out when the elements are divided."
     yield bending("tensor-scale-ignored", summary, quotient=dividing(lambda x, s, f: x / s))
     summary = "The tensor scale is applied twice when the elements are divided."

@@ -46,6 +46,7 @@ def _fixed(kind: Kind, narrows: bool) -> tuple[Fault, ...]:
         faults += [
             across_blocks(bending(slug, text, **_moving(move, narrows))) for slug, text, move in _scale_moves(narrows)
         ]
+    faults += map(across_blocks, _block_moves(kind, narrows))
     if kind.is_nvfp4:
         faults += _tensor_scales()
     return tuple(faults)
@@ -145,6 +146,27 @@ def _scale_moves(narrows: bool) -> Iterator[tuple[str, str, Move]]:
             for padded in (True, False):
                 yield "scale-layout", swizzled if narrows else plain, partial(_swizzled, layout=layout, padded=padded)
                 yield "scale-layout", plain if narrows else swizzled, partial(_unswizzled, layout=layout, padded=padded)
+
+
+def _block_moves(kind: Kind, narrows: bool) -> Iterator[Fault]:
+    """Whole groups of values come from elsewhere: with their scales, or the elements alone."""
+    noun = "block" if kind.format else "group of 32"
+    sources: list[tuple[str, int, Move]] = [
+        (f"the previous {noun}", 1, lambda i: i - 1),
+        (f"the next {noun}", 1, lambda i: i + 1),
+        ("the previous row", 0, lambda i: (i - 1) % len(i)),
+        ("the next row", 0, lambda i: (i + 1) % len(i)),
+        ("the first row", 0, lambda i: 0 * i),
+    ]
+    sources += [
+        (f"the row number modulo {n}", 0, partial(lambda i, n: i % n, n=n)) for n in (64, 128, 256, 1024, 65536)
+    ]
+    steps = {"input" if narrows else "result": "Values"}
+    steps |= {"placed" if narrows else "element": "The elements, but not the scales,"} if kind.format else {}
+    for words, axis, index in sources:
+        for step, what in steps.items():
+            bend = partial(lambda values, _, axis, index: _indexed(values, axis, index), axis=axis, index=index)
+            yield bending("blocks-misplaced", f"{what} come from {words}.", **{step: bend})
 
 
 def _indexed(scales: Array, axis: int, index: Callable[[Array], Array]) -> Array:

@@ -4,8 +4,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cache, partial
 
+import ml_dtypes
 import numpy as np
 
+import mxref
 from conformance._case import Array
 from conformance._casts.causes import cause
 from conformance._casts.kinds import (
@@ -14,6 +16,7 @@ from conformance._casts.kinds import (
     flushed,
     grid_of,
     half_away,
+    largest,
     least_normal,
     rounded,
     values_of,
@@ -31,6 +34,8 @@ def candidates(trial: Trial, verdict: Verdict) -> Iterator[Fault]:
     if codes_only.any():
         yield from _low_clamp(trial, verdict, codes_only)
         yield from _moved_thresholds(trial, verdict, codes_only)
+        yield from _single_ties(trial, verdict, codes_only)
+        yield from _wrong_codes(trial, verdict, codes_only)
 
 
 @cache
@@ -42,6 +47,7 @@ def _fixed(kind: Kind, dtype: str) -> tuple[Fault, ...]:
         *map(late, (*_carries(kind), *_subnormals(kind))),
         *_narrowings(kind),
         *_nonfinite(kind),
+        *_other_elements(kind),
     )
 
 
@@ -212,11 +218,14 @@ def _ranges(kind: Kind) -> Iterator[Fault]:
         yield Fault(cause(slug, summary), choices={"saturate": False})
 
     def beyond(trial: Trial) -> Array:
-        return np.asarray((np.abs(quotients(trial, trial.scales)) > element.max) & np.isfinite(trial.given))
+        q = quotients(trial, trial.scales)
+        return np.asarray(((np.abs(q) > element.max) | (q < 0) & (element.name == "uint4")) & np.isfinite(trial.given))
 
     def unsaturated(trial: Trial) -> Array:
         returned = values_of(element)[trial.actual] * np.sign(trial.given)
-        return np.asarray((beyond(trial) & (returned < element.max)).any())
+        return np.asarray(
+            (beyond(trial) & (returned < np.where(trial.given < 0, element.signed, 1) * element.max)).any()
+        )
 
     summary = f"Values past {number_text(element.max)} do not saturate: the code wraps round or overflows."
     yield loosely(slug, summary, beyond, unsaturated, "codes")
@@ -252,6 +261,54 @@ def _nonfinite(kind: Kind) -> Iterator[Fault]:
         lambda trial: values[trial.actual] * np.sign(trial.given) < kind.element.max,
         "codes",
     )
+
+
+def _other_elements(kind: Kind) -> Iterator[Fault]:
+    element = kind.element
+
+    def encoding(other: str) -> Bend:
+        def bend(codes: Array, run: Run) -> Array:
+            q = run["quotient"].astype(np.float32)
+            if other in mxref.ELEMENTS:
+                return mxref.encode(q if element.nan_code else np.nan_to_num(q), other, saturate=run.dialect.saturate)
+            dtype = getattr(ml_dtypes, f"float8_{other}")
+            top = largest(dtype) if run.dialect.saturate else np.inf
+            return np.asarray(np.clip(q, -top, top).astype(dtype).view(np.uint8))
+
+        return bend
+
+    twins = {"e4m3": ("e5m2", "e4m3fnuz"), "e5m2": ("e4m3", "e5m2fnuz"), "e2m3": ("e3m2",), "e3m2": ("e2m3",)}
+    for other in twins.get(element.name, ()):
+        fault = bending("wrong-element", f"The codes are {other}, not {element.name}.", codes=encoding(other))
+        yield fault
+        yield replace(fault, choices={"saturate": False}) if element.nan_code else fault
+
+
+def _single_ties(trial: Trial, verdict: Verdict, wrong: Array) -> Iterator[Fault]:
+    ties = np.unique(quotients(trial, verdict.scales)[wrong].astype(np.float32))
+    if len(ties) > _MOST_THRESHOLDS:
+        return
+
+    def recode(q: Array, run: Run, rounding: str) -> Array:
+        return np.where(np.isin(q, ties), encoded(run, q, rounding), encoded(run, q))
+
+    for slug, words, rounding in (
+        ("ties-away", "away from", "nearest_away"),
+        ("ties-toward-zero", "toward", "nearest_toward_zero"),
+    ):
+        summary = f"Ties round {words} zero, but only at {' and '.join(map(number_text, ties))}."
+        yield fitted(bending(slug, summary, codes=_recoding(partial(recode, rounding=rounding))))
+
+
+def _wrong_codes(trial: Trial, verdict: Verdict, wrong: Array) -> Iterator[Fault]:
+    """A table with a wrong entry."""
+    table, right, got = np.arange(256, dtype=np.uint8), verdict.values[wrong], trial.actual[wrong]
+    table[right] = got
+    changed = np.unique(right)
+    is_number = np.isfinite(values_of(trial.kind.element)[changed]).all()
+    if len(changed) <= _MOST_THRESHOLDS and is_number and np.array_equal(table[right], got):
+        listed = ", ".join(f"{code:#04x} comes out as {table[code]:#04x}" for code in changed)
+        yield fitted(bending("wrong-code", f"Code {listed}.", codes=lambda codes, _: table[codes]))
 
 
 def _low_clamp(trial: Trial, verdict: Verdict, wrong: Array) -> Iterator[Fault]:

@@ -163,11 +163,10 @@ def _e4m3_scales(kind: Kind) -> Iterator[Fault]:
         yield bending("scale-rounding", summary, wanted=stored_in(dtype))
         summary = f"A block's largest magnitude over 6 is rounded to {dtype} before the tensor scale is applied."
         yield bending("narrow-intermediate", summary, wanted=partial(_narrow_sixth, dtype=dtype))
-    for top in (4, 8, 3, 12, 1):
-        summary = f"A block scale takes the largest magnitude to {top}, not to 6."
-        yield bending(
-            "scale-offset", summary, amax=partial(lambda a, _, top: a * np.float32(6) / np.float32(top), top=top)
-        )
+    summary = "The tensor scale is left out of the block scales."
+    yield bending("tensor-scale-ignored", summary, wanted=lambda _, run: run["amax"] / np.float32(6))
+    summary = "The tensor scale is applied twice in the block scales."
+    yield bending("tensor-scale-twice", summary, wanted=lambda wanted, run: wanted / nvfp4.factors(run.trial).g)
 
 
 def _narrow_sixth(wanted: Array, run: Run, dtype: str) -> Array:
@@ -188,6 +187,15 @@ def _fitted_choices(trial: Trial, verdict: Verdict) -> Iterator[Fault]:
             yield fitted(
                 bending("scale-clamped", f"{summary[:-1]}, though the elements assume that it does.", stored=bend)
             )
+
+    if kind.is_nvfp4:
+        reached = np.abs(trial.given[wrong]).max(axis=-1) / (values_of(kind.scale)[actual] * trial.multiplier)
+        top = np.float32(np.round(np.median(np.nan_to_num(reached))))
+        if 0 < top < 1e4 and top != kind.max:
+            summary = f"A block scale takes the largest magnitude to {number_text(float(top))}, not to 6."
+            for step in (lambda a, g: a / (top * g), lambda a, g: a / top / g):
+                bend = partial(lambda _, run, step: step(run["amax"], nvfp4.factors(run.trial).g), step=step)
+                yield fitted(bending("scale-offset", summary, wanted=bend))
 
     shift = commonest(actual.astype(np.int64) - right) or 0
     if abs(shift) <= 16 or (kind.is_mx and abs(shift) in (127, 128)):

@@ -10,7 +10,18 @@ import numpy as np
 import mxref
 from conformance._case import Array
 from conformance._casts import nvfp4
-from conformance._casts.kinds import FLOAT32_NORMAL, Kind, flushed, half_away, least_normal, rounded, through, values_of
+from conformance._casts.kinds import (
+    BEYOND_FLOAT32,
+    FLOAT32_NORMAL,
+    Kind,
+    flushed,
+    half_away,
+    largest,
+    least_normal,
+    rounded,
+    through,
+    values_of,
+)
 from conformance._casts.model import Bend, Fault, Run, Trial, Verdict, bending, fitted, loosely, stored_in
 from conformance._evidence import number_text
 
@@ -80,6 +91,10 @@ def _elements(kind: Kind) -> Iterator[Fault]:
     if element.bits == 8:
         fnuz = np.arange(256, dtype=np.uint8).view(getattr(ml_dtypes, f"float8_{element.name}fnuz"))
         others[f"{element.name}fnuz"] = fnuz.astype(np.float64)
+    if element.name == "e4m3":
+        others["e4m3 with Inf, as IEEE 754 would have it"] = (
+            np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e4m3).astype(np.float64)
+        )
     for name, values in others.items():
         yield reading("wrong-element", f"The codes are read as {name}.", True, values[: len(codes)])
 
@@ -116,6 +131,10 @@ def _scales(kind: Kind) -> Iterator[Fault]:
         yield bending("scale-nan-as-number", "Scale byte 0x7F is read as 480, not NaN.", factor=_byte_as(0x7F, 480.0))
         yield bending(
             "subnormals-flushed", "Subnormal block scales are read as zero.", factor=lambda s, _: flushed(s, 2.0**-6)
+        )
+        summary = "Subnormal block scales are read as normal ones, with the hidden bit set."
+        yield bending(
+            "subnormal-misread", summary, factor=lambda s, _: np.where((s > 0) & (s < 2.0**-6), 2.0**-7 + s / 2, s)
         )
         for name in ("e8m0", "e5m2"):
             table = partial(lambda _, run, table: table[run["scale_bytes"]], table=values_of(mxref.get_element(name)))
@@ -191,6 +210,12 @@ def _nonfinite(kind: Kind) -> Iterator[Fault]:
     def not_nan(trial: Trial) -> Array:
         return np.asarray(~np.isnan(trial.actual))
 
+    def overflows(trial: Trial) -> Array:
+        exact = np.abs(values[trial.given] * kind.unit * scales[trial.scales] * trial.multiplier)
+        return np.asarray((exact > largest(trial.dtype)) & (exact < BEYOND_FLOAT32))
+
+    summary = "A value beyond the output dtype comes out as NaN or small, not as Inf or the largest value."
+    yield loosely("output-overflow", summary, overflows, lambda t: ~(np.abs(t.actual) >= largest(t.dtype)), "result")
     if kind.format:
         summary = "A block under the NaN scale comes out as numbers or Inf."
         yield loosely("scale-nan-as-number", summary, lambda trial: np.isnan(scales[trial.scales]), not_nan, "result")

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 
@@ -32,10 +33,14 @@ class Moves:
     def expected(self, data: Array, layout: mxref.Layout | None = None) -> Array:
         return mxref.swizzle(data, layout or self.layout, pad_to=self.pad_to).ravel()
 
-    def wrong_size(self, data: Array, size: int) -> Cause | None:
+    def wrong_size(self, data: Array, actual: Array) -> Cause | None:
+        size = actual.size
         wanted = math.prod(mxref.swizzled_shape(self.layout, data.shape, pad_to=self.pad_to))
         if size == wanted:
             return None
+        for other in mxref.LAYOUTS.values():
+            if np.array_equal(self.expected(data, other), actual):
+                return self._in_layout(other)
         if data.ndim == 3 and size == self.expected(data.reshape(-1, data.shape[-1])).size:
             return cause("batch-padding", f"It returns {size} bytes, not {wanted}: the batch is padded as one matrix.")
         tile = " × ".join(map(str, self.layout.tile))
@@ -119,6 +124,9 @@ class Moves:
             )
         return {"kind": "moves", "title": "Where each byte went", "moves": moves}
 
+    def _in_layout(self, other: mxref.Layout) -> Cause:
+        return cause("wrong-layout", f"The bytes are in the {other.name} layout, not {self.layout.name}.")
+
     def _padded(self, data: Array) -> Array:
         multiples = [math.lcm(*pair) for pair in zip(self.layout.tile, self.pad_to, strict=True)]
         extra = [(0, -size % multiple) for size, multiple in zip(data.shape[-2:], multiples, strict=True)]
@@ -157,8 +165,7 @@ class Moves:
         yield swapped, lambda plain: self.expected(plain << 4 | plain >> 4)
         for other in mxref.LAYOUTS.values():
             if other != layout:
-                why = cause("wrong-layout", f"The bytes are in the {other.name} layout, not {layout.name}.")
-                yield why, lambda plain, other=other: self.expected(plain, other)  # type: ignore[misc]
+                yield self._in_layout(other), partial(self.expected, layout=other)
         why = cause("wrong-layout", "The transpose is swizzled: blocks are taken to run along the rows.")
         yield why, lambda plain: self.expected(plain.mT)
         yield from self._index_bits(data, swizzle)

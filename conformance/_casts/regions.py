@@ -24,7 +24,7 @@ _BY_PLACE = {
     *_BY_VALUE, "ties-up", "ties-down", "directed-rounding", "double-rounding", "sticky-bits-lost", "carry-lost",
     "subnormals-flushed", "subnormal-misread", "input-flushed", "scale-bias", "scale-misapplied", "scales-misplaced",
     "scale-zero-as-zero", "scale-zero-misread", "output-truncated", "output-flushed", "nibbles-swapped",
-    "wrong-element",
+    "wrong-element", "blocks-misplaced",
 }  # fmt: skip
 _FEW = 3
 _TILES = (2, 4, 8, 16, 32, 64, 128, 256)
@@ -45,6 +45,7 @@ class _Feature:
     # It is read off the subject's scales, so it cannot say where those go wrong.
     needs_scales: bool = False
     by_value: bool = False
+    about_blocks: bool = False
 
 
 def _inputs(trial: Trial) -> Array:
@@ -109,13 +110,13 @@ def _columns(trial: Trial) -> Array:
     return np.asarray(_blocks(trial) * trial.kind.width + np.arange(trial.kind.width))
 
 
-def _last(noun: str, size: Callable[[Trial], int]) -> Callable[[Array, Trial], str | None]:
+def _last(noun: str, size: Callable[[Trial], int], whose: str = "") -> Callable[[Array, Trial], str | None]:
     def words(chosen: Array, trial: Trial) -> str | None:
         count = int(chosen[-1]) + 1
         if count == 1:
-            return f"in the last {noun}"
+            return f"in the last {noun}{whose}"
         tile = next((1 << bit for bit in range(1, 18) if size(trial) % (1 << bit) == count), None)
-        return f"in the {noun}s after the last whole tile of {tile}" if tile and count < size(trial) else None
+        return f"in the {noun}s{whose} after the last whole tile of {tile}" if tile and count < size(trial) else None
 
     return words
 
@@ -157,6 +158,7 @@ _FEATURES = (
     _Feature(
         lambda t: t.given.shape[1] - 1 - _blocks(t),
         _last("block", lambda t: t.given.shape[1]),
+        about_blocks=True,
         local=False,
         is_tail=True,
     ),
@@ -167,14 +169,29 @@ _FEATURES = (
         local=False,
         is_tail=True,
     ),
+    _Feature(
+        lambda t: t.given.shape[0] * t.given.shape[1] - 1 - _rows(t) * t.given.shape[1] - _blocks(t),
+        _last("block", lambda t: t.given.shape[0] * t.given.shape[1], " of the flattened tensor"),
+        about_blocks=True,
+        local=False,
+        is_tail=True,
+    ),
+    _Feature(
+        lambda t: np.maximum((len(t.given) - _rows(t)) * t.length - 1 - _columns(t), 0),
+        _last("element", lambda t: len(t.given) * t.length, " of the flattened tensor"),
+        per_block=False,
+        local=False,
+        is_tail=True,
+    ),
     *(_remainder(noun, of, tile) for tile in _TILES for noun, of in (("row", _rows), ("block", _blocks))),
     _Feature(_rows, _listed("in row", 1), local=False, upward="from row {} on"),
-    _Feature(_blocks, _listed("in block", 1), local=False, upward="from block {} of a row on"),
+    _Feature(_blocks, _listed("in block", 1), local=False, upward="from block {} of a row on", about_blocks=True),
     _Feature(
         lambda trial: _rows(trial) * trial.given.shape[1] + _blocks(trial),
         lambda chosen, trial: None,
         local=False,
         upward="from block {} of the tensor on",
+        about_blocks=True,
     ),
 )
 
@@ -192,6 +209,8 @@ def confinements(
     first = next(trial for trial, mask in zip(trials, helps, strict=True) if mask.any())
     blocks = sum(np.count_nonzero(mask.any(axis=-1)) for mask in helps)
     for feature in _FEATURES:
+        if feature.about_blocks and not first.kind.format:
+            continue
         if feature.by_value and (fault.cause.slug not in _BY_VALUE or blocks < _FEW):
             continue
         barred = _BLOCK_STEPS if not feature.per_block else _CHOOSING_STEPS if feature.needs_scales else set()

@@ -25,6 +25,8 @@ _LEAST_SUPPORT = 4
 # An explanation that leaves more than this share wrong may be a coincidence: zeros look like flushing, for one.
 _MOST_LEFT = 0.25
 
+_ABOUT_NAN = ("nan-lost", "inf-lost", "nan-as-number", "inf-as-number", "scale-nan-as-number")
+
 _PLAIN, _ABOUT_SPECIALS, _FITTED, _CONFINED, _LOOSE = _DOUBTS = range(5)
 
 
@@ -44,7 +46,7 @@ class Change:
     """What further faults do to a fit."""
 
     def __init__(self, old: Fit, new: Fit) -> None:
-        self.fit = new
+        self.old, self.fit = old, new
         pairs = list(zip(old.verdicts, new.verdicts, strict=True))
         self.mends = [before.wrong & ~after.wrong for before, after in pairs]
         self.breaks = [after.wrong & ~before.wrong for before, after in pairs]
@@ -72,13 +74,41 @@ def _doubt(fault: Fault) -> int:
     return _FITTED if fault.fitted else _CONFINED if fault.region else _PLAIN
 
 
+def _is_apart(trials: Sequence[Trial], change: Change) -> bool:
+    """Whether what stays wrong lies somewhere of its own, away from what was mended.
+
+    If not, the fault may be only a corner of an unknown one: whatever stretches values also moves ties.
+    """
+
+    def features(trial: Trial, verdict: Verdict) -> Iterator[tuple[Array, float]]:
+        """Each with the share of its values that the remainder may touch."""
+        yield verdict.wrong_scales, 0.5
+        yield ~np.isfinite(trial.given).all(axis=-1, keepdims=True), 0.5
+        yield np.arange(trial.kind.width), 0.5
+        yield verdict.scales, 0.1
+        yield trial.given if trial.given.dtype == np.uint8 else verdict.values, 0.15
+        yield np.arange(len(trial.given))[:, None, None], 0.1
+
+    wrong = [verdict.wrong for verdict in change.fit.verdicts]
+    for alike in zip(*map(features, trials, change.old.verdicts), strict=True):
+        values = [np.broadcast_to(of, trial.given.shape) for (of, _), trial in zip(alike, trials, strict=True)]
+        left, mended = (
+            np.concatenate([of[mask] for of, mask in zip(values, masks, strict=True)])
+            for masks in (wrong, change.mends)
+        )
+        locale, present = np.unique(left), np.unique(np.concatenate([of.ravel() for of, _ in alike]))
+        if len(locale) <= max(alike[0][1] * len(present), 1) and np.isin(mended, locale).mean() <= 0.6:
+            return True
+    return False
+
+
 def _rank(change: Change, left: int) -> tuple[int, ...]:
     """A complete explanation first. Then the least doubtful step, since a looser one may swallow two faults."""
     doubt = _doubt(change.fit.faults[-1])
     is_complete = not change.fit.left and doubt != _LOOSE
     is_sure = change.mended > left // 2 or (not change.broken and change.missed <= change.mended // 2)
     is_proven = doubt == _FITTED and change.support >= 4 * _LEAST_SUPPORT and is_sure and not change.broken
-    return not is_complete, not is_sure, _PLAIN if is_proven else doubt, change.fit.left, doubt
+    return not is_complete, not is_sure, _PLAIN if is_proven and not is_complete else doubt, change.fit.left, doubt
 
 
 class Search:
@@ -111,10 +141,13 @@ class Search:
         """`start` and further faults. Where wrong values remain, only those faults stay that hold up by themselves."""
         first = self.fit(start)
         fit = self._pruned(self._grown(first, candidates, confine=True))
-        for fault in reversed(fit.faults):
-            if fit.left and fault not in start:
+        doubted = [fault for fault in reversed(fit.faults) if fault not in start] * bool(fit.left)
+        # What one fault's removal leaves wrong may discredit another, so all are asked twice.
+        for fault in doubted * 2:
+            if fault in fit.faults:
                 without = self.fit(other for other in fit.faults if other is not fault)
-                fit = fit if self._stands_alone(fault, Change(without, fit)) else without
+                change = Change(without, fit)
+                fit = fit if change.mended and self._stands_alone(fault, change) else without
         size = sum(trial.given.size for trial in self._trials)
         return first if fit.left > _MOST_LEFT * size or (fit.left and Change(first, fit).broken) else fit
 
@@ -137,13 +170,12 @@ class Search:
         if fault.loose:
             domains = (np.broadcast_to(fault.domain(t), t.given.shape) for t in self._trials if fault.domain)
             typical = change.mended >= 0.3 * _count(domains)
-            return fault.domain is not None and typical and change.support >= self._least_support
-        if fault.region:
-            pairs = zip(self._trials, change.fit.verdicts, strict=True)
-            if _count(verdict.wrong & fault.region(trial) for trial, verdict in pairs) > change.mended // 8:
-                return False
-        enough = change.support >= self._least_support * (4 if _doubt(fault) else 1)
-        return enough and not change.broken and change.missed <= change.mended // 8
+            is_separate = fault.cause.slug in _ABOUT_NAN or _is_apart(self._trials, change)
+            return fault.domain is not None and typical and is_separate and change.support >= self._least_support
+        if fault.fitted or change.broken or change.missed > change.mended // 8:
+            return False
+        enough = change.support >= self._least_support * (4 if fault.region else 1)
+        return enough and (fault.cause.slug in _ABOUT_NAN or _is_apart(self._trials, change))
 
     def _additions(self, current: Fit, candidates: Candidates, confine: bool) -> Iterator[Change]:
         for fault in self._shortlist(current, candidates):

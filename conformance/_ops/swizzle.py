@@ -110,7 +110,7 @@ class SwizzleChecker(Checker):
             return wrong_count(outputs, ["swizzled bytes"])
         if outputs[0].dtype.itemsize != 1:
             return not_bytes("the swizzled bytes", outputs[0])
-        return self._moves.wrong_size(case.arrays["data"], outputs[0].size)
+        return self._moves.wrong_size(case.arrays["data"], _flat(outputs))
 
     def judge(self, case: Case, outputs: Outputs) -> Mismatch | None:
         expected = self._moves.expected(case.arrays["data"])

@@ -2,6 +2,7 @@
 
 import json
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -67,6 +68,10 @@ def without_carry(x):
     return np.where((below & 7 == 7) & (nearest == below + 1), below & 0xF8 | 8, nearest)
 
 
+def without_the_last_vector(x):
+    return changed(mxref.encode(x, "e2m1").ravel(), np.s_[x.size // 8 * 8 :], 0).reshape(x.shape)
+
+
 def float32_log2(amax):
     return np.log2(np.clip(np.nan_to_num(amax), 2.0**-149, 3e38).astype(F32))
 
@@ -121,6 +126,9 @@ dequantize(FP4, "scale-byte-misread", "byte 9 ", scale=lambda s, byte: np.where(
 dequantize(FP6, "code-misread", "0x15", element=lambda e, code: np.where(code == 21, 3.5, e))
 dequantize(FP4, "lanes-permuted", "lane 31 holds lane 30", codes=lambda codes: codes[..., np.minimum(LANE, 30)])
 dequantize(E4M3, "scale-bias", "lane 0", product=lambda p, _: np.where(LANE == 0, 2 * p, p))
+
+quantize(FP4, "ties-away", "only at -2.5", encode=only(lambda q: q == -2.5, "nearest_away"))
+quantize(FP4, "amax-lane-skipped", "13, where negative", amax=lambda x: np.where(LANE == 13, x, np.abs(x)).max(-1))
 
 # Choosing the scale
 quantize(FP4, "scale-rule", "round_up", threshold=np.nextafter(1.5, 2), declare={"scale_rule": "floor"})
@@ -225,7 +233,16 @@ dequantize(
 )
 add("decode", "int4", "wrong-element", lambda codes, dtype: codes.astype(dtype), "unsigned")
 
+dequantize(FP4, "output-overflow", result=lambda y: np.where(np.isinf(y), 0, y).astype(y.dtype))
+quantize(FP4, "wrong-code", "0x0f comes out as 0x0e", codes=lambda codes: np.where(codes == 15, np.uint8(14), codes))
+quantize("nvfp4", "scale-rounding", "ties away", scale=rounding("nearest_away"))
+quantize("nvfp4", "scale-offset", "to 7", wanted=lambda a, g: a / (7 * g))
+quantize("nvfp4", "tensor-scale-ignored", "block scales", wanted=lambda a, g: a / 6)
+add("encode", "e4m3", "wrong-element", lambda x: x.astype(F32).astype(ml_dtypes.float8_e4m3fnuz), "fnuz")
+
 # Tails and sizes
+add("encode", "e2m1", "tail-dropped", without_the_last_vector)
+dequantize(FP4, "blocks-misplaced", "modulo 64", [65, 32], result=lambda y: y[np.arange(len(y)) % 64])
 dequantize(FP4, "tail-dropped", shape=[9, 32], result=last_rows(8, 0))
 dequantize(
     E4M3,
@@ -258,6 +275,8 @@ dequantize(
     element=lambda e, _: np.where(LANE == 3, np.abs(e), e),
 )
 dequantize(E4M3, "unexplained", product=lambda p, _: np.where(LANE == 5, p * 1.3, p))
+quantize(FP4, "unexplained", quotient=lambda q, _: q * 1.01)
+dequantize(FP4, "unexplained", scale_bytes=lambda scales: scales & 0xFE)
 quantize(E4M3, "unexplained", codes=lambda codes: codes ^ (codes >> 3 & 1))
 quantize(E4M3, "unexplained", codes=lambda codes: np.where(LANE == 9, codes * np.uint8(37), codes))
 quantize(

@@ -94,6 +94,7 @@ HINTS = [
         "differs",
     ),
     ("swizzle", "hopper_value_mma2", swizzle(HOPPER), {}, "wrong-layout", HOPPER),
+    ("swizzle", "hopper_scale_w4", swizzle("hopper_scale_w8"), {}, "wrong-layout", "w8"),
     ("swizzle", HOPPER, bytes_only, {}, "word-bits", "not rearranged"),
     ("swizzle", HOPPER, swizzle(HOPPER, lambda data: data << 4 | data >> 4), {}, "nibbles-swapped", "nibbles"),
 ]
