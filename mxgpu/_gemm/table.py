@@ -35,7 +35,7 @@ _HOPPER_RATES = {
     GemmConfig("hopper_mxfp4", 32, 64, 256, 8, 4, split=2): 3.58,
     GemmConfig("hopper_mxfp4", 64, 64, 128, 8, 5, split=2): 4.92,
     GemmConfig("hopper_mxfp4", 8, 128, 256, 8, 4): 2.24,
-    GemmConfig("hopper_mxfp4", 16, 128, 256, 8, 8): 2.77,
+    GemmConfig("hopper_mxfp4", 16, 128, 256, 8, 3): 2.34,
     GemmConfig("hopper_mxfp4", 16, 256, 128, 16, 9): 5.22,
     GemmConfig("hopper_mxfp4", 32, 128, 128, 8, 6): 2.96,
     GemmConfig("hopper_mxfp4", 64, 128, 128, 8, 4): 3.51,
@@ -48,8 +48,6 @@ _HOPPER_RATES = {
     GemmConfig("hopper_bf16", 128, 128, 64, 8, 6): 5.61,
     GemmConfig("hopper_bf16", 128, 256, 64, 8, 4): 9.45,
 }
-# Five evenly spaced quantiles of a normal distribution, to stand for the sizes of groups that the host cannot see.
-_SPREAD = (-1.3, -0.5, 0.0, 0.5, 1.3)
 
 
 def obstacle(config: GemmConfig, problem: Problem) -> str | None:
@@ -91,10 +89,14 @@ def _portable(problem: Problem) -> tuple[GemmConfig, GemmConfig, GemmConfig]:
 
 
 def _tiles(config: GemmConfig, problem: Problem) -> float:
-    mean = problem.m / problem.groups
-    sizes = [mean] if problem.groups == 1 else [max(mean + z * math.sqrt(mean), 0) for z in _SPREAD]
-    down = problem.groups * statistics.fmean(math.ceil(rows / config.block_m) for rows in sizes)
-    return down * ceil_div(problem.n, config.block_n)
+    """The host cannot see the sizes of groups, so it expects twice the variance of rows sent at random."""
+    mean, across = problem.m / problem.groups, ceil_div(problem.n, config.block_n)
+    if problem.groups == 1 or mean == 0:
+        return math.ceil(mean / config.block_m) * across
+    rows = statistics.NormalDist(mean, math.sqrt(2 * mean))
+    certain = max(int((mean - 4 * rows.stdev) / config.block_m), 0)
+    edges = range(certain * config.block_m, int(mean + 4 * rows.stdev) + 1, config.block_m)
+    return problem.groups * (certain + sum(1 - rows.cdf(edge + 0.5) for edge in edges)) * across
 
 
 def _filling(config: GemmConfig, problem: Problem, programs: int) -> GemmConfig:
