@@ -8,7 +8,8 @@ import mxgpu
 import mxref
 from tests.layouts.test_reference import nonzero_bytes, same
 
-pytestmark = [pytest.mark.parametrize("multiple", [2, 1]), pytest.mark.parametrize("axis", [-1, -2])]
+pytestmark = pytest.mark.parametrize("multiple", [2, 1])
+either_axis = pytest.mark.parametrize("axis", [-1, -2])
 
 
 def with_stride(tensor, multiple):
@@ -20,6 +21,7 @@ def with_stride(tensor, multiple):
 
 
 @pytest.mark.parametrize(("format", "dtype"), [("mxfp4", torch.bfloat16), ("mxfp8_e4m3", torch.float32)])
+@either_axis
 def test_casts(format, dtype, axis, multiple, device):
     x = torch.randn(64, 96, generator=torch.Generator().manual_seed(0)).to(dtype)
     expected = mxref.quantize(x.float().numpy(), format, axis)
@@ -32,8 +34,20 @@ def test_casts(format, dtype, axis, multiple, device):
 
 
 @pytest.mark.parametrize("layout", mxref.LAYOUTS)
+@either_axis
 def test_layouts(layout, axis, multiple, device):
     plain = nonzero_bytes(144, 80 + multiple)
     swizzled = mxgpu.swizzle(torch.from_numpy(plain).to(device), layout, axis=axis)
     same(swizzled.cpu().numpy(), mxref.swizzle(plain, layout, axis=axis))
     same(mxgpu.unswizzle(swizzled, layout, plain.shape, axis=axis).cpu().numpy(), plain)
+
+
+def test_gemm(multiple, device):
+    # Small integers are exact in mxfp4 and in every partial sum.
+    generator = torch.Generator().manual_seed(0)
+    a, b = (torch.randint(-4, 5, (rows, 160), generator=generator).bfloat16() for rows in (20, 80))
+    mx = mxgpu.quantize(b.to(device), "mxfp4")
+    weight = mxgpu.MXTensor(with_stride(mx.data, multiple), mx.scales, "mxfp4")
+    out = with_stride(torch.zeros(20, 80, device=device), multiple)
+    mxgpu.gemm(with_stride(a.to(device), multiple), weight, out=out)
+    same(out.cpu().numpy(), (a.long() @ b.long().T).float().numpy())
