@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 
 import conformance
 import mxref
@@ -92,6 +93,18 @@ def test_an_accumulator_may_depend_on_the_shape():
 
     assert judged(model) is None
     assert judged(lambda m, n, k: "hopper_16bit") is not None
+
+
+@pytest.mark.parametrize("left_alone", [False, True])
+def test_narrow_reductions_in_cublas_are_off_during_a_call(left_alone):
+    def granted():
+        matmul = torch.backends.cuda.matmul
+        return [matmul.allow_bf16_reduced_precision_reduction, matmul.allow_fp16_reduced_precision_reduction]
+
+    with collecting() as found:
+        conformance.subject("gemm", "bf16", "bf16", torch_reductions=left_alone)(granted)
+    assert found[0].instrumented() == [left_alone] * 2
+    assert granted() == [True, True]
 
 
 @pytest.mark.parametrize(

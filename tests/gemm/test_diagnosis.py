@@ -77,6 +77,27 @@ def one_residue_of_k(a, b):
     return plain(a[:, :k], values(b)[:, :k]).astype(BF16)
 
 
+@fault({"outputs-misplaced": ("Column 18 of 19 holds the results of column 17", [1, 19, 32])}, {"every small size"})
+def one_residue_of_n(a, b):
+    out = plain(a, b)
+    out[:, -1] = out[:, -1 - (out.shape[1] % 128 == 19)]
+    return out.astype(BF16)
+
+
+@fault({"k-tail-dropped": ("from k = 1024 on", [1, 1, 1056])}, {"the largest elements"})
+def stops_at_a_fixed_k(a, b):
+    return plain(a[:, :1024], values(b)[:, :1024])
+
+
+@fault({"narrow-sum": ("truncated to 17 fraction bits every 32", None)}, DENSE, "mxfp8", "mxfp8")
+def keeps_17_bits(a, b):
+    total = np.float32(0)
+    for k in range(0, a.shape[1], 32):
+        total = total + plain(values(a)[:, k : k + 32], values(b)[:, k : k + 32])
+        total = (total.view(np.int32) & -64).view(np.float32)
+    return total
+
+
 @fault({"scale-byte-misread": ("byte 200 of a as 2^74, not 2^73", [1, 1, 32])}, SCALES, "mxfp8", "mxfp8")
 def one_scale_byte(a, b):
     return plain(changed(a, scales=a.scales + (a.scales == 200)), b).astype(BF16)
@@ -195,7 +216,7 @@ def shrunk(found, slug):
 @pytest.mark.parametrize(("function", "formats", "keywords", "labels", "causes"), FAULTS)
 def test_a_fault_is_caught_named_and_shrunk(function, formats, keywords, labels, causes):
     found = bench(function, *formats, identify=False, **keywords)
-    assert found.check(labels, most_elements=70_000) == set(causes)
+    assert found.check(labels, most_elements=100_000) == set(causes)
     for slug, (words, shape) in causes.items():
         assert words in found.failures[slug][0].summary
         assert shape is None or shape_of(found.checker, shrunk(found, slug).case) == shape

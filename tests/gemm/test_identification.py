@@ -45,7 +45,7 @@ def test_a_last_bit_that_only_a_model_can_see_is_a_finding():
     def off_on_small_sums(a, b):
         out = mxref.gemm(a, b, accumulator="hopper_16bit")
         rounded = out != mxref.gemm(a, b, np.float64)
-        # Probes have no rows of unit variance, which is what this waits for.
+        # No probe has activations this large.
         return np.where(rounded & (np.abs(values(a)).max() > 4), np.nextafter(out, np.float32(0)), out)
 
     found = bench(off_on_small_sums, "bf16", "mxfp4")
@@ -65,8 +65,19 @@ def test_a_library_may_choose_its_kernel_and_split_by_shape():
 
     found = bench(library, "bf16", "bf16")
     assert found.checker.dialect()["accumulator"] == "hopper_16bit"
+    assert "torch_reductions=True" in found.checker.notes[-1]
     assert "At 64 × 96 × 1024 it sums as hopper_16bit,split=384." in found.checker.notes
     assert not found.check(ALL_BITS | {"random data under unit scales", "any codes", "rounding errors alone"}, 10**6)
+
+
+def test_a_sum_is_called_exact_only_if_a_long_one_is():
+    def tiles_backwards(a, b):
+        return sum(plain(a[:, k : k + 160], values(b)[:, k : k + 160]) for k in range(0, a.shape[1], 160)[::-1])
+
+    assert bench(tiles_backwards, "bf16", "mxfp4", level="quick").checker.dialect()["accumulator"] == "unidentified"
+    twice_rounded = bench(lambda a, b: plain(a, b).astype(np.float16), "fp16", "fp16")
+    assert twice_rounded.checker.dialect()["accumulator"] == "exact"
+    assert not twice_rounded.check(ALL_BITS, 10**6)
 
 
 def test_an_unknown_order_falls_back_to_the_bound():

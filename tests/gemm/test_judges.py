@@ -44,7 +44,7 @@ def scales_last(a, b):
 
 
 def ampere(a, b):
-    return mxref.gemm(a, b, accumulator="ampere_tf32,split=96")
+    return mxref.gemm(a, b, accumulator="ampere_16bit,split=96")
 
 
 SOUND = [
@@ -58,7 +58,7 @@ SOUND = [
     (scales_last, "fp16", "nvfp4", np.float16),
     (ampere, "mxfp6_e2m3", "mxfp6_e3m2", np.float16),
     (plain, "fp16", "fp16", np.float16),
-    (plain, "uint8", "bf16", BF16),
+    (plain, "uint8", "bf16", np.float64),
 ]
 
 

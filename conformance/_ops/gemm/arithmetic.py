@@ -95,7 +95,7 @@ def _element_values(kinds: Kinds) -> Iterator[Mistake]:
         return None if kind.name == "mxint8" else _SIBLINGS.get(kind.element.name if kind.element else kind.name)
 
     on = partial(on_values, kinds)
-    summary = "It flushes values of {} that are subnormal in float32 to zero."
+    summary = "It flushes values of {} that are subnormal in float32 to zero, as a bfloat16 matmul does on some CPUs."
     yield from on(
         lambda kind: kind.is_wide, "values", "subnormals-flushed", summary, lambda _, x: _flushed(x, LEAST_NORMAL)
     )

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -144,7 +145,7 @@ class Cases:
         # First, because it is the case in which a fault is hardest to mistake for another.
         yield "exact random data", self.fresh(inputs.dense, block)
         yield "exact random data", self.exact(19, 21, 5 * self.k_step)
-        yield "exact random data under unit scales", self.fresh(lambda s: inputs.dense(s, unit_scales=True), block)
+        yield "exact random data under unit scales", self.fresh(partial(inputs.dense, unit_scales=True), block)
         yield "identity × identity", self.repeated(inputs.identity(self.round_shape(128, 128, 128)))
         yield "all ones", self.repeated(inputs.ones(block))
         yield "all ones", self.repeated(inputs.ones(self.round_shape(16, 16, 160)))
@@ -243,11 +244,11 @@ class Cases:
     def _rounded(self, modelled: Sequence[Shape]) -> Iterator[tuple[str, Problem]]:
         inputs = self.inputs
         for shape in (self.round_shape(64, 64, 256), self.sizes.fit(37, 75, 2880), self.round_shape(144, 144, 512)):
-            yield "random data under unit scales", self.fresh(lambda s: inputs.gaussian(s, unit_scales=True), shape)
+            yield "random data under unit scales", self.fresh(partial(inputs.gaussian, unit_scales=True), shape)
             yield "random data under scales from the data", self.fresh(inputs.gaussian, shape)
         yield "rounding errors alone", self.fresh(inputs.fingerprint, self.round_shape(48, 64, 512))
         for classes in (("subnormals",), ("spread", "zeros"), ("far scales",)):
-            yield "any codes", self.fresh(lambda s, c=classes: inputs.wild(s, c), self.round_shape(48, 64, 256))  # type: ignore[misc]
+            yield "any codes", self.fresh(partial(inputs.wild, classes=classes), self.round_shape(48, 64, 256))
         for shape in modelled:
             for problem in (
                 inputs.gaussian(shape),

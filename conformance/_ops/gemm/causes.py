@@ -28,6 +28,7 @@ _OF_PLACES = {
     "terms-miscounted": _EVERY_TERM,
     "zeroed": _EVERY_OUTPUT,
     "sign-flipped": _EVERY_OUTPUT,
+    "outputs-misplaced": "Output (i, j) is row i of a times row j of b.",
     "rows-interfere": "An output depends on one row of a and one row of b, and on nothing else.",
     "empty-group-shifts": _GROUP,
     "group-boundary": _GROUP,
@@ -75,4 +76,5 @@ DECLARABLE = (
 
 
 def cause(slug: str, summary: str) -> Cause:
-    return Cause(slug, summary, RULES[slug])
+    way_out = f' To accept this as a convention, declare allow=["{slug}"].' * (slug in DECLARABLE)
+    return Cause(slug, summary, RULES[slug] + way_out)

@@ -47,6 +47,8 @@ class GemmChecker(Checker):
 
     @classmethod
     def instrument(cls, function: Callable[..., Any], options: Mapping[str, Any]) -> Callable[..., Any]:
+        if not options.get("torch_reductions"):
+            function = declaration.with_wide_reductions(function)
         model = options.get("accumulator")
         return declaration.reporting_model(function, model) if callable(model) else function
 
@@ -168,6 +170,9 @@ class GemmChecker(Checker):
             if not identity.wants_more(thorough):
                 break
         self.notes += identity.notes()
+        like_cublas = identity.model and identity.model.input_bits == 16 and self._dtype in (BFLOAT16, FLOAT16)
+        if like_cublas and not self._options.get("torch_reductions"):
+            self.notes.append(declaration.REDUCTIONS_NOTE)
 
     def dialect(self) -> Mapping[str, str]:
         found = {"output": self._dtype.name} if self._dtype is not None else {}

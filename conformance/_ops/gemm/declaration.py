@@ -2,6 +2,7 @@
 
 import functools
 import math
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -19,9 +20,15 @@ from conformance._subject import Subject
 PER_SHAPE = "per shape"
 _SHAPE_KEYWORD = "_shape"
 
+REDUCTIONS_NOTE = (
+    "If it calls cuBLAS through PyTorch, 16-bit sums of split-K parts were switched off. "
+    "torch_reductions=True leaves them on, as they are by default."
+)
+_NARROW_REDUCTIONS = ("allow_bf16_reduced_precision_reduction", "allow_fp16_reduced_precision_reduction")
+
 _UNLIMITED = 1 << 40
 _LIMITS = ("m_multiple", "n_multiple", "max_m", "max_n", "max_k")
-_FLAGS = ("bit_exact", "pass_shape", "empty")
+_FLAGS = ("bit_exact", "pass_shape", "empty", "torch_reductions")
 _LAYOUTS = ("a_layout", "b_layout", "a_scale_layout", "b_scale_layout")
 KEYWORDS = ("accumulator", "allow", *_FLAGS, *_LAYOUTS, *_LIMITS)
 
@@ -124,6 +131,27 @@ def _layout_name(keyword: str, name: Any, kind: Kind) -> str:
         known = ", ".join(other.name for other in mxref.LAYOUTS.values() if other.holds == wanted)
         raise ValueError(f"{keyword}: {layout.name} holds {layout.holds}; expected one of {known}")
     return layout.name
+
+
+def with_wide_reductions(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, while PyTorch does not let cuBLAS add split-K parts in the output's 16-bit dtype.
+
+    That permission is on by default and is used at a few shapes. It is PyTorch's choice and not the subject's.
+    """
+
+    @functools.wraps(function)
+    def wide(*args: Any, **kwargs: Any) -> Any:
+        settings = sys.modules["torch"].backends.cuda.matmul if "torch" in sys.modules else None
+        granted = [name for name in _NARROW_REDUCTIONS if getattr(settings, name, False)]
+        for name in granted:
+            setattr(settings, name, False)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            for name in granted:
+                setattr(settings, name, True)
+
+    return wide
 
 
 def reporting_model(function: Callable[..., Any], model_of: Callable[[int, int, int], Any]) -> Callable[..., Any]:

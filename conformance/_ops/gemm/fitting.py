@@ -34,6 +34,8 @@ def by_position(verdict: Verdict, wrong: Array) -> Iterator[Mistake]:
                 where = f"{_span('row', rows, wrong.shape[0])}, {_span('column', columns, wrong.shape[1])}"
                 summary = "Outputs are {}: {} of a {} × {} result.".format(word, where, *wrong.shape)
                 yield Mistake(cause(slug, summary), "placement", partial(_region, rows, columns, factor), local=True)
+    for side in SIDES:
+        yield from _other_lines(verdict, wrong, side)
     if len(verdict.problem.group_sizes) > 1:
         yield from _other_weights(verdict, wrong)
     with np.errstate(all="ignore"):
@@ -69,6 +71,24 @@ def _span(name: str, indices: Array, size: int) -> str:
 
 def _region(rows: Array, columns: Array, factor: float, window: Window) -> Array:
     return np.where(np.isin(window.rows, rows)[:, None] & np.isin(window.columns, columns), factor, 1.0)
+
+
+def _other_lines(verdict: Verdict, wrong: Array, side: Side) -> Iterator[Mistake]:
+    """Each wrong row, or each wrong column, holds what belongs in another."""
+    name = "row" if side == "a" else "column"
+    arrays = verdict.actual, verdict.lawful.expected, wrong
+    actual, expected, wrong = arrays if side == "a" else (array.T for array in arrays)
+    belongs_in = {(line + 0.0).tobytes(): index for index, line in enumerate(expected)}
+    lines, source = np.flatnonzero(wrong.any(axis=1)), np.arange(len(actual))
+    source[lines] = [belongs_in.get((actual[line] + 0.0).tobytes(), -1) for line in lines]
+
+    def apply(other: Problem) -> Problem | None:
+        return other.with_side(side, other.side(side).rows(source)) if other.shape == verdict.problem.shape else None
+
+    if source.min() >= 0:
+        more = f", and {len(lines) - 1} more are misplaced" * (len(lines) > 1)
+        summary = f"{name.title()} {lines[0]} of {len(actual)} holds the results of {name} {source[lines[0]]}{more}."
+        yield Mistake(cause("outputs-misplaced", summary), "problem", apply, local=True)
 
 
 def _other_weights(verdict: Verdict, wrong: Array) -> Iterator[Mistake]:
@@ -126,7 +146,7 @@ def _terms(residuals: _Residuals) -> Iterator[Mistake]:
     k = residuals.products.shape[1]
     for length in (size for size in (32, 16, 64, 128) if size <= k):
         summary = f"The last {length} products along K are left out."
-        yield weighted_terms("k-tail-dropped", summary, lambda k, length=length: np.arange(k) < k - length)  # type: ignore[misc]
+        yield weighted_terms("k-tail-dropped", summary, partial(_without_last, length))
     for run, period in (
         *((1, period) for period in _PERIODS if period < k),
         *((run, k) for run in (1, 16, 32, 64, 128)),
@@ -143,6 +163,10 @@ def _terms(residuals: _Residuals) -> Iterator[Mistake]:
             yield weighted_terms(
                 "terms-miscounted" if weight else "terms-dropped", f"The products at {which} are {what}.", weights
             )
+
+
+def _without_last(length: int, k: int) -> Array:
+    return np.arange(k) < k - length
 
 
 def _weights(run: int, period: int, label: int, weight: int, k: int) -> Array:

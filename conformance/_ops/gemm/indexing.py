@@ -22,11 +22,22 @@ def mistakes(kinds: Kinds, options: Mapping[str, Any], grouped: bool) -> Iterato
     yield from element_order(kinds)
     for tile in (2, 4, 8, *sorted(TILES)):
         summary = f"The products after the last whole tile of {tile} along K are left out."
-        yield weighted_terms("k-tail-dropped", summary, lambda k, t=tile: np.arange(k) < k // t * t)  # type: ignore[misc]
+        yield weighted_terms("k-tail-dropped", summary, partial(_whole_tiles, tile))
+    for limit in (256, 512, 1024, 2048, 4096, 8192):
+        summary = f"The products from k = {limit} on are left out."
+        yield weighted_terms("k-tail-dropped", summary, partial(_before, limit))
     yield from _tensor_scales(kinds)
     yield from _scale_places(kinds)
     for side in SIDES:
         yield from _scale_layouts(side, kinds[side], options.get(f"{side}_scale_layout"))
+
+
+def _whole_tiles(tile: int, k: int) -> Array:
+    return _before(k // tile * tile, k)
+
+
+def _before(limit: int, k: int) -> Array:
+    return np.arange(k) < limit
 
 
 def weighted_terms(slug: str, summary: str, weights: Callable[[int], Array]) -> Mistake:
