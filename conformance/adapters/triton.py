@@ -67,7 +67,8 @@ def _cast(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 
 def _declare_casts(element: str, fp8: torch.dtype) -> None:
-    @_subject("encode", element, name=f"to_{element}")
+    # The compiled cast saturates. The interpreter's overflows follow no rule from which that could be inferred.
+    @_subject("encode", element, name=f"to_{element}", saturate=triton.knobs.runtime.interpret or None)
     def encode(x: torch.Tensor) -> torch.Tensor:
         return _cast(x, fp8)
 
