@@ -208,7 +208,14 @@ class FloatCases(Cases):
         if not scales.size:
             return []
         between = make.with_amax(cast(np.outer(scales, np.linspace(1, 2, 48) * make.pin).ravel(), make.dtype))
-        blocks = np.concatenate([make.every_tie(np.repeat(scales, 2)), make.at_scales(np.repeat(scales, 16)), between])
+        blocks = np.concatenate(
+            [
+                make.every_tie(np.repeat(scales, 2)),
+                make.at_scales(np.repeat(scales, 16)),
+                between,
+                *(make.every_lane() for _ in range(5)),
+            ]
+        )
         return self._holding((blocks,), dtype, g, "more values like the wrong ones")
 
     def from_data(self, tensor: Array, dtype: str) -> Case:

@@ -172,8 +172,8 @@ class Diagnosis:
         fit = search.explain(strict, start)
         for trial, verdict in zip(trials, fit.verdicts, strict=True):
             scale_bytes = np.unique(verdict.scales[verdict.wrong.any(axis=-1)])
-            if 0 < len(scale_bytes) <= _MOST_SCALE_BYTES:
-                more = self._around(trial, scale_bytes, probe)
+            if verdict.count and (len(scale_bytes) <= _MOST_SCALE_BYTES or verdict.count <= 4 * _FEW_WRONG):
+                more = self._around(trial, scale_bytes[:_MOST_SCALE_BYTES], probe)
                 wider = Search(self._judge, [*trials, *more], controls=controls).explain(strict, fit.faults)
                 fit = min(fit, search.fit(wider.faults), key=lambda found: found.left)
                 break

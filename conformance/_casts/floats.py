@@ -229,9 +229,9 @@ class Floats:
             return np.array([self.kind.max, self.midpoints[-1]])
         if self.kind.is_nvfp4:
             # Around every e4m3 scale lie ties, at one of these ratios to it.
-            return self.pin * np.array([1, *(1 + 1 / (2 * significand) for significand in range(8, 16))])
+            return np.array([self.pin, *(self.pin + self.pin / (2 * significand) for significand in range(8, 16))])
         named = {float(np.float32(self.kind.format.threshold(rule))) for rule in mxref.SCALE_RULES}
-        return self.pin * np.array(sorted((named - {2.0}) | {1.5, 1.75, 1.875, 2**0.5}))
+        return np.array([self.pin * point for point in sorted((named - {2.0}) | {1.5, 1.75, 1.875, 2**0.5})])
 
     def _thresholds_at(self, scales: Array) -> Array:
         return np.asarray(scales * self.rng.choice(self._threshold_points(), len(scales)))

@@ -12,7 +12,7 @@ import mxref
 from conformance._case import Array
 from conformance._casts import nvfp4
 from conformance._casts.kinds import BEYOND_FLOAT32, Kind, values_of
-from conformance._casts.model import Dialect, Fault, Run, Trial, Verdict
+from conformance._casts.model import Dialect, Fault, Run, Trial, Verdict, commonest
 
 
 @np.errstate(all="ignore")
@@ -124,8 +124,10 @@ def _lawful_blocks(run: Run, codes: Array, scales: Array) -> tuple[Array, Array]
     """The same for what depends on the scale."""
     kind, trial = run.kind, run.trial
     table, scale = values_of(kind.element) * kind.unit, values_of(kind.scale)[scales]
-    # Under a finite scale only a fault makes NaN, and what the element then becomes is not modelled.
-    codes = np.where(np.isnan(run["quotient"]), trial.actual, codes)
+    # Under a finite scale only a fault makes NaN. It may then become any one code, with either sign.
+    if (made_nan := np.isnan(run["quotient"]) & ~np.isnan(scale)).any():
+        magnitudes = trial.actual & ~np.uint8(kind.sign_bit)
+        codes = np.where(made_nan & (magnitudes == commonest(magnitudes[made_nan])), trial.actual, codes)
     if run.dialect.exact:
         return np.where(np.isnan(scale), np.uint8(0), codes), scales
     codes = np.where(np.isnan(scale) | (scale == 0) | (trial.factor == 0), trial.actual, codes)

@@ -36,6 +36,7 @@ SCALE_STEPS: Mapping[str, Callable[[Array, Factors], Array]] = {
     "(a/g)/6": lambda a, f: a / f.g / _SIX,
     "(a·G)/6": lambda a, f: a * f.G / _SIX,
     # On CUDA, torch divides by a Python number by multiplying with its reciprocal.
+    "a·(1/(6·g))": lambda a, f: a * (_ONE / (_SIX * f.g)),
     "(a·(1/6))/g": lambda a, f: a * (_ONE / _SIX) / f.g,
     "G·(a·(1/6))": lambda a, f: f.G * (a * (_ONE / _SIX)),
     "exact": lambda a, f: a.astype(np.float64) * f.over / (6 * f.times),

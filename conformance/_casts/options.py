@@ -65,6 +65,9 @@ def flag(keyword: str, value: object) -> bool:
 
 
 def canonical(op: str, kind: Kind, options: Options) -> dict[str, Any]:
+    if op == "quantize" and kind.is_nvfp4 and str(options.get("scale_rule")).lower() == "floor":
+        # As in `mxref.quantize`, the default rule may be passed for every format.
+        options = {keyword: value for keyword, value in options.items() if keyword != "scale_rule"}
     for keyword in options:
         if keyword not in KEYWORDS[op]:
             raise TypeError(f"{keyword}: not a keyword of {op}; expected one of {', '.join(KEYWORDS[op])}")

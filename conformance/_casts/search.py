@@ -83,7 +83,7 @@ def _is_apart(trials: Sequence[Trial], change: Change) -> bool:
     def features(trial: Trial, verdict: Verdict) -> Iterator[tuple[Array, float]]:
         """Each with the share of its values that the remainder may touch."""
         yield verdict.wrong_scales, 0.5
-        yield ~np.isfinite(trial.given).all(axis=-1, keepdims=True), 0.5
+        yield np.asarray(~np.isfinite(trial.given).all(axis=-1, keepdims=True)), 0.5
         yield np.arange(trial.kind.width), 0.5
         yield verdict.scales, 0.1
         yield trial.given if trial.given.dtype == np.uint8 else verdict.values, 0.15

@@ -76,7 +76,7 @@ class Sizes:
         if self.k_multiple < step:
             wanted += [(few(), k + step * (k % 3)) for k in range(1, step)]
         wanted += [(edge, few() * step) for edge in _TILE_EDGES] + [(few(), edge * block) for edge in _TILE_EDGES]
-        wanted += [(4099, 2 * block), (2, 65536 + 33 * block), (65539, block), (128, 4096), (515, 2080)]
+        wanted += [(4099, 2 * block), (2, 65536 + 33 * block), (65539, block), (128, 4096), (259, 2080)]
         if level == "exhaustive":
             wanted += [(n * row, m * step) for n in range(1, 18) for m in range(1, 18)] + [(2053, 4128)]
         return sorted({self.fit(*shape) for shape in wanted}, key=lambda shape: (shape[0] * shape[1], shape))

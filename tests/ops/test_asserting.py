@@ -1,5 +1,7 @@
 """The public strategies and `assert_conforms`, used as in a user's own property tests."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -74,6 +76,13 @@ def test_the_message_shows_the_block():
     lines = [" ".join(line.split()) for line in str(caught.value).splitlines()]
     assert lines[0].startswith("quantize mxfp4: 1 of 192 values are wrong")
     assert {"ties-away: Ties round away from zero.", "[5, 1] 2.5 (0x40200000) 2 (0x4) 3 (0x5)"} <= set(lines)
+
+
+def test_the_example_in_the_docs():
+    page = (Path(__file__).parents[2] / "docs/strategies.md").read_text(encoding="utf-8")
+    names = {"settings": lambda **_: SEEDED, "given": given}
+    exec(page.split("```python\n")[1].split("```")[0].replace("from hypothesis import given, settings", ""), names)
+    assert names["test_cast"]() is None
 
 
 def test_a_declared_rule_is_enforced():

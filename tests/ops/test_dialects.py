@@ -250,7 +250,7 @@ def test_a_saved_dialect_is_enforced_and_junk_in_it_ignored():
         ("encode", "mxfp4", {}, "element: unknown name"),
         ("quantize", "mxfp4", {"scale_rule": "best"}, "scale_rule: unknown name 'best'; expected one of floor"),
         ("quantize", "mxfp4", {"scale_rule": 3}, "scale_rule: a threshold lies"),
-        ("quantize", "nvfp4", {"scale_rule": "floor"}, "scale_rule: nvfp4 has no such choice"),
+        ("quantize", "nvfp4", {"scale_rule": "even"}, "scale_rule: nvfp4 has no such choice"),
         ("quantize", "mxfp4", {"exact": "yes"}, "exact: expected True or False"),
         ("quantize", "mxfp4", {"allow": ["everything"]}, "allow: unknown name 'everything'; expected one of ties-away"),
         ("quantize", "mxfp4", {"zero_block_scale": 255}, "zero_block_scale: expected a byte from 0 to 254"),
