@@ -28,13 +28,22 @@ def viewable(checker: Checker, case: Case) -> list[str]:
 def viewed_cases(checker: Checker, view: str, rounds: int, rng: np.random.Generator) -> Iterator[Case]:
     """Ordinary cases with every operand under the view, and then with each operand alone under it."""
     for number in range(rounds):
-        case = replace(checker.ordinary(rng), label=f"view: {view}")
+        case = replace(_tall(checker, rng) if view == "far" else checker.ordinary(rng), label=f"view: {view}")
         names = viewable(checker, case)
         singly = [[name] for name in names]
         # Far operands take gigabytes of a GPU's memory, so they come one at a time.
         groups = singly[: 1 if rounds == 1 else None] if view == "far" else singly if number == 1 else [names]
         if view != "far" or number < max(1, rounds // 3):
             yield from (case.with_views(dict.fromkeys(group, view)) for group in groups if group)
+
+
+def _tall(checker: Checker, rng: np.random.Generator) -> Case:
+    """A case with three rows or more if one comes up: with two, the stride alone needs 64 bits, and gets them."""
+    for _ in range(8):
+        case = checker.ordinary(rng)
+        if all(len(part.array) > 2 for part in checker.call(case).operands if part.viewable and part.array.ndim):
+            break
+    return case
 
 
 def enlarged(checker: Checker, case: Case) -> Case:
