@@ -6,6 +6,7 @@ import pytest
 import mxref
 from conformance._engine.sources import drawn_cases
 from conformance._operation import Coverage
+from conformance._ops.gemm import blas
 from tests.gemm.harness import bench, plain, values
 from tests.gemm.operands import BF16
 
@@ -152,6 +153,16 @@ def test_values_beyond_float32_are_not_judged():
     assert found.checker.judge(case, (out,)) is None
     out[0, 1] += 1
     assert found.checker.judge(case, (out,)).wrong == 1
+
+
+def test_judging_uses_one_blas_thread_and_puts_the_count_back():
+    if "openblas" not in np.show_config("dicts")["Build Dependencies"]["blas"]["name"]:
+        pytest.skip("this NumPy has another BLAS")
+    count, _ = blas._controls()
+    before = count()
+    with blas.one_thread():
+        assert count() == 1
+    assert count() == before
 
 
 def test_a_declared_flush_is_lawful():

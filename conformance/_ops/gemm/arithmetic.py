@@ -203,7 +203,7 @@ def _narrow_sums(dtype: np.dtype[Any]) -> Iterator[Mistake]:
         ways[f"The running sum is rounded to {name} every {tile} terms."] = sums(tile, running=True)
         ways[f"Sums of {tile} terms are rounded to {name} and added in {name}."] = sums(tile, parts=True, running=True)
         ways[f"Sums of {tile} terms are rounded to {name} before they are added."] = sums(tile, parts=True)
-    for count in (2, 4, 8):
+    for count in (2, 3, 4, 6, 8):
         ways[f"K is split in {count}, and the parts are stored as {name}."] = sums(count=count, parts=True)
         ways[f"K is split in {count}, and the parts are added in {name}."] = sums(count=count, running=True)
     ways[f"Each product is rounded to {name}."] = sums(1, parts=True)

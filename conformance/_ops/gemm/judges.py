@@ -11,6 +11,7 @@ import numpy as np
 import mxref
 from conformance._case import Array
 from conformance._operation import Cause
+from conformance._ops.gemm.blas import one_thread
 from conformance._ops.gemm.operands import BFLOAT16, FLOAT16, FLOAT32, LEAST_NORMAL, Kind, Matrix, through, widen
 from conformance._ops.gemm.problem import LEAST_TILE, SIDES, Problem, Side, Window, covering
 
@@ -87,6 +88,7 @@ class Lawful:
         return np.asarray(~fits & (self.judge != UNCHECKED))
 
 
+@one_thread()
 def lawful(problem: Problem, window: Window, rules: Rules, mistakes: Sequence[Mistake] = ()) -> Lawful:
     """What a sound kernel may return in the window, or one that makes these mistakes."""
     for mistake in _at(mistakes, "problem"):
