@@ -246,6 +246,19 @@ def test_a_declared_fault_passes_and_hides_no_other():
     assert both.check(DENSE) == {"output-truncated"}
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("garbage", [0, 1, np.nan, np.inf])
+@pytest.mark.parametrize("op", ["gemm", "grouped_gemm"])
+def test_any_result_gets_a_diagnosis_and_evidence(op, garbage):
+    def constant(a, b, offsets=None):
+        return np.full((a.shape[0], b.shape[-2]), garbage, np.float16)
+
+    found = bench(constant, "e5m2", "nvfp4", identify=False, op=op, level="quick", empty=True, max_m=3, max_k=32)
+    assert found.check()
+    for cause, case, outputs, mismatch in found.failures.values():
+        assert found.checker.evidence(case, outputs, mismatch, cause).tables
+
+
 def test_an_unexplained_finding_has_a_map_and_a_pattern():
     def one_unit_off(a, b):
         out = plain(a, b)

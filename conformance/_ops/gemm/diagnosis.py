@@ -114,6 +114,7 @@ class Diagnosis:
         # The labels of cases that nothing explained. Others like them are not searched again.
         self._fruitless: set[str] = set()
 
+    @np.errstate(all="ignore")
     def causes(self, verdict: Verdict, label: str, run: Run) -> list[Cause]:
         bounded = _without_model(verdict)
         if not bounded.wrong.any():
@@ -139,6 +140,7 @@ class Diagnosis:
         self._fruitless.add(label)
         return [*causes, UNEXPLAINED]
 
+    @np.errstate(all="ignore")
     def shows(self, verdict: Verdict, wanted: Cause, run: Run) -> bool:
         bounded = _without_model(verdict)
         if not bounded.wrong.any():

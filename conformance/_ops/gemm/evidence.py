@@ -26,6 +26,7 @@ def expected_of(lawful: Lawful, dtype: np.dtype[Any]) -> Expected:
     return Expected(values, checked, np.where(checked & (lawful.low != lawful.high) & ~np.isnan(reach), reach, 0.0))
 
 
+@np.errstate(all="ignore")
 def evidence_of(verdict: Verdict, cause: Cause | None) -> Evidence:
     expected = [expected_of(verdict.lawful, verdict.rules.dtype)]
     if not verdict.wrong.any():

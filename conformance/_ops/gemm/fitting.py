@@ -118,7 +118,7 @@ class _Residuals:
 
     def __init__(self, verdict: Verdict, wrong: Array) -> None:
         problem, expected = verdict.problem, verdict.lawful.expected
-        places = np.argwhere(wrong & np.isfinite(verdict.actual) & np.isfinite(expected))
+        places = np.argwhere(wrong & np.isfinite(verdict.actual) & np.isfinite(expected) & (problem.shape.k > 0))
         places = places[np.random.default_rng(0).permutation(len(places))[:_OUTPUTS]]
         pairs = [next(problem.parts(Window(place[:1], place[1:])))[1:] for place in places]
         self.rows: dict[Side, list[Matrix]] = {"a": [a for a, _ in pairs], "b": [b for _, b in pairs]}
