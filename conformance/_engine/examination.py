@@ -14,7 +14,7 @@ from conformance._engine.settings import Settings, Shard
 from conformance._engine.sources import drawn_cases, enlarged, generator, viewed_cases
 from conformance._operation import Sweep
 from conformance._saved import SavedCase
-from conformance._sweeps import plan
+from conformance._sweeps import is_swept, plan
 from conformance._worker.messages import HUGE_POISON, NAN_POISON
 
 _FUZZ_BATCH = 25
@@ -27,6 +27,10 @@ class SweepError(Exception):
 
 class Examination:
     def __init__(self, bench: Bench, settings: Settings, shard: Shard, tell: Callable[[str], None]) -> None:
+        self._sweeps = settings.level == "exhaustive"
+        if self._sweeps and is_swept(bench.checker.subject):
+            # The sweep holds every value that more cases could, in a fraction of their time.
+            settings = replace(settings, level="standard")
         known = [entry for entry in settings.known if entry.covers(bench.checker.subject)]
         self.bench = bench
         self.inquiry = Inquiry(bench, settings.effort, known, tell)
@@ -107,7 +111,7 @@ class Examination:
         self._check_all(self._viewed(self._effort.view_rounds, "views"))
         self._check_all(drawn_cases(checker, level, checker.examples[level], generator(seed, checker, "drawn")))
         self._look_for_races("races")
-        if level == "exhaustive":
+        if self._sweeps:
             for sweep in plan(checker):
                 self._sweep(sweep)
 

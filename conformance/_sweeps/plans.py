@@ -9,6 +9,7 @@ from conformance._operation import Checker, Sweep
 from conformance._subject import Subject
 from conformance._sweeps.spans import Span, magnitudes
 
+_SWEPT = ("encode", "quantize")
 _ELEMENTS_A_CHUNK = 1 << 27
 # With one pattern a block there are 16 times as many elements. Waiting for the device costs more than they do.
 _AMAX_ELEMENTS_A_CHUNK = 1 << 29
@@ -17,10 +18,14 @@ _LEAST_ELEMENTS_A_CALL = 1 << 18
 _ENCODER_GROUP = 32
 
 
+def is_swept(subject: Subject) -> bool:
+    return subject.op in _SWEPT and _obstacle(subject) is None
+
+
 def plan(checker: Checker) -> list[Sweep]:
     """The sweeps for a calibrated checker. If an encoder or a quantizer cannot be swept, a note says why."""
     subject = checker.subject
-    if subject.op not in ("encode", "quantize"):
+    if subject.op not in _SWEPT:
         return []
     if obstacle := _obstacle(subject):
         checker.notes.append(f"not swept: {obstacle}")
