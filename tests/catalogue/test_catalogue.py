@@ -1,0 +1,96 @@
+"""The engine against the catalogue, in the time that CI has. `score.py` is the full measurement.
+
+Every subject runs at the quick level. The default level, which takes several times as long, then runs on the broken
+subjects that the quick one let through and on three sound ones.
+"""
+
+import re
+from pathlib import Path
+
+import pytest
+
+import reports
+from tests.catalogue import score
+from tests.catalogue.answers import ANSWERS, CLASSES, is_right
+
+SOUND_AT_STANDARD = ("quantize_even", "dequantize_saturates", "gemm_dequantizes_to_bfloat16")
+
+
+@pytest.fixture(scope="module")
+def records(tmp_path_factory):
+    found = score.run(tmp_path_factory.mktemp("quick"), "--level", "quick")
+    again = [name for name in ANSWERS if found[name]["verdict"] != "fail"] + list(SOUND_AT_STANDARD)
+    standard = score.run(tmp_path_factory.mktemp("standard"), *(f"-k{name}" for name in again))
+    # A sound subject has to pass both levels.
+    return found | {name: record for name, record in standard.items() if found[name]["verdict"] == "pass"}
+
+
+def test_every_broken_subject_fails_and_every_sound_one_passes(records):
+    verdicts = {name: record["verdict"] for name, record in records.items()}
+    assert verdicts == dict.fromkeys(records, "pass") | dict.fromkeys(ANSWERS, "fail")
+    assert len(ANSWERS) >= 55
+    assert len(records) - len(ANSWERS) >= 14
+
+
+def test_most_get_the_right_cause_and_no_other(records):
+    wrong = {name: score.causes(records[name]) for name in ANSWERS if not is_right(name, score.causes(records[name]))}
+    assert len(wrong) <= 0.1 * len(ANSWERS), wrong
+    assert [title for title, members in CLASSES.items() if members.keys() <= wrong.keys()] == []
+
+
+def test_value_faults_of_casts_shrink_to_one_block(records):
+    classes = ("Scale choice", "Element rounding", "Ends of e8m0, flushing", "Saturation, NaN, Inf", "Element decoding")
+    for name in (name for title in classes for name in CLASSES[title] if "gemm" not in name):
+        assert {tuple(finding["shape"]) for finding in records[name]["findings"]} <= {(1, 1), (1, 16), (1, 32)}, name
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "neighbour"),
+    [("dequantize_skips_a_lone_last_row", [9, 32], [8, 32]), ("gemm_zeroes_a_lone_last_row", [17, 1, 32], [16, 1, 32])],
+)
+def test_shape_faults_shrink_to_the_smallest_shape(records, name, shape, neighbour):
+    (finding,) = records[name]["findings"]
+    assert finding["shape"] == shape
+    assert neighbour in finding["passing_shapes"]
+
+
+def test_a_race_comes_with_its_rate(records):
+    for name in CLASSES["Races"]:
+        (rate,) = (finding["rate"] for finding in records[name]["findings"])
+        assert 0 < rate["failed"] < rate["runs"] / 5
+
+
+@pytest.mark.parametrize(
+    ("name", "choice", "value"),
+    [
+        ("quantize_even", "scale_rule", "even"),
+        ("quantize_round_up", "scale_rule", "round_up"),
+        ("quantize_ceil_with_unit_zero_blocks", "scale_rule", "ceil"),
+        ("quantize_saturates_infinite_blocks", "inf_blocks", "saturate"),
+        ("quantize_in_modelopt_order", "nvfp4_order", "modelopt"),
+        ("quantize_in_torchao_order", "nvfp4_order", "torchao"),
+        ("dequantize_saturates", "overflow", "saturate"),
+    ],
+)
+def test_dialects_are_named(records, name, choice, value):
+    assert records[name]["dialect"][choice] == value
+
+
+def test_the_report_draws_the_evidence_of_every_operation(records):
+    pictures = {
+        "quantize_buckets_by_midpoints": 'class="number-line"',
+        "triton_dequantize_shifts_the_scale": ">scale byte</span>",
+        "swizzle_orders_tiles_by_column": 'class="moves"',
+        "gemm_zeroes_a_lone_last_row": 'class="tiles"',
+    }
+    for name, picture in pictures.items():
+        page = reports.render_html({"schema": 1, "subjects": [records[name]]})
+        for part in (picture, "✗ wrong", "mxcheck replay", "import torch", "A dot for each shape"):
+            assert part in page, name
+
+
+def test_the_product_knows_nothing_of_the_catalogue():
+    mention = re.compile("|".join(["tests.catalogue", *ANSWERS]))
+    sources = [path for package in ("conformance", "mxref") for path in Path(score.ROOT, package).rglob("*.py")]
+    assert sources
+    assert [path for path in sources if mention.search(path.read_text(encoding="utf-8"))] == []
