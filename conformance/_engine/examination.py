@@ -171,7 +171,6 @@ class Examination:
                     return self.inquiry.settle(again)
 
     def _sweep(self, sweep: Sweep) -> None:
-        compared = 0
         chunks = [chunk for chunk in range(sweep.chunks) if self._shard.owns(chunk)]
         for done, chunk in enumerate(chunks):
             self._tell(f"{sweep.label}: {done / len(chunks):.0%}")
@@ -181,8 +180,8 @@ class Examination:
                 break
             if reply.kind != "returned":
                 raise SweepError(f"{sweep.label} stopped at chunk {chunk}: {reply.kind}: {reply.message}")
-            compared += reply.compared
+            self.inquiry.tally.swept += reply.compared
             for case in reply.suspects:
                 self.inquiry.check(replace(case, label=case.label or sweep.label), NAN_POISON)
-        self.inquiry.tally.swept += compared
-        self.notes.append(f"{sweep.label}: {compared:,} inputs compared on the device.")
+        else:
+            self.notes.append(f"Swept: {sweep.label}.")

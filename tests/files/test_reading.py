@@ -113,6 +113,14 @@ def test_gguf_blocks_decode_as_in_gguf(tmp_path, kind, group, size):
     np.testing.assert_array_equal(mxref.dequantize(mx), gguf.dequantize(data, gguf.GGMLQuantizationType[kind]))
 
 
+def test_a_gguf_scale_tensor_multiplies_nvfp4(tmp_path):
+    gguf = pytest.importorskip("gguf")
+    data = np.random.default_rng(0).integers(0, 127, (2, 36), np.uint8)
+    tensors = {"w.weight": (data, "NVFP4"), "w.scale": np.array([0.25], np.float32)}
+    mx = open_checkpoint(save_gguf(tmp_path / "m.gguf", tensors))["w.weight"].read()
+    np.testing.assert_array_equal(mxref.dequantize(mx), gguf.dequantize(data, gguf.GGMLQuantizationType.NVFP4) / 4)
+
+
 def test_gguf_sizes_are_ggufs():
     from conformance.checkpoints._gguf import TYPES
 
