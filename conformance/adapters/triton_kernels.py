@@ -39,8 +39,8 @@ _TILE = 128
 
 
 def _cast_scope(format: str) -> dict[str, Any]:
-    """The interpreter gets FP8 and bf16 wrong, which is Triton's fault and would be blamed on this library."""
-    if format != "mxfp4":
+    """The interpreter gets FP8 and bf16 wrong and cannot run the kernels of 2025. This library would get the blame."""
+    if format != "mxfp4" or api.IS_2025:
         return {"device": "cuda"}
     return {"dtypes": ("float32", "float16")} if triton.knobs.runtime.interpret else {}
 

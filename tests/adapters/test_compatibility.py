@@ -20,7 +20,7 @@ def single(value, dtype=np.float32):
 
 def judged(op, formats, rows, folder=None, **dialect):
     subject = {"op": op, "formats": formats, "dialect": dialect}
-    return witness(subject, {"tables": [table("", rows)], "case": "case.npz"}, folder)
+    return witness(subject, {"cause": "unexplained", "tables": [table("", rows)], "case": "case.npz"}, folder)
 
 
 def quantized(format, x, byte, codes, tensor_scale=None, **dialect):

@@ -32,7 +32,11 @@ def witness(subject: dict, finding: dict, folder: Path) -> Witness | None:
     if subject["op"] in ("gemm", "grouped_gemm"):
         return _gemm(subject["formats"], finding["tables"][0], np.load(folder / finding["case"]))
     check = {"encode": _encode, "quantize": _quantize, "decode": _widen, "dequantize": _widen}.get(subject["op"])
-    return check and check(subject["formats"][0], subject["dialect"], _Block(finding["tables"][0]))
+    block = _Block(finding["tables"][0])
+    if finding["cause"] == "inf-as-number":
+        # A NaN beside it would confirm another cause.
+        block.lanes = [lane for lane in block.lanes if math.isinf(_number(lane[0]))]
+    return check and check(subject["formats"][0], subject["dialect"], block)
 
 
 def _code(cell: dict) -> int:
@@ -97,10 +101,8 @@ def _widen(format: str, dialect: dict, block: _Block) -> Witness | None:
                 continue
             nearby = _NEARBY if format == "nvfp4" else ()
             lawful = [oracle.round_fraction(exact * step, dtype) for step in (1, *nearby)]
-            saturates = math.isinf(lawful[0]) and seen == math.copysign(_largest(dtype), lawful[0])
-            if saturates or min(lawful) <= seen <= max(lawful):
-                continue
-        if not _same(seen, lawful[0]):
+        saturates = math.isinf(lawful[0]) and seen == math.copysign(_largest(dtype), lawful[0])
+        if not (saturates or _same(seen, lawful[0]) or min(lawful) <= seen <= max(lawful)):
             under = f", scale byte {_code(block.scale[0])}{block.about}" if block.scale else ""
             return Witness(f"{given['type']} {_text(element)}{under}, to {dtype}", _text(lawful[0]), _text(seen))
     return None
@@ -187,7 +189,7 @@ def _gemm(formats: list[str], table: dict, arrays: dict) -> Witness | None:
             lawful = _same(right, seen)
         else:
             exact, size = sum(map(Fraction, terms)), sum(Fraction(abs(term)) for term in terms)
-            slack = size * len(terms) * oracle.power(-23) if len(terms) > 1 else 0
+            slack = 0 if _sums_exactly(terms, size) else size * len(terms) * oracle.power(-23)
             low, right, high = (
                 oracle.round_fraction(value, dtype) if value else 0.0 for value in (exact - slack, exact, exact + slack)
             )
@@ -198,6 +200,12 @@ def _gemm(formats: list[str], table: dict, arrays: dict) -> Witness | None:
                 given += ", with byte 255 in another row"
             return Witness(given, _text(right), _text(seen))
     return None
+
+
+def _sums_exactly(terms: list[float], size: Fraction) -> bool:
+    """Whether every partial sum fits 24 bits, in any order."""
+    unit = oracle.power(oracle.binade(size) - 23) if size else 1
+    return all(Fraction(term) % unit == 0 for term in terms)
 
 
 def _scaled(factor: tuple[float, int | None]) -> float:
