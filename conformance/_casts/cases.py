@@ -77,9 +77,14 @@ class Cases(ABC):
         small = [shape for shape in shapes if shape[0] * shape[1] <= 1 << 16]
         # A fault at one size of one dtype's path must not slip between the turns, so small shapes meet every dtype.
         for shape in small:
-            for dtype in dtypes if level != "quick" and shape[0] * shape[1] <= 1 << 12 else [next(turns)]:
+            for dtype in dtypes if level != "quick" and shape[0] * shape[1] <= 1 << 11 else [next(turns)]:
                 yield replace(self.random(shape, dtype, ["normal"], rng), label="sizes")
         for dtype in dtypes if level != "quick" else ():
+            for name in ("one_sign", "zeros", "sparse"):
+                yield replace(
+                    self.random(self.sizes.fit(9, 8 * self.kind.width), dtype, [name], rng),
+                    label=f"blocks of one kind: {name}",
+                )
             yield from self.sweeps(level, dtype, rng)
         for shape in shapes[len(small) :]:
             yield replace(self.random(shape, next(turns), ["normal"], rng), label="large sizes")

@@ -7,7 +7,7 @@ import numpy as np
 from conformance._case import Array
 from conformance._casts.kinds import Kind, values_of
 
-FINITE_CLASSES = ("normal", "wide", "sparse", "zeros", "tiny", "huge")
+FINITE_CLASSES = ("normal", "wide", "sparse", "zeros", "tiny", "huge", "one_sign")
 VALUE_CLASSES = (*FINITE_CLASSES, "inf", "nan")
 
 # Codes of shape (blocks, width), and one scale byte for each block.
@@ -55,6 +55,12 @@ class Codes:
             scales = self.rng.choice(self.finite_scales[:12] if name == "tiny" else self.finite_scales[-20:], count)
         elif name in ("sparse", "zeros"):
             codes[self.rng.random(codes.shape) < (0.9 if name == "sparse" else 1)] = 0
+        elif name == "one_sign":
+            turn = np.arange(count)[:, None] + self.rng.integers(4)
+            positive, negative = (_where(np.isfinite(self.values) & (sign * self.values > 0)) for sign in (1, -1))
+            drawn = (self.rng.choice(side if len(side) else positive, codes.shape) for side in (negative, positive))
+            codes = np.where(turn & 1, *drawn)
+            codes = np.where(turn & 2, codes[:, :1], codes)
         elif name in ("inf", "nan"):
             special = _where(np.isinf(self.values) if name == "inf" else np.isnan(self.values))
             if len(special):

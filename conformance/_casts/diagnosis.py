@@ -160,11 +160,13 @@ class Diagnosis:
         search = Search(self._judge, trials, controls=controls)
         if self._known:
             # Another form of a cause already named is likelier than a further cause.
-            fit = Search(self._judge, trials, 1, controls).explain(
-                self._named([f.cause.slug for f in self._known]), start
-            )
-            if not fit.left or self._futile >= _MOST_FUTILE:
-                return fit if not fit.left else search.fit(start)
+            named = self._named([fault.cause.slug for fault in self._known])
+            # Two forms of a misplacement agree on some shapes and do not compose, so it also starts without them.
+            for faults in dict.fromkeys((tuple(start), tuple(fault for fault in start if fault.local))):
+                if not (fit := Search(self._judge, trials, 1, controls).explain(named, faults)).left:
+                    return fit
+            if self._futile >= _MOST_FUTILE:
+                return search.fit(start)
 
         def strict(trial: Trial, verdict: Verdict) -> list[Fault]:
             return [fault for fault in self._candidates(trial, verdict) if fault.domain or not fault.loose]

@@ -10,7 +10,8 @@ from conformance._case import Array
 from conformance._casts.kinds import FLOATS, Kind, cast, grid_of, largest, nudge, values_of
 
 FINITE_CLASSES = (
-    "normal", "representable", "ties", "near_ties", "thresholds", "sparse", "zeros", "tiny", "huge", "wide", "bits",
+    "normal", "representable", "ties", "near_ties", "thresholds", "sparse", "zeros", "tiny", "huge", "wide",
+    "bits", "one_sign",
 )  # fmt: skip
 VALUE_CLASSES = (*FINITE_CLASSES, "inf", "nan")
 
@@ -69,6 +70,12 @@ class Floats:
         blocks[self.rng.random(blocks.shape) < 0.9] = 0
         return blocks
 
+    def one_sign(self, count: int) -> Array:
+        """Blocks that are all negative or all positive, every other pair of them one value repeated."""
+        turn = np.arange(count)[:, None] + self.rng.integers(4)
+        values = self.rng.uniform(0.1, 1, (count, self.width)) * self.pin * self._some_scales(count)
+        return cast(np.where(turn & 2, values[:, :1], values) * (1 - 2 * (turn & 1)), self.dtype)
+
     def zeros(self, count: int) -> Array:
         signs = np.where(np.arange(count)[:, None] % 2, self._signs(count), 1)
         return cast(0.0 * signs, self.dtype)
@@ -112,7 +119,7 @@ class Floats:
         """Few finite blocks that tell dialects and faults apart: first ordinary values, then the ends of the range."""
         per_scale = len(self.every_tie(np.ones(1)))
         parts = [self._examples(_ORDINARY_EXAMPLES), self.every_tie(self._some_scales(max(2, 96 // per_scale))[:, 0])]
-        parts += [self.near_ties(48), self.normal(48)]
+        parts += [self.near_ties(48), self.normal(32), self.one_sign(16)]
         if self.kind.format:
             parts += [self.every_lane(), self._survey_thresholds()]
         parts += [self._examples(_EXTREME_EXAMPLES), self.zeros(4), self.tiny(40), self.huge(16), self.wide(64)]

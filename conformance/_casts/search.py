@@ -129,13 +129,12 @@ class Search:
 
     def choose(self, faults: Sequence[Fault]) -> Fit:
         """Those of `faults` that the trials need. The later ones are dropped first."""
-        fit = self.fit(faults)
+        fit = self._pruned(self.fit(faults))
         if fit.left and faults:
-            nothing = self.fit(())
-            fit = self._pruned(fit)
-            if fit.left and Change(nothing, fit).broken:
-                fit = self._grown(nothing, lambda trial, verdict: faults, confine=False)
-        return self._pruned(fit)
+            # Dropping one at a time can lose the right fault behind a wider one that does not hold here.
+            grown = self._pruned(self._grown(self.fit(()), lambda trial, verdict: faults, confine=False))
+            fit = min(grown, fit, key=lambda found: found.left)
+        return fit
 
     def explain(self, candidates: Candidates, start: Sequence[Fault] = ()) -> Fit:
         """`start` and further faults. Where wrong values remain, only those faults stay that hold up by themselves."""
@@ -196,8 +195,9 @@ class Search:
         if not trusted and _doubt(fault) in (_CONFINED, _FITTED) and change.support < self._least_support:
             return False
         if fault.local and (_doubt(fault) in (_CONFINED, _FITTED) or change.support < 2 * _LEAST_SUPPORT):
+            others = [other for other in current.faults if other.local]
             for control in self._controls:
-                if (self._judge(control, change.fit.faults).wrong & ~self._judge(control, current.faults).wrong).any():
+                if (self._judge(control, [*others, fault]).wrong & ~self._judge(control, others).wrong).any():
                     return False
         # A fault that hides another can look harmful until that one is found too, but not by much.
         slack = change.mended // 4 if change.mended > current.left // 4 else 0

@@ -262,6 +262,8 @@ quantize(
     stored=lambda s: changed(s, np.s_[:, -1], s[:, -2]) if s.shape[1] % 4 == 3 else s,
 )
 
+quantize(FP4, "unexplained", amax=lambda x: np.abs(x).max(-1) * np.where((x < 0).all(-1), 32, 1))
+
 # Two faults, and one that nothing explains
 quantize(FP4, "ties-away scale-clamped", encode=rounding("nearest_away"), byte=lambda byte, *_: np.maximum(byte, 1))
 quantize(
