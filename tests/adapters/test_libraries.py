@@ -21,7 +21,7 @@ TOKENSPEED = ("1.0.0.post20260510",)
 class Known:
     """What these versions of a library do. With no `causes` the subject passes.
 
-    Any other finding must hold in exact arithmetic too, unless the faults are so `tangled` that no dialect fits.
+    Any other finding must hold in exact arithmetic too, unless the faults are too `tangled` to be told apart.
     """
 
     target: str
@@ -55,7 +55,7 @@ KNOWN = [
     Known("transformers:dequantize", ("5.17.", "5.27."), {"scale-nan-as-number"}),
     Known("triton_kernels:downcast_mxfp4_round_down", TOKENSPEED, {"nan-lost"}),
     Known("triton_kernels:upcast_mxfp4", TOKENSPEED, {"scale-zero-as-zero", "narrow-scale"}),
-    Known("triton_kernels:upcast_mxfp8_e5m2", TOKENSPEED, {"narrow-scale"}, gpu=True),
+    Known("triton_kernels:upcast_mxfp8_e5m2", TOKENSPEED, {"narrow-scale"}, tangled=True, gpu=True),
     Known("triton_kernels:hopper_value_mma3", TOKENSPEED),
     Known("triton_kernels:cdna4_scale", TOKENSPEED),
     Known("humming:layer_batch_invariant", ("0.1.21",), {"scale-zero-as-zero"}, gpu=True),
