@@ -48,7 +48,8 @@ class Operand:
         return replace(self, values=self.values[:, start:stop], least_exponents=self.least_exponents[:, start:stop])
 
     def exponents(self) -> NDArray[np.int32]:
-        return np.maximum(np.frexp(finite_part(self.values))[1] - 1, self.least_exponents)
+        own: NDArray[np.int32] = np.frexp(finite_part(self.values))[1] - 1
+        return np.asarray(np.maximum(own, self.least_exponents))
 
     def rounded_for(self, model: Accumulator) -> "Operand":
         if model.operands is None:

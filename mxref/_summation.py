@@ -1,6 +1,7 @@
 """Sums of products as an accumulator model forms them, one step at a time."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -72,7 +73,7 @@ class _Factors:
         self.scaled = np.ascontiguousarray(np.ldexp(finite, -top).T)
         self.exponents = np.ascontiguousarray(np.where(finite != 0, operand.exponents(), _ABSENT).T, np.int16)
         self.is_short = not (finite.view(np.int64) & ((1 << 41) - 1)).any()  # at most 12 significant bits
-        self.nonfinite = ~np.isfinite(self.raw).all(axis=0)
+        self.nonfinite = np.asarray(~np.isfinite(self.raw).all(axis=0))
 
 
 def _aligned_steps(left: Operand, right: Operand, model: Accumulator, terms: int, kept: int) -> Floats:
@@ -82,7 +83,7 @@ def _aligned_steps(left: Operand, right: Operand, model: Accumulator, terms: int
     a, b = _Factors(left), _Factors(right)
     # float32 is twice as quick, and exact when products fit its significand and stay normal once aligned.
     fits = a.is_short and b.is_short and a.width + b.width + kept < 120
-    dtype = np.float32 if fits else np.float64
+    dtype: type[np.floating[Any]] = np.float32 if fits else np.float64
     integer = np.int32 if terms << (kept + 2) <= 1 << 31 else np.int64
     a_scaled, b_scaled = a.scaled.astype(dtype), b.scaled.astype(dtype)
     nonfinite = a.nonfinite | b.nonfinite

@@ -154,7 +154,7 @@ def rounds_fp16_activations_to_bfloat16(a, b):
     return plain(a.astype(BF16), b).astype(np.float16)
 
 
-@fault({"narrow-sum": ("added in bfloat16", [1, 1, 1024])}, {"large terms that cancel", "sizes around tile edges"})
+@fault({"narrow-sum": ("added in bfloat16", [1, 1, 1024])}, {"sizes around tile edges"})
 def long_sums_are_split_in_bfloat16(a, b):
     half = a.shape[1] // 64 * 32 * (a.shape[1] >= 1024)
     parts = [plain(a[:, part], values(b)[:, part]).astype(BF16) for part in (slice(half), slice(half, None))]
@@ -237,6 +237,21 @@ def test_byte_zero_shrinks_to_one_product_of_ordinary_size():
     assert 2.0**-20 < abs(evidence.expected[0].values.item()) < 2.0**20
     (term,) = evidence.tables[1]["rows"]
     assert term["cells"][3]["value"] == "2^-127"
+
+
+def test_far_apart_terms_shrink_to_their_own_blocks():
+    def bfloat16_total(a, b):
+        total = np.zeros((len(a), b.shape[0]), BF16)
+        for k in range(0, a.shape[1], 32):
+            total = (total + plain(a[:, k : k + 32], values(b)[:, k : k + 32])).astype(BF16)
+        return total
+
+    found = bench(bfloat16_total, "bf16", "mxfp4", identify=False)
+    cases = found.checker.directed("standard", np.random.default_rng(0))
+    case = next(case for case in cases if case.label == "large terms that cancel" and case.arrays["a"].shape[1] > 2000)
+    compact = next(iter(found.checker.simpler(case)))
+    assert shape_of(found.checker, compact) == [16, 16, 96]
+    assert found.checker.judge(compact, found.run(compact)).wrong == found.checker.judge(case, found.run(case)).wrong
 
 
 def test_a_declared_fault_passes_and_hides_no_other():

@@ -46,13 +46,16 @@ def _without_columns(matrix: Matrix, span: slice) -> Matrix:
 
 
 def plainer(problem: Problem) -> Iterator[Problem]:
-    """With one group fewer, without rows of zeros, with unit scales, or with ones for elements."""
+    """With one group fewer, without rows or blocks of zeros, with unit scales, or with ones for elements."""
     count = len(problem.group_sizes)
     for group in range(count if 1 < count <= 8 else 0):
         yield taken(problem, "groups", np.delete(np.arange(count), group))
     for axis, matrix in (("M", problem.a), ("N", problem.b)):
         live = (matrix.scaled_values() != 0).any(axis=-1)
         yield taken(problem, axis, np.flatnonzero(live.any(axis=0) if live.ndim > 1 else live))
+    # Terms that cancel may lie far apart, where no crop keeps them all.
+    block = np.arange(problem.shape.k) // 32
+    yield taken(problem, "K", np.flatnonzero(np.isin(block, block[(problem.a.scaled_values() != 0).any(axis=0)])))
     # A result that became tiny would suggest flushing, whatever the fault is.
     least = min(_least_product(problem), 2.0**-20)
     yield from (other for other in _plainer_values(problem) if _least_product(other) >= least)
