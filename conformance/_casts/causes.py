@@ -66,6 +66,7 @@ RULES: Mapping[str, str] = {
     "scale-zero-misread": "Scale byte 0 is 2^-127.",
     "scale-nan-as-number": "A NaN scale makes its whole block NaN.",
     "scale-byte-misread": "Each scale byte has the value that its element defines: 2^(byte - 127) for e8m0.",
+    "scale-approximate": "An e8m0 scale is an exact power of two.",
     "scale-bias": "Scale byte 127 is 1.",
     "scale-misapplied": "A value is its element times its block's scale.",
     "scale-unrounded": _QUOTIENT,

@@ -47,6 +47,9 @@ def _fixed(kind: Kind, narrows: bool) -> tuple[Fault, ...]:
             across_blocks(bending(slug, text, **_moving(move, narrows))) for slug, text, move in _scale_moves(narrows)
         ]
     faults += map(across_blocks, _block_moves(kind, narrows))
+    if kind.is_mx and not narrows:
+        summary = "Results are a few float32 steps off, as when the scale comes from an approximate pow or exp2."
+        faults.append(Fault(cause("scale-approximate", summary), {"result": _if_adjacent}, loose=True))
     if kind.is_nvfp4:
         faults += _tensor_scales()
     return tuple(faults)

@@ -114,7 +114,9 @@ def _zero_times_inf(result: Array, run: Run) -> Array:
 
 def _scales(kind: Kind) -> Iterator[Fault]:
     if kind.is_mx:
-        yield bending("scale-zero-as-zero", "Scale byte 0 is read as zero, not 2^-127.", factor=_byte_as(0, 0.0))
+        summary = "Scale byte 0 is read as zero, not 2^-127."
+        yield bending("scale-zero-as-zero", summary, factor=_byte_as(0, 0.0))
+        yield bending("scale-zero-as-zero", summary, factor=_byte_as(0, 0.0), result=_zero_times_inf)
         summary = "Scale byte 0 is read as 2^-126, not 2^-127."
         yield bending("scale-zero-misread", summary, factor=_byte_as(0, FLOAT32_NORMAL))
         for value, words in ((np.inf, "Inf"), (2.0**128, "2^128"), (2.0**127, "2^127"), (0.0, "zero"), (1.0, "1")):
@@ -232,9 +234,9 @@ def _nonfinite(kind: Kind) -> Iterator[Fault]:
     if kind.element.nonfinite == "ieee":
         yield loosely(
             "inf-as-number",
-            "An Inf code comes out as a finite number or NaN.",
+            "An Inf code comes out as NaN, or as a number short of the largest.",
             lambda trial: np.isinf(values[trial.given]) & ~np.isnan(scales[trial.scales]),
-            lambda trial: ~np.isinf(trial.actual),
+            lambda trial: ~(np.abs(trial.actual) >= largest(trial.dtype)),
             "result",
         )
 

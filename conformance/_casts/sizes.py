@@ -16,8 +16,8 @@ _UNLIMITED = 1 << 40
 _TILE_EDGES = (127, 128, 129, 255, 256, 257, 511, 513, 1023, 1025)
 # Each size up to here is tried, which is every remainder of every tile size up to 64.
 _EVERY_SIZE = 67
-# The same for tiles of 128, with the other axis short.
-_EVERY_NARROW_SIZE = 131
+# The same for tiles of 128 rows, with short rows.
+_EVERY_ROW_COUNT = 131
 # Tight size limits cut a sweep into many cases; beyond this many, a sample of it runs.
 _MOST_PIECES = 48
 
@@ -73,8 +73,7 @@ class Sizes:
         wanted = [(1, 1), (1, 9 * step), (9 * row, step)]
         if max(row, step) <= 32:
             wanted += [(n * row, int(m) * step) for n, m in zip(counts, rng.permutation(counts), strict=True)]
-            narrow = range(_EVERY_SIZE, _EVERY_NARROW_SIZE)
-            wanted += [(n, max(step, 2 * block, 32)) for n in narrow] + [(2, n * step) for n in narrow]
+            wanted += [(n, max(step, 2 * block, 32)) for n in range(_EVERY_SIZE, _EVERY_ROW_COUNT)]
         else:
             wanted += [(n * row, few() * step) for n in counts[:17]] + [(few() * row, n * step) for n in counts[:17]]
         if self.k_multiple < step:

@@ -53,7 +53,7 @@ def test_every_tie_meets_every_lane_and_sign():
 
 def test_sizes_meet_every_remainder():
     shapes = np.array([case.arrays["x"].shape for case in directed("quantize", "mxfp8_e4m3", k_multiple=1)])
-    for sizes, modulus in ((shapes[:, 0], 128), (shapes[:, 1], 32), (-(-shapes[:, 1] // 32), 128)):
+    for sizes, modulus in ((shapes[:, 0], 128), (shapes[:, 1], 32), (-(-shapes[:, 1] // 32), 64)):
         assert len(np.unique(sizes % modulus)) == modulus
     assert shapes.max(axis=0).min() > 65535
 

@@ -207,6 +207,7 @@ dequantize(FP4, "scale-nan-as-number", scale=lambda s, byte: 2.0 ** (byte - 127.
 dequantize(
     FP4, "scale-zero-as-zero scale-nan-as-number", scale=lambda s, byte: (byte.astype(np.uint32) << 23).view(F32)
 )
+dequantize(FP4, "scale-approximate", scale=lambda s, byte: np.where(byte % 7, s, s * (1 - 2.0**-24)))
 dequantize(FP4, "scale-bias", scale=lambda s, _: s / 2)
 dequantize(E4M3, "scale-misapplied", scale=lambda s, _: 1 / s)
 dequantize(FP4, "scale-clamped", scale=lambda s, _: np.maximum(s, 2.0**-24))
