@@ -31,7 +31,7 @@ def summing_as(model, dtype=np.float32):
 def test_a_model_is_identified_and_then_gives_all_bits(formats, dtype, model):
     found = bench(summing_as(model, dtype), *formats)
     assert found.checker.dialect()["accumulator"] == model
-    assert "5 of 5 probes" in " ".join(found.checker.notes)
+    assert "5 of 5 probes" in found.checker.notes[-1]
     assert not found.check(ALL_BITS)
 
 

@@ -170,8 +170,9 @@ class GemmChecker(Checker):
             if not identity.wants_more(thorough):
                 break
         self.notes += identity.notes()
-        like_cublas = identity.model and identity.model.input_bits == 16 and self._dtype in (BFLOAT16, FLOAT16)
-        if like_cublas and not self._options.get("torch_reductions"):
+        # Only a subject that splits K over tensor cores, as it sees fit, looks like cuBLAS.
+        splits = any(model.split and model.alignment_bits for model in identity.by_shape.values())
+        if splits and self._dtype != FLOAT32 and not (self._declared or self._options.get("torch_reductions")):
             self.notes.append(declaration.REDUCTIONS_NOTE)
 
     def dialect(self) -> Mapping[str, str]:
