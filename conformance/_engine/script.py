@@ -144,7 +144,9 @@ def _call_function(fault: Fault) -> str:
             return f"place({moved}, {where.strides}, {where.offset}, {where.length}, poison)"
         return moved
 
-    arguments = [*map(argument, call.args), *(f"{key}={argument(value)}" for key, value in call.kwargs.items())]
+    # A private keyword is for the checker's wrapper, and the script calls the function bare.
+    keywords = (f"{key}={argument(value)}" for key, value in call.kwargs.items() if not key.startswith("_"))
+    arguments = [*map(argument, call.args), *keywords]
     lines = [
         f"def call(poison=0x{fault.trial.poison.guard:02X}):",
         "    inputs = [",
