@@ -89,11 +89,11 @@ def _portable(problem: Problem) -> tuple[GemmConfig, GemmConfig, GemmConfig]:
 
 
 def _tiles(config: GemmConfig, problem: Problem) -> float:
-    """The host cannot see the sizes of groups, so it expects twice the variance of rows sent at random."""
+    """The host cannot see the sizes of groups, so it expects those that rows sent at random would give."""
     mean, across = problem.m / problem.groups, ceil_div(problem.n, config.block_n)
     if problem.groups == 1 or mean == 0:
         return math.ceil(mean / config.block_m) * across
-    rows = statistics.NormalDist(mean, math.sqrt(2 * mean))
+    rows = statistics.NormalDist(mean, math.sqrt(mean))
     certain = max(int((mean - 4 * rows.stdev) / config.block_m), 0)
     edges = range(certain * config.block_m, int(mean + 4 * rows.stdev) + 1, config.block_m)
     return problem.groups * (certain + sum(1 - rows.cdf(edge + 0.5) for edge in edges)) * across
