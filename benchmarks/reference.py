@@ -7,6 +7,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
 import numpy as np
@@ -38,19 +39,24 @@ def race(name: str, ours: Callable[[], object], theirs: Callable[[], object], ta
     return ratio >= target
 
 
-def main() -> int:
+def race_format(format: str) -> bool:
     torch.set_num_threads(1)
     x = np.random.default_rng(0).standard_normal((SIZE, SIZE), np.float32)
-    print("| Operation | mxref, M elements/s | torchao | Ratio | Target |\n|---|---|---|---|---|")
-    met = []
-    for format, (element, quantize_target, dequantize_target) in CASES.items():
-        ours, theirs = partial(mxref.quantize, x, format), partial(to_mx, torch.from_numpy(x), element, 32)
-        met.append(race(f"quantize {format}", ours, theirs, quantize_target))
-        mx, (scales, data) = ours(), theirs()
-        ours, theirs = partial(mxref.dequantize, mx), partial(to_dtype, data, scales, element, 32, torch.float32)
-        if not np.array_equal(ours(), theirs().numpy()):
-            raise AssertionError(f"{format}: the two sides compute different values")
-        met.append(race(f"dequantize {format}", ours, theirs, dequantize_target))
+    element, quantize_target, dequantize_target = CASES[format]
+    ours, theirs = partial(mxref.quantize, x, format), partial(to_mx, torch.from_numpy(x), element, 32)
+    met = race(f"quantize {format}", ours, theirs, quantize_target)
+    mx, (scales, data) = ours(), theirs()
+    ours, theirs = partial(mxref.dequantize, mx), partial(to_dtype, data, scales, element, 32, torch.float32)
+    if not np.array_equal(ours(), theirs().numpy()):
+        raise AssertionError(f"{format}: the two sides compute different values")
+    return race(f"dequantize {format}", ours, theirs, dequantize_target) and met
+
+
+def main() -> int:
+    print("| Operation | mxref, M elements/s | torchao | Ratio | Target |\n|---|---|---|---|---|", flush=True)
+    # A process for each format: torchao's speed depends on what earlier work has left in the heap.
+    with ProcessPoolExecutor(1, max_tasks_per_child=1) as pool:
+        met = list(pool.map(race_format, CASES))
     return 0 if all(met) else 1
 
 
