@@ -16,6 +16,8 @@ from mxgpu._gemm.hopper_decode import CHUNK, decode_chunk
 from mxgpu._gemm.shared import apply_tensor_scales, group_bounds, place_tile
 
 TRANSPOSE_BYTES = gl.constexpr(config.TRANSPOSE_BYTES)
+# Triton 3.9 has only the newer name, and 3.6 only the older.
+_start_copy = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 
 
 @gluon.jit
@@ -32,18 +34,18 @@ def _fill(descriptors: gl.tuple, ring: gl.tuple, slot: gl.tensor, at: gl.tuple, 
         first = k + owner * slice_length if SHAPE.deep else k
         place = slot * SHAPE.warpgroups + owner
         if SHAPE.prepared:
-            tma.async_copy_global_to_shared(b, [b_first + n // 4, first // 2], arrived, b_ring.index(place))
+            _start_copy(b, [b_first + n // 4, first // 2], arrived, b_ring.index(place))
             corner = [scales_first + n // 128 * 4, first // 4]
-            tma.async_copy_global_to_shared(scales, corner, arrived, scales_ring.index(place))
+            _start_copy(scales, corner, arrived, scales_ring.index(place))
         else:
-            tma.async_copy_global_to_shared(b, [b_first + n, first], arrived, b_ring.index(place))
+            _start_copy(b, [b_first + n, first], arrived, b_ring.index(place))
         if SHAPE.deep or owner == 0:
             for chunk in gl.static_range(chunks):
                 piece = a_ring.index((place if SHAPE.deep else slot) * chunks + chunk)
-                tma.async_copy_global_to_shared(a, [row, first + chunk * CHUNK], arrived, piece)
+                _start_copy(a, [row, first + chunk * CHUNK], arrived, piece)
                 if SHAPE.lower:
                     piece = lower_ring.index(slot * chunks + chunk)
-                    tma.async_copy_global_to_shared(a_lower, [row + SHAPE.upper, first + chunk * CHUNK], arrived, piece)
+                    _start_copy(a_lower, [row + SHAPE.upper, first + chunk * CHUNK], arrived, piece)
 
 
 @gluon.jit
