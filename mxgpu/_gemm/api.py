@@ -61,7 +61,7 @@ def grouped_gemm(
     """Many products in one launch, in either of two forms. The keywords are those of `gemm`.
 
     With `offsets`, rows `offsets[g]:offsets[g + 1]` of `a` (rows, K) meet `b[g]` of `b` (groups, N, K). The host never
-    reads the offsets, so it cannot check that they run from 0 to `rows`: rows in no group are left unwritten.
+    reads offsets that are on a GPU, so it cannot check that they run from 0 to `rows`: other rows are left unwritten.
     With lists, `a[i]` (M, K) meets `b[i]` (N, K), each pair with sizes of its own, and the result is a list.
     """
     if isinstance(a, list | tuple):

@@ -37,6 +37,13 @@ def settled(problem: Problem, forced: str | None) -> GemmConfig:
     return config
 
 
+def _check_edges(edges: list[int], rows: int) -> None:
+    if edges[0] != 0 or edges[-1] != rows:
+        raise ValueError(f"offsets: expected them to run from 0 to the {rows} rows of a; got {edges[0]} to {edges[-1]}")
+    if edges != sorted(edges):
+        raise ValueError("offsets: expected them never to decrease")
+
+
 @operation("out")
 def multiply(
     out: torch.Tensor, offsets: torch.Tensor | None, arithmetic: str, forced: str | None,
@@ -49,6 +56,8 @@ def multiply(
     right = Operand(b, b_scales, b_scale, b_kind, b_shape, b_layout, b_scale_layout)
     problem = problem_of(left, right, arithmetic)
     config = settled(problem, forced)
+    if offsets is not None and offsets.is_cpu:
+        _check_edges(offsets.tolist(), problem.m)
     if out.numel() == 0 or problem.k == 0:
         out.zero_()
     elif config.kernel == "portable":

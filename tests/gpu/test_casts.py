@@ -209,6 +209,7 @@ def zeros(*shape, dtype=torch.uint8, device="cpu"):
         (lambda: mxgpu.MXTensor(zeros(2, 16), zeros(2, 1, device="meta"), "mxfp4"), "scales: expected the device"),
         (lambda: mxgpu.dequantize(zeros(2, 16)), "mx: expected an MXTensor"),
         (lambda: mxgpu.dequantize(mxgpu.MXTensor(zeros(16), zeros(1), "mxfp4"), torch.int8), "dtype: expected"),
+        (lambda: mxgpu.dequantize(mxgpu.MXTensor(zeros(16), zeros(1), "mxfp4"), "bfloat16"), "got 'bfloat16'"),
     ],
 )
 def test_bad_input_is_named(call, message):

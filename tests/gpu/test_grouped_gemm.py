@@ -3,7 +3,7 @@ import pytest
 import torch
 
 import mxgpu
-from mxgpu._launch import recording, target_of
+from mxgpu._launch import Target, recording, target_of
 from tests.gpu.products import assert_product, check_grouped, operand
 
 PAIRS = [("bf16", "mxfp4"), ("mxfp8_e4m3", "mxfp8_e5m2"), ("nvfp4", "nvfp4"), ("fp16", "fp16"), ("int8", "uint8")]
@@ -39,6 +39,14 @@ def test_each_group_has_its_own_tensor_scale(device):
         check_grouped(a, b, [2, 1, 2], torch.float32, config=config)
 
 
+@pytest.mark.parametrize(("edges", "message"), [([0, 2, 5], "to the 6 rows"), ([0, 7, 6], "never to decrease")])
+def test_offsets_on_the_cpu_are_checked(edges, message):
+    a, b = operand("bf16", (6, 32), "cpu"), operand("bf16", (2, 8, 32), "cpu")
+    with recording(Target("interpreter", 0)), pytest.raises(ValueError, match=f"offsets: .*{message}"):
+        mxgpu.grouped_gemm(a, b, torch.tensor(edges))
+
+
+@pytest.mark.gpu
 def test_offsets_outside_the_rows_touch_nothing_outside_the_result(device):
     a, b = operand("bf16", (6, 64), device), mxgpu.prepare(operand("mxfp4", (3, 8, 64), device))
     frame = torch.full((30, 8), 7.0, device=device)
