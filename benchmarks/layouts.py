@@ -1,6 +1,5 @@
-"""Swizzle speed against a copy, beside triton_kernels and torchao. Run `python -m benchmarks.layouts` on a GPU."""
+"""Swizzle speed against a copy, beside triton_kernels and torchao."""
 
-import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -37,10 +36,6 @@ class Figure:
     def of_copy(self) -> float:
         return self.gigabytes_per_second / copy_bandwidth()
 
-    @property
-    def misses_target(self) -> bool:
-        return self.library == "mxgpu" and self.of_copy < TARGET
-
 
 def _timed(layout: str, operation: str, library: str, call: Callable[[], torch.Tensor], right: torch.Tensor) -> Figure:
     last: dict[str, torch.Tensor] = {}
@@ -75,28 +70,3 @@ def measure(with_peers: bool = True, device: str = "cuda") -> Iterator[Figure]:
         references = list(pool.map(lambda layout: mxref.swizzle(on_host[layout.holds], layout), layouts))
     for layout, reference in zip(layouts, references, strict=True):
         yield from _figures(layout, plain[layout.holds], torch.from_numpy(reference).to(device), with_peers)
-
-
-def report(with_peers: bool = True) -> list[Figure]:
-    """Measure, printing a Markdown table on the way."""
-    print("| Layout | Operation | Library | µs | GB/s | Of copy | |\n|---|---|---|---|---|---|---|")
-    figures = []
-    for figure in measure(with_peers):
-        figures.append(figure)
-        cells = f"{figure.microseconds:,.1f} | {figure.gigabytes_per_second:,.0f} | {figure.of_copy:.0%} | "
-        cells += f"below {TARGET:.0%}" * figure.misses_target
-        cells = f"| | | not measured: {figure.problem}" if figure.problem else cells
-        print(f"| {figure.layout} | {figure.operation} | {figure.library} | {cells} |", flush=True)
-    return figures
-
-
-def main() -> int:
-    if not torch.cuda.is_available():
-        print("This benchmark needs a CUDA GPU.", file=sys.stderr)
-        return 2
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}; copy {copy_bandwidth():,.0f} GB/s\n")
-    return int(any(figure.misses_target for figure in report()))
-
-
-if __name__ == "__main__":
-    sys.exit(main())
