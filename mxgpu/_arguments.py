@@ -13,7 +13,7 @@ FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
 def check_dtype(argument: str, dtype: torch.dtype, allowed: Sequence[torch.dtype]) -> None:
     if dtype not in allowed:
-        raise TypeError(f"{argument}: expected {' or '.join([str(each) for each in allowed])}; got {dtype}")
+        raise TypeError(f"{argument}: expected {' or '.join([str(each) for each in allowed])}; got {dtype!r}")
 
 
 def check_tensor(argument: str, tensor: torch.Tensor) -> None:
