@@ -23,6 +23,8 @@ def write_atomic(path: str | os.PathLike[str], content: bytes | str) -> None:
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
+    except FileExistsError as error:
+        raise InputError(f"cannot write {path}: {error.filename} is not a folder") from error
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror or error}") from error
 

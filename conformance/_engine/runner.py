@@ -51,6 +51,8 @@ def find_jobs(worker: Worker, targets: Sequence[Target], settings: Settings) -> 
     jobs: dict[tuple[str, str], Job] = {}
     for target in targets:
         offered = {listed.subject.name: listed for listed in worker.load(target).subjects}
+        if not offered and not target.is_file and os.path.isdir(target.location):
+            raise InputError(f"{target.text} is a folder; name the Python files in it that hold subjects")
         if not offered:
             raise InputError(f"{target.text} has no subjects; mark a function with @conformance.subject(...)")
         if not (names := picked(list(offered), target.pick)):

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
-from conformance._io import InputError
+from conformance._io import InputError, write_atomic
 from conformance.cli import app
 from tests.engine.driving import COMMAND, ROOT, SUBJECTS, by_name, environment, mxcheck, results_in
 
@@ -126,6 +126,20 @@ def test_bad_input_is_named_and_nothing_is_written(arguments, message, tmp_path,
     with pytest.raises(InputError, match=message):
         CliRunner().invoke(app, arguments, catch_exceptions=False)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_folder_whose_name_could_be_a_module_is_called_a_folder(tmp_path):
+    (tmp_path / "my_kernels").mkdir()
+    done = mxcheck("run", "my_kernels", cwd=tmp_path)
+    assert done.returncode == 2
+    assert "my_kernels is a folder" in done.stderr
+
+
+def test_a_file_in_place_of_the_output_folder_is_named_and_kept(tmp_path):
+    (tmp_path / "notes").write_text("mine")
+    with pytest.raises(InputError, match="notes is not a folder"):
+        write_atomic(tmp_path / "notes" / "results.json", "{}")
+    assert (tmp_path / "notes").read_text() == "mine"
 
 
 def test_bad_input_exits_2_with_one_line(tmp_path):
