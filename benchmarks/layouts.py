@@ -10,7 +10,8 @@ import torch
 import mxgpu
 import mxref
 from benchmarks import peers
-from benchmarks.timing import copy_bandwidth, microseconds
+from benchmarks.tables import checked_time, require
+from benchmarks.timing import copy_bandwidth
 
 TARGET = 0.70
 # The packed bytes of a 16384 × 16384 weight, and as many bytes of scales.
@@ -38,11 +39,12 @@ class Figure:
 
 
 def _timed(layout: str, operation: str, library: str, call: Callable[[], torch.Tensor], right: torch.Tensor) -> Figure:
-    last: dict[str, torch.Tensor] = {}
-    time = microseconds(lambda: last.update(result=call()))
-    # This is the tensor that the timed graph wrote.
-    if not torch.equal(last["result"].view(torch.uint8).reshape(right.shape), right):
-        raise AssertionError(f"{library}'s {operation} of {layout} differs from the reference")
+    def check(result: torch.Tensor) -> None:
+        require(
+            torch.equal(result.view(torch.uint8).reshape(right.shape), right), f"{library}'s {operation} of {layout}"
+        )
+
+    time = checked_time(call, check)
     return Figure(layout, operation, library, time, 2 * right.nbytes / time / 1000)
 
 

@@ -3,13 +3,13 @@
 import pytest
 
 import mxgpu
-from benchmarks import layouts
+from benchmarks import layouts, tables
 
 
 @pytest.fixture(autouse=True)
 def small_and_untimed(monkeypatch):
     monkeypatch.setattr(layouts, "SHAPES", {"e2m1": (32, 64), "scales": (256, 16)})
-    monkeypatch.setattr(layouts, "microseconds", lambda call: call() or 1.0)
+    monkeypatch.setattr(tables, "microseconds", lambda call: call() or 1.0)
 
 
 def test_every_layout_is_measured_both_ways_along_both_axes(device):
