@@ -88,6 +88,13 @@ class Format:
     has_tensor_scale: bool = False
 
     @property
+    def scaling(self) -> Literal["power_of_two", "two_level", "float"]:
+        """How a block's scale is chosen and divided by."""
+        if self.has_tensor_scale:
+            return "two_level"
+        return "float" if self.scale.has_zero else "power_of_two"
+
+    @property
     def emax(self) -> int:
         return self.element.emax + self.element_exponent
 
