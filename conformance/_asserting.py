@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 import mxref
-from conformance._case import Array, Case, Outputs
 from conformance._casts import options
 from conformance._casts.kinds import FLOATS
+from conformance._core.case import Array, Case, Outputs
+from conformance._diagnosis.at_hand import Discrepancy, declare, verify
 from conformance._subject import Subject
-from conformance._verifying import Discrepancy, declare, verify
 
 _MOST_ROWS = 8
 

@@ -46,10 +46,10 @@ def as_tests(
     import pytest
 
     from conformance._engine.interrupts import Interrupts
-    from conformance._engine.runner import Run, find_jobs
+    from conformance._engine.runner import Runner, find_jobs
     from conformance._engine.settings import Settings, parse_level
-    from conformance._known import DEFAULT_FILE, load_known
-    from conformance._targets import parse_target
+    from conformance._files.known import DEFAULT_FILE, load_known
+    from conformance._worker.targets import parse_target
 
     caller = Path(sys._getframe(1).f_globals.get("__file__", "")).absolute()
     parsed = [parse_target(_beside(caller, target)) for target in targets or [caller]]
@@ -68,7 +68,7 @@ def as_tests(
         unique = hashlib.sha256(repr((str(caller), job.target.location, name, level, seed)).encode()).hexdigest()[:8]
         settings = Settings(root / f"{re.sub(r'[^A-Za-z0-9_]+', '-', name)[:80]}-{unique}", **common)
         with Interrupts().handled() as interrupts:
-            results = Run(_worker(), settings, interrupts).of_jobs([job])
+            results = Runner(_worker(), settings, interrupts).of_jobs([job])
         if interrupts.received:
             raise KeyboardInterrupt
         for entry in results["stale_known"]:
@@ -103,7 +103,7 @@ def _beside(caller: Path, target: str | os.PathLike[str] | ModuleType) -> str:
 
 
 def _describe(record: Mapping[str, Any], out: Path) -> str:
-    from conformance._io import printable
+    from conformance._core.text import printable
 
     lines = (record["reason"] or "").splitlines()
     for finding in record["findings"]:

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
-from conformance._case import VIEWS
-from conformance._operation import Checker
+from conformance._core.case import VIEWS
+from conformance._core.operation import Checker
 from conformance._ops import canonical_operation, checker_class
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])

@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 from hypothesis import strategies as st
 
-from conformance._case import Array, Case
 from conformance._casts import codes as _codes
 from conformance._casts import floats as _floats
 from conformance._casts import options, recipes
 from conformance._casts.checker import CastChecker
 from conformance._casts.kinds import Kind
+from conformance._core.case import Array, Case
+from conformance._diagnosis.at_hand import declare
 from conformance._subject import DTYPES
-from conformance._verifying import declare
 
 __all__ = ["CODE_CLASSES", "FLOAT_CLASSES", "codes", "floats", "quantized", "shapes"]
 

@@ -9,14 +9,14 @@ from typing import ClassVar
 import numpy as np
 
 import mxref
-from conformance._case import Array, Case
 from conformance._casts import codes, floats, options
 from conformance._casts.codes import Codes
 from conformance._casts.floats import Floats
 from conformance._casts.kinds import FLOATS, Kind, cast, grid_of, values_of
 from conformance._casts.ports import NVFP4_RANGE
 from conformance._casts.sizes import Shape, Sizes
-from conformance._operation import Level
+from conformance._core.case import Array, Case
+from conformance._core.operation import Level
 from conformance._subject import Subject
 
 # Arrays with one entry per block: (x,) or (codes, scales).

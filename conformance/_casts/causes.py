@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from conformance._operation import Cause
+from conformance._core.operation import Cause
 
 _NEAREST = "Elements round once, to nearest with ties to even, unless the subject declares another rounding."
 _SCALE = "The scale byte is clamp(E - emax + bump, -127, 127) + 127, for a largest magnitude of f·2^E."

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from conformance._case import Array, Call, Case, Outputs
 from conformance._casts import options, recipes
 from conformance._casts.cases import Cases, CodeCases, FloatCases, fitted_matrix
 from conformance._casts.causes import RULES
@@ -23,7 +22,8 @@ from conformance._casts.ports import NarrowingPort, Port, WideningPort
 from conformance._casts.simplifying import simpler
 from conformance._casts.sizes import Sizes
 from conformance._casts.widening import widen
-from conformance._operation import UNEXPLAINED, Axis, Cause, Checker, Coverage, Evidence, Level, Mismatch, Probe
+from conformance._core.case import Array, Call, Case, Outputs
+from conformance._core.operation import UNEXPLAINED, Axis, Cause, Checker, Coverage, Evidence, Level, Mismatch, Probe
 from conformance._subject import Subject
 
 if TYPE_CHECKING:

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from conformance._case import Array
 from conformance._casts.kinds import Kind, values_of
+from conformance._core.case import Array
 
 FINITE_CLASSES = ("normal", "wide", "sparse", "zeros", "tiny", "huge", "one_sign")
 VALUE_CLASSES = (*FINITE_CLASSES, "inf", "nan")

@@ -3,10 +3,10 @@
 import numpy as np
 
 import mxref
-from conformance._case import Array
 from conformance._casts.kinds import values_of
 from conformance._casts.model import Dialect, Trial
-from conformance._operation import Coverage
+from conformance._core.case import Array
+from conformance._core.operation import Coverage
 
 
 @np.errstate(all="ignore")

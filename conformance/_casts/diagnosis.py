@@ -5,13 +5,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from conformance._case import Array
 from conformance._casts import faults_of_place, faults_of_rounding, faults_of_scale, faults_of_widening, nvfp4, options
 from conformance._casts.causes import cause
 from conformance._casts.dialects import Inference, alternatives, choice_text
 from conformance._casts.model import Fault, Model, Trial, Verdict
 from conformance._casts.search import Fit, Search
-from conformance._operation import UNEXPLAINED, Cause, Probe
+from conformance._core.case import Array
+from conformance._core.operation import UNEXPLAINED, Cause, Probe
 from conformance._subject import Subject
 
 # Searches that may end without an explanation, before a subject's further failures count as more of the same.

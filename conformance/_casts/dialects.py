@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 import mxref
-from conformance._case import Array
 from conformance._casts import nvfp4, options
 from conformance._casts.kinds import FLOATS, Kind, nudge, values_of
 from conformance._casts.model import Dialect, Trial, Verdict, commonest
 from conformance._casts.narrowing import significands
-from conformance._evidence import number_text
+from conformance._core.case import Array
+from conformance._core.text import number_text
 from conformance._subject import Subject
 
 Choice = Mapping[str, Any]

@@ -4,12 +4,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from conformance._case import Array
 from conformance._casts.kinds import grid_of, values_of
 from conformance._casts.model import Trial, Verdict
 from conformance._casts.narrowing import quotients
-from conformance._evidence import Json, code_cell, confined, map_picture, number_text, periodic, row, table, value_cell
-from conformance._operation import Evidence
+from conformance._core.case import Array
+from conformance._core.operation import Evidence
+from conformance._core.text import number_text
+from conformance._diagnosis.evidence import Json, code_cell, confined, map_picture, periodic, row, table, value_cell
 
 _MOST_TABLES = 2
 _FEW_WRONG = 4

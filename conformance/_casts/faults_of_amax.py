@@ -6,7 +6,6 @@ from functools import cache, partial
 
 import numpy as np
 
-from conformance._case import Array
 from conformance._casts.kinds import Kind, in_blocks, largest, rounded, through, values_of
 from conformance._casts.model import (
     Bend,
@@ -20,7 +19,8 @@ from conformance._casts.model import (
     loosely,
 )
 from conformance._casts.narrowing import significands
-from conformance._evidence import runs_text
+from conformance._core.case import Array
+from conformance._core.text import runs_text
 
 
 def candidates(trial: Trial, verdict: Verdict) -> Iterator[Fault]:

@@ -5,7 +5,6 @@ from functools import cache, partial
 
 import numpy as np
 
-from conformance._case import Array
 from conformance._casts import nvfp4
 from conformance._casts.kinds import FLOAT32_NORMAL, Kind, flushed, through, values_of
 from conformance._casts.model import (
@@ -19,7 +18,8 @@ from conformance._casts.model import (
     loosely,
     stored_in,
 )
-from conformance._evidence import number_text
+from conformance._core.case import Array
+from conformance._core.text import number_text
 
 
 def candidates(trial: Trial, verdict: Verdict) -> Iterator[Fault]:

@@ -6,10 +6,10 @@ from functools import cache, partial
 import numpy as np
 
 import mxref
-from conformance._case import Array
 from conformance._casts.causes import cause
 from conformance._casts.kinds import Kind, values_of
 from conformance._casts.model import Fault, Run, Trial, Verdict, across_blocks, bending, fitted
+from conformance._core.case import Array
 
 Move = Callable[[Array], Array]
 

@@ -8,7 +8,6 @@ import ml_dtypes
 import numpy as np
 
 import mxref
-from conformance._case import Array
 from conformance._casts.causes import cause
 from conformance._casts.kinds import (
     FLOAT32_NORMAL,
@@ -23,7 +22,8 @@ from conformance._casts.kinds import (
 )
 from conformance._casts.model import Bend, Fault, Run, Trial, Verdict, bending, fitted, late, loosely, stored_in
 from conformance._casts.narrowing import encoded, quotients
-from conformance._evidence import number_text
+from conformance._core.case import Array
+from conformance._core.text import number_text
 
 _MOST_THRESHOLDS = 3
 

@@ -7,7 +7,6 @@ from functools import cache, partial
 import numpy as np
 
 import mxref
-from conformance._case import Array
 from conformance._casts import faults_of_amax, faults_of_division, nvfp4
 from conformance._casts.dialects import best_threshold, bumps_of, named_thresholds, rule_text
 from conformance._casts.kinds import FLOAT32_NORMAL, Kind, flushed, through, values_of
@@ -23,7 +22,8 @@ from conformance._casts.model import (
     stored_in,
 )
 from conformance._casts.narrowing import significands
-from conformance._evidence import number_text
+from conformance._core.case import Array
+from conformance._core.text import number_text
 
 # A float32 logarithm of a number near 2^±127 cannot tell significands this close apart.
 _LOG2_BLUR = 2.0**-15

@@ -8,7 +8,6 @@ import ml_dtypes
 import numpy as np
 
 import mxref
-from conformance._case import Array
 from conformance._casts import nvfp4
 from conformance._casts.kinds import (
     BEYOND_FLOAT32,
@@ -23,7 +22,8 @@ from conformance._casts.kinds import (
     values_of,
 )
 from conformance._casts.model import Bend, Fault, Run, Trial, Verdict, bending, fitted, loosely, stored_in
-from conformance._evidence import number_text
+from conformance._core.case import Array
+from conformance._core.text import number_text
 
 _MOST_MISREAD = 4
 

@@ -6,8 +6,8 @@ import ml_dtypes
 import numpy as np
 
 import mxref
-from conformance._case import Array
 from conformance._casts.kinds import FLOATS, Kind, cast, grid_of, largest, nudge, values_of
+from conformance._core.case import Array
 
 FINITE_CLASSES = (
     "normal", "representable", "ties", "near_ties", "thresholds", "sparse", "zeros", "tiny", "huge", "wide",

@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 
 import mxref
-from conformance._case import Array, bits_of
+from conformance._core.case import Array, bits_of
 
 FLOATS: dict[str, np.dtype[Any]] = {
     "float32": np.dtype(np.float32),

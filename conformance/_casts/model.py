@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from conformance._case import Array
 from conformance._casts.causes import cause
 from conformance._casts.kinds import Kind, through
-from conformance._operation import Cause
+from conformance._core.case import Array
+from conformance._core.operation import Cause
 
 
 @dataclass(frozen=True)

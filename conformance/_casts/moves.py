@@ -8,10 +8,10 @@ from functools import partial
 import numpy as np
 
 import mxref
-from conformance._case import Array
 from conformance._casts.causes import cause
-from conformance._evidence import Json, confined, map_picture, periodic, row, table, value_cell
-from conformance._operation import UNEXPLAINED, Cause, Evidence, Expected
+from conformance._core.case import Array
+from conformance._core.operation import UNEXPLAINED, Cause, Evidence, Expected
+from conformance._diagnosis.evidence import Json, confined, map_picture, periodic, row, table, value_cell
 
 # Calls the subject on other bytes of the same shape.
 Swizzle = Callable[[Array], Array | None]

@@ -9,10 +9,10 @@ from collections.abc import Sequence
 import numpy as np
 
 import mxref
-from conformance._case import Array
 from conformance._casts import nvfp4
 from conformance._casts.kinds import BEYOND_FLOAT32, Kind, values_of
 from conformance._casts.model import Dialect, Fault, Run, Trial, Verdict, commonest
+from conformance._core.case import Array
 
 
 @np.errstate(all="ignore")

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from conformance._case import Array
 from conformance._casts.model import Dialect, Trial
+from conformance._core.case import Array
 
 _ONE, _SIX = np.float32(1), np.float32(6)
 

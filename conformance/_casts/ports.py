@@ -6,14 +6,14 @@ from collections.abc import Sequence
 import numpy as np
 
 import mxref
-from conformance._case import Argument, Array, Call, Case, DType, Operand, Outputs
 from conformance._casts import options
 from conformance._casts.causes import cause
 from conformance._casts.kinds import FLOATS, Kind, in_blocks, through
 from conformance._casts.model import Trial, Verdict
-from conformance._evidence import number_text
-from conformance._io import InputError
-from conformance._operation import Cause, Expected
+from conformance._core.case import Argument, Array, Call, Case, DType, Operand, Outputs
+from conformance._core.errors import InputError
+from conformance._core.operation import Cause, Expected
+from conformance._core.text import number_text
 
 NVFP4_RANGE = 2688.0
 # Below this largest magnitude, the float32 steps to and from a tensor scale underflow.

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from conformance._case import Case
 from conformance._casts.cases import Cases
+from conformance._core.case import Case
 
 if TYPE_CHECKING:
     from hypothesis.strategies import SearchStrategy

@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from conformance._case import Array
 from conformance._casts.causes import cause
 from conformance._casts.kinds import grid_of, values_of
 from conformance._casts.model import Fault, Trial
 from conformance._casts.narrowing import quotients, significands
-from conformance._evidence import number_text, runs_text
+from conformance._core.case import Array
+from conformance._core.text import number_text, runs_text
 
 # Steps that have one value for each block.
 _CHOOSING_STEPS = {"amax", "exponent", "wanted", "scale", "stored"}

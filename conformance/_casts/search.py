@@ -7,9 +7,9 @@ from itertools import islice
 
 import numpy as np
 
-from conformance._case import Array, bits_of
 from conformance._casts.model import Fault, Trial, Verdict
 from conformance._casts.regions import confinements, is_confinable
+from conformance._core.case import Array, bits_of
 
 Judge = Callable[[Trial, Sequence[Fault]], Verdict]
 # The faults worth trying on a trial, the likeliest first. Some take their parameters from what is still wrong.

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from conformance._case import Array, Case, bits_of
 from conformance._casts.kinds import Kind, cast, rounded, values_of
+from conformance._core.case import Array, Case, bits_of
 
 _FEW_VALUES = 4
 _SMALL_CASE = 1 << 14

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from conformance._case import Array
-from conformance._operation import Level
+from conformance._core.case import Array
+from conformance._core.operation import Level
 from conformance._subject import Subject
 
 Shape = tuple[int, int]

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from conformance._io import InputError
+from conformance._core.errors import InputError
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from conformance._compile.records import Compilation
-from conformance._io import InputError
+from conformance._core.errors import InputError
 
 _BOOTSTRAP = (
     "import json, sys; sys.path[:] = json.loads(sys.argv[1]);"

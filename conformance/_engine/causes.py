@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
-from conformance._case import VIEWS
-from conformance._operation import UNEXPLAINED, Cause
+from conformance._core.case import VIEWS
+from conformance._core.operation import UNEXPLAINED, Cause
 from conformance._worker.messages import Reply
 
 _RETURNS = "A subject returns a result for every case it admits, or raises NotImplementedError."

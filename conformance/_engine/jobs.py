@@ -1,4 +1,4 @@
-"""One subject, or one part of it, from its examination to its record in the results."""
+"""One subject, or one part of it, from its schedule to its record in the results."""
 
 import time
 import traceback
@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from conformance._engine.bench import Bench, WorkerLostError
-from conformance._engine.examination import Examination, SweepError
+from conformance._core.errors import InputError
+from conformance._engine.caller import Caller, WorkerLostError
 from conformance._engine.interrupts import Interrupts
+from conformance._engine.schedule import Schedule, SweepError
 from conformance._engine.settings import Settings, Shard
-from conformance._io import InputError
-from conformance._saved import SavedCase
-from conformance._targets import Target
+from conformance._files.saved import SavedCase
 from conformance._worker.client import Worker
 from conformance._worker.messages import Listed
+from conformance._worker.targets import Target
 
 Json = dict[str, Any]
 
@@ -69,40 +69,40 @@ def do_job(
         return Outcome(blank_record(job, "unsupported", f"it needs {job.listed.subject.device}, which is not here"))
     started, inherited = time.monotonic(), worker.isolated and bool(worker.served)
     try:
-        bench = Bench(worker, job.listed.subject.checker(), settings.timeout)
-        examination = Examination(bench, settings, job.shard, tell)
-        trouble, halts = _examine(job, examination, interrupts)
-        if inherited and not halts and any(finding.vanished for finding in examination.inquiry.findings.values()):
+        caller = Caller(worker, job.listed.subject.checker(), settings.timeout)
+        schedule = Schedule(caller, settings, job.shard, tell)
+        trouble, halts = _examine(job, schedule, interrupts)
+        if inherited and not halts and any(finding.vanished for finding in schedule.collector.findings.values()):
             # An earlier subject may have left the process changed, say by turning on flush-to-zero.
             worker.replace()
             return do_job(job, worker, settings, interrupts, tell)
-        record = _record(job, examination, settings, trouble)
+        record = _record(job, schedule, settings, trouble)
     except InputError:
         raise
     except Exception:
         return Outcome(blank_record(job, "error", _own_fault()))
     record["seconds"] = round(time.monotonic() - started, 3)
-    stale_entries = examination.inquiry.stale
+    stale_entries = schedule.collector.stale
     stale = [{"subject": record["name"], "cause": entry.cause, "reason": entry.reason} for entry in stale_entries]
     return Outcome(record, stale, halts)
 
 
-def _examine(job: Job, examination: Examination, interrupts: Interrupts) -> tuple[str | None, bool]:
-    """What kept the examination from its end, if anything, and whether that also ends the run."""
+def _examine(job: Job, schedule: Schedule, interrupts: Interrupts) -> tuple[str | None, bool]:
+    """What kept the schedule from its end, if anything, and whether that also ends the run."""
     trouble = None
     try:
         with interrupts.allowed(), np.errstate(all="ignore"):
-            examination.bench.worker.load(job.target)
+            schedule.caller.worker.load(job.target)
             if job.saved is not None:
-                examination.run_saved(job.saved)
+                schedule.run_saved(job.saved)
                 return None, False
             try:
-                examination.run(job.seconds and time.monotonic() + job.seconds)
+                schedule.run(job.seconds and time.monotonic() + job.seconds)
             except SweepError as error:
                 trouble = str(error)
-            examination.confirm()
+            schedule.confirm()
     except KeyboardInterrupt:
-        return f"interrupted after {examination.inquiry.tally.cases} cases", True
+        return f"interrupted after {schedule.collector.tally.cases} cases", True
     except WorkerLostError as error:
         return str(error), True
     except InputError as error:
@@ -116,9 +116,9 @@ def _own_fault() -> str:
     return f"mxcheck itself failed on this subject:\n{traceback.format_exc()}"
 
 
-def _record(job: Job, examination: Examination, settings: Settings, trouble: str | None) -> Json:
-    bench, tally = examination.bench, examination.inquiry.tally
-    findings = list(examination.inquiry.findings.values())
+def _record(job: Job, schedule: Schedule, settings: Settings, trouble: str | None) -> Json:
+    caller, tally = schedule.caller, schedule.collector.tally
+    findings = list(schedule.collector.findings.values())
     refusal = next((message for message, _ in tally.refusals.most_common(1)), None)
     if any(finding.known is None for finding in findings):
         verdict, reason = "fail", trouble
@@ -130,12 +130,12 @@ def _record(job: Job, examination: Examination, settings: Settings, trouble: str
         verdict, reason = "pass", None
     else:
         verdict, reason = "unsupported", refusal or "no case ran here"
-    notes = [*bench.checker.notes, *examination.notes]
+    notes = [*caller.checker.notes, *schedule.notes]
     if refusal and tally.cases:
         notes.append(f"{tally.refusals.total()} cases were unsupported, as in: {refusal}")
     described = []
     for finding in findings:
-        saved = finding.saved(bench, job.target, tally.footprint)
+        saved = finding.saved(caller, job.target, tally.footprint)
         described.append(finding.record(saved, job.target, job.listed, settings.out))
         if settings.corpus_folder is not None and finding.known is None:
             saved.save(settings.corpus_folder)
@@ -143,8 +143,8 @@ def _record(job: Job, examination: Examination, settings: Settings, trouble: str
         "cases": tally.cases,
         "unsupported_cases": tally.refusals.total(),
         "swept": tally.swept,
-        "ran_on": bench.ran_on or (bench.worker.place(job.listed.device) if tally.cases else None),
-        "dialect": dict(bench.checker.dialect()) if examination.calibrated and tally.cases else {},
+        "ran_on": caller.ran_on or (caller.worker.place(job.listed.device) if tally.cases else None),
+        "dialect": dict(caller.checker.dialect()) if schedule.calibrated and tally.cases else {},
         "notes": list(dict.fromkeys(notes)),
         "coverage": tally.coverage(),
         "findings": described,

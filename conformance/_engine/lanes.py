@@ -12,10 +12,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 
+from conformance._core.errors import InputError
 from conformance._engine.interrupts import Interrupts
 from conformance._engine.jobs import Job, Outcome, blank_record, do_job
 from conformance._engine.settings import Settings
-from conformance._io import InputError
 from conformance._worker.client import ForkedWorker
 from conformance._worker.forks import ForkServer
 

@@ -5,15 +5,15 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
+from conformance._core.errors import InputError
 from conformance._engine.interrupts import Interrupts
 from conformance._engine.jobs import Job, Json
-from conformance._engine.runner import Run, find_jobs
+from conformance._engine.runner import Runner, find_jobs
 from conformance._engine.settings import Settings
-from conformance._io import InputError
-from conformance._saved import SavedCase
-from conformance._targets import Target, parse_target
+from conformance._files.saved import SavedCase
 from conformance._worker.client import ForkedWorker, LocalWorker, Worker, WrappedWorker
 from conformance._worker.messages import NO_POISON
+from conformance._worker.targets import Target, parse_target
 
 _SANITIZER_FOUND = 86
 _SANITIZER_SECONDS = 600.0
@@ -35,7 +35,7 @@ def replay(saved: SavedCase, target: Target, settings: Settings) -> Json:
     with Interrupts().handled() as interrupts, contextlib.closing(worker):
         with interrupts.allowed():
             job = _job(worker, saved, target, settings)
-        return Run(worker, settings, interrupts).of_jobs([job])
+        return Runner(worker, settings, interrupts).of_jobs([job])
 
 
 def _job(worker: Worker, saved: SavedCase, target: Target, settings: Settings) -> Job:

@@ -10,15 +10,16 @@ from collections.abc import Generator, Mapping, Sequence
 from dataclasses import asdict, replace
 from datetime import UTC, datetime
 
+from conformance._core.errors import InputError
 from conformance._engine.interrupts import Interrupts
 from conformance._engine.jobs import Job, Json, Outcome, blank_record, do_job
 from conformance._engine.lanes import Lanes
 from conformance._engine.settings import Settings, Shard
-from conformance._io import InputError, write_atomic
-from conformance._runs import merge_subjects
-from conformance._targets import Target, picked, selected
+from conformance._files.io import write_atomic
+from conformance._files.runs import merge_subjects
 from conformance._version import VERSION
 from conformance._worker.client import ForkedWorker, LocalWorker, Worker
+from conformance._worker.targets import Target, picked, selected
 
 _LANES_A_DEVICE = 4
 _SAVE_SECONDS = 5.0
@@ -43,7 +44,7 @@ def run(targets: Sequence[Target], settings: Settings, progress: Progress | None
     with Interrupts().handled() as interrupts, contextlib.closing(worker):
         # While the worker imports torch, and once for all lanes.
         importlib.import_module("hypothesis.strategies")
-        return Run(worker, settings, interrupts, progress).of_targets(targets)
+        return Runner(worker, settings, interrupts, progress).of_targets(targets)
 
 
 def find_jobs(worker: Worker, targets: Sequence[Target], settings: Settings) -> list[Job]:
@@ -65,7 +66,7 @@ def find_jobs(worker: Worker, targets: Sequence[Target], settings: Settings) -> 
     return list(jobs.values())
 
 
-class Run:
+class Runner:
     def __init__(
         self, worker: Worker, settings: Settings, interrupts: Interrupts, progress: Progress | None = None
     ) -> None:

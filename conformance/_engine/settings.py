@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from conformance._case import Array
-from conformance._io import InputError
-from conformance._known import Known
-from conformance._operation import Level
-from conformance._saved import SavedCase
+from conformance._core.case import Array
+from conformance._core.errors import InputError
+from conformance._core.operation import Level
+from conformance._files.known import Known
+from conformance._files.saved import SavedCase
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from conformance._case import Case
-from conformance._operation import Axis, Checker
+from conformance._core.case import Case
+from conformance._core.operation import Axis, Checker
 
 _MOST_ATTEMPTS = 1500
 _SMALL_SIZES = 8

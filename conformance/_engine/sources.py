@@ -7,8 +7,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from conformance._case import Case
-from conformance._operation import Checker, Level
+from conformance._core.case import Case
+from conformance._core.operation import Checker, Level
 
 _BATCH = 50
 

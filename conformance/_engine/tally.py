@@ -3,19 +3,19 @@
 from collections import Counter
 from typing import Any
 
-from conformance._engine.bench import Trial
+from conformance._core.operation import Coverage
+from conformance._engine.caller import Attempt
 from conformance._engine.shrinking import shape_of
-from conformance._operation import Coverage
-from conformance._saved import digest
+from conformance._files.saved import digest
 
 _MOST_SHAPES = 200
 _MOST_FOOTPRINT = 4000
 _NO_RESULT = 2**40
 
 
-def badness(trial: Trial) -> int:
+def badness(attempt: Attempt) -> int:
     """0 for a pass, the number of wrong values, and more than any such number for a call with no result."""
-    return _NO_RESULT if trial.broke else int(trial.mismatch.wrong) if trial.mismatch else 0
+    return _NO_RESULT if attempt.broke else int(attempt.mismatch.wrong) if attempt.mismatch else 0
 
 
 class Tally:
@@ -29,19 +29,19 @@ class Tally:
         self._views: Counter[str] = Counter()
         self._shapes: dict[tuple[int, ...], None] = {}
 
-    def count(self, trial: Trial, judged: bool = True) -> None:
-        if trial.reply.kind == "skipped":
+    def count(self, attempt: Attempt, judged: bool = True) -> None:
+        if attempt.reply.kind == "skipped":
             self.skipped += 1
-        elif not trial.ran:
-            self.refusals[trial.reply.message] += 1
+        elif not attempt.ran:
+            self.refusals[attempt.reply.message] += 1
         else:
             self.cases += 1
-            trial.checker.cover(trial.case, self._coverage)
-            self._views.update(set(trial.case.views.values()) or ["contiguous"])
+            attempt.checker.cover(attempt.case, self._coverage)
+            self._views.update(set(attempt.case.views.values()) or ["contiguous"])
             if len(self._shapes) < _MOST_SHAPES:
-                self._shapes[tuple(shape_of(trial.checker, trial.case))] = None
+                self._shapes[tuple(shape_of(attempt.checker, attempt.case))] = None
             if judged and len(self.footprint) < _MOST_FOOTPRINT:
-                self.footprint[digest(trial.case)] = badness(trial)
+                self.footprint[digest(attempt.case)] = badness(attempt)
 
     def coverage(self) -> dict[str, Any]:
         return {

@@ -2,7 +2,7 @@
 
 import importlib
 
-from conformance._operation import Checker
+from conformance._core.operation import Checker
 
 # name -> "module:class", the module relative to this package.
 OPERATIONS = {

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, ClassVar
 import numpy as np
 
 import mxref
-from conformance._case import Array, Call, Case, Operand, Outputs
 from conformance._casts import options, recipes
 from conformance._casts.moves import Moves
 from conformance._casts.ports import not_bytes, wrong_count
 from conformance._casts.sizes import Sizes
-from conformance._io import InputError
-from conformance._operation import UNEXPLAINED, Axis, Cause, Checker, Coverage, Evidence, Level, Mismatch, Probe
+from conformance._core.case import Array, Call, Case, Operand, Outputs
+from conformance._core.errors import InputError
+from conformance._core.operation import UNEXPLAINED, Axis, Cause, Checker, Coverage, Evidence, Level, Mismatch, Probe
 from conformance._subject import Subject
 
 if TYPE_CHECKING:

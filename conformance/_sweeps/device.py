@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from conformance._case import Case, Operand, Outputs
-from conformance._operation import Checker
+from conformance._core.case import Case, Operand, Outputs
+from conformance._core.operation import Checker
 from conformance._subject import Subject
 from conformance._sweeps.spans import INFINITY, SIGN, Span
 from conformance._worker.tensors import to_array

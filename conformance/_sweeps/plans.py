@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 import mxref
-from conformance._operation import Checker, Sweep
+from conformance._core.operation import Checker, Sweep
 from conformance._subject import Subject
 from conformance._sweeps.spans import Span, magnitudes
 

@@ -16,10 +16,10 @@ from dataclasses import replace
 from multiprocessing.connection import Connection
 from typing import Any
 
-from conformance._io import InputError
-from conformance._targets import Target
+from conformance._core.errors import InputError
 from conformance._worker.forks import IDLE_THREADS_SLEEP, ForkServer, python_command
 from conformance._worker.messages import Listing, Reply
+from conformance._worker.targets import Target
 
 _LOAD_SECONDS = 600.0
 _COMPILE_SECONDS = 600.0

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from conformance._case import Array
+from conformance._core.case import Array
 
 
 @dataclass(frozen=True)

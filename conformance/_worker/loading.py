@@ -8,9 +8,9 @@ import traceback
 from pathlib import Path
 from types import ModuleType
 
-from conformance._io import InputError
+from conformance._core.errors import InputError
 from conformance._subject import Registration, collecting
-from conformance._targets import Target, importable_name
+from conformance._worker.targets import Target, importable_name
 
 
 def load_target(target: Target) -> list[Registration]:

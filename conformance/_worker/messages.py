@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from conformance._case import Case, Outputs
+from conformance._core.case import Case, Outputs
 from conformance._subject import Subject
 
 

@@ -6,7 +6,7 @@ import time
 import numpy as np
 import torch
 
-from conformance._case import Array, Operand, bits_of
+from conformance._core.case import Array, Operand, bits_of
 from conformance._worker.geometry import geometry, guard_bytes
 from conformance._worker.tensors import to_array, torch_dtype
 

@@ -19,7 +19,7 @@ from multiprocessing.connection import Connection
 
 import torch
 
-from conformance._io import InputError
+from conformance._core.errors import InputError
 from conformance._worker.session import Session
 
 

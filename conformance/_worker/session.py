@@ -14,14 +14,14 @@ from typing import Any
 
 import torch
 
-from conformance._case import Argument, Call, DType, Operand
-from conformance._operation import Sweep
+from conformance._core.case import Argument, Call, DType, Operand
+from conformance._core.operation import Sweep
 from conformance._subject import Registration
-from conformance._targets import Target
 from conformance._worker.allocations import GuardedAllocations, poisoned_allocator
 from conformance._worker.loading import load_target
 from conformance._worker.messages import NO_POISON, Listed, Listing, Poison, Reply
 from conformance._worker.operands import BareOperand, GuardedOperand, NoRoomError
+from conformance._worker.targets import Target
 from conformance._worker.tensors import to_outputs
 
 _PACKAGES = ("torch", "triton", "numpy", "ml_dtypes", "hypothesis")

@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import torch
 
-from conformance._case import Array, Outputs
+from conformance._core.case import Array, Outputs
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 

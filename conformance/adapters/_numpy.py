@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import torch
 
-from conformance._case import Array
+from conformance._core.case import Array
 
 DTYPES: dict[torch.dtype, type] = {
     torch.float32: np.float32,

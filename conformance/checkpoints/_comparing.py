@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from conformance._casts.kinds import Kind
 from conformance._casts.model import Dialect, Trial
-from conformance._io import InputError
+from conformance._core.errors import InputError
 from conformance.checkpoints import _names
 from conformance.checkpoints._containers import FLOAT_DTYPES
 from conformance.checkpoints._diagnosis import Diagnosis

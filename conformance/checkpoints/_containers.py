@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import mxref
-from conformance._io import InputError
+from conformance._core.errors import InputError
 from conformance.checkpoints._files import stored_arrays
 from conformance.checkpoints._safetensors import torchao_name
 from conformance.checkpoints._stored import Stored

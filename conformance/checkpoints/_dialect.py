@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 import mxref
-from conformance._case import Array
 from conformance._casts import nvfp4
 from conformance._casts.dialects import alternatives, best_threshold, named_thresholds, rule_text
 from conformance._casts.kinds import Kind, in_blocks
 from conformance._casts.model import Dialect, Trial
 from conformance._casts.narrowing import narrow, significands
+from conformance._core.case import Array
 from conformance.checkpoints._tensor import stored_factors
 
 # Thresholds in use that have no name: compressed-tensors', and that of the specification's version 1.1.

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 import mxref
-from conformance._case import Array, bits_of
-from conformance._evidence import number_text
+from conformance._core.case import Array, bits_of
+from conformance._core.text import number_text
 from conformance.checkpoints._containers import FLOAT_DTYPES
 from conformance.checkpoints._findings import Advance, Finding, Tally, counted, share_of_bytes
 from conformance.checkpoints._tensor import stored_factors

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from conformance._io import InputError
+from conformance._core.errors import InputError
 from conformance.checkpoints import _gguf, _safetensors
 from conformance.checkpoints._stored import MAX_TENSORS, Stored, brief, opened
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from conformance._case import Array
+from conformance._core.case import Array
 from conformance.checkpoints._tensor import Tensor, matrix_shape
 
 # Told the bytes that were just dealt with.

@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
 
-from conformance._io import InputError
+from conformance._core.errors import InputError
 from conformance.checkpoints._stored import MAX_RANK, MAX_TENSORS, Stored, brief, check_extents, element_count, opened
 
 MAX_HEADER_BYTES = 128 << 20

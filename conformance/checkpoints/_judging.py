@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 import numpy as np
 
 import mxref
-from conformance._case import Array
 from conformance._casts.kinds import Kind, values_of
 from conformance._casts.model import Dialect, Trial, Verdict
 from conformance._casts.narrowing import narrow
-from conformance._evidence import number_text
+from conformance._core.case import Array
+from conformance._core.text import number_text
 from conformance.checkpoints._dialect import Blocks, bumps
 from conformance.checkpoints._findings import Advance, Finding, Tally, bad_tensor_scale, share_of_bytes
 from conformance.checkpoints._tensor import stored_factors

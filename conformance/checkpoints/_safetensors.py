@@ -6,7 +6,8 @@ The safetensors package is no help here: its NumPy side loads no FP4, FP6 or FP8
 from pathlib import Path, PurePosixPath
 from typing import Any, TypeGuard
 
-from conformance._io import InputError, parse_json, read_text
+from conformance._core.errors import InputError
+from conformance._files.io import parse_json, read_text
 from conformance.checkpoints._stored import Stored, brief, check_extents, element_count, opened
 
 MAX_HEADER_BYTES = 32 << 20

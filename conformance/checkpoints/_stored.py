@@ -10,8 +10,8 @@ from typing import BinaryIO
 
 import numpy as np
 
-from conformance._case import Array
-from conformance._io import InputError
+from conformance._core.case import Array
+from conformance._core.errors import InputError
 
 MAX_TENSORS = 1_000_000
 MAX_RANK = 8

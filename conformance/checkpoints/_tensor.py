@@ -10,8 +10,8 @@ import ml_dtypes
 import numpy as np
 
 import mxref
-from conformance._case import Array
-from conformance._io import InputError
+from conformance._core.case import Array
+from conformance._core.errors import InputError
 from conformance.checkpoints._stored import Stored
 
 PIECE_ELEMENTS = 1 << 20

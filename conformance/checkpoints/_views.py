@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 import mxref
-from conformance._case import Array
+from conformance._core.case import Array
 from conformance.checkpoints._names import gguf_names, short_name
 from conformance.checkpoints._tensor import Tensor, boxes, matrix_shape, stored_factors
 

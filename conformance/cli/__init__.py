@@ -6,7 +6,8 @@ import sys
 
 import typer
 
-from conformance._io import InputError, printable
+from conformance._core.errors import InputError
+from conformance._core.text import printable
 from conformance._version import VERSION
 
 __all__ = ["app", "main"]

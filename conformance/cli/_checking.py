@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 import typer
 
-from conformance._io import InputError, printable, write_atomic
+from conformance._core.errors import InputError
+from conformance._core.text import printable
+from conformance._files.io import write_atomic
 
 if TYPE_CHECKING:
     from conformance._engine.settings import Settings
@@ -54,7 +56,7 @@ def parse_duration(text: str) -> float:
 def check(targets: Sequence[str] | None, settings: "Settings") -> dict[str, Any]:
     """Run with progress, write the report and print the summary."""
     from conformance._engine.runner import run
-    from conformance._targets import DEFAULT_TARGET, parse_target
+    from conformance._worker.targets import DEFAULT_TARGET, parse_target
     from conformance.cli._progress import shown_progress
 
     parsed = [parse_target(text) for text in targets or [DEFAULT_TARGET]]
@@ -79,6 +81,6 @@ def present(results: dict[str, Any], out: Path | None) -> None:
 
 
 def leave(results: dict[str, Any], fail_stale: bool = False) -> NoReturn:
-    from conformance._runs import exit_code
+    from conformance._files.runs import exit_code
 
     raise typer.Exit(exit_code(results) or int(fail_stale and bool(results["stale_known"])))

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from conformance._io import printable
+from conformance._core.text import printable
 
 if TYPE_CHECKING:
     from conformance.checkpoints._findings import Finding

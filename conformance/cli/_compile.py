@@ -14,8 +14,10 @@ import typer
 
 from conformance._compile.chips import CHIPS, get_chips
 from conformance._compile.client import Batch
-from conformance._io import InputError, printable, write_atomic
-from conformance._runs.reading import RESULTS
+from conformance._core.errors import InputError
+from conformance._core.text import printable
+from conformance._files.io import write_atomic
+from conformance._files.runs.reading import RESULTS
 from conformance._version import VERSION
 from conformance.cli._checking import DEFAULT_OUT, command_line, leave, present
 
@@ -40,7 +42,7 @@ def compile(
 
     targets, part = [chip.name for chip in get_chips(target or None)], parse_shard("1/1" if shard is None else shard)
     selection = {"targets": targets, "everything": everything, "words": words or []}
-    batch = Batch("conformance._compile.recording", selection | {"shard": [part.index, part.count]})
+    batch = Batch("conformance.adapters._mxgpu_recording", selection | {"shard": [part.index, part.count]})
     _check_writable(out)
     started, clock = datetime.now(UTC), time.monotonic()
     _run(batch, jobs)

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from conformance._io import InputError
+from conformance._core.errors import InputError
 
 _DTYPES = {
     **dict.fromkeys(("float32", "fp32", "f32"), "float32"),
@@ -27,9 +27,9 @@ def explain(
 
     import mxref
     from conformance._casts.kinds import Kind
-    from conformance._evidence import number_text
-    from conformance._explaining.parsing import parse_number, words
-    from conformance._explaining.steps import Question, explanation
+    from conformance._core.text import number_text
+    from conformance._explain.parsing import parse_number, words
+    from conformance._explain.steps import Question, explanation
 
     typed, order = words(values), nvfp4_order.lower().replace("-", "_")
     if unknown := [word for word in (format, *typed) if word.startswith("--")]:

@@ -28,9 +28,9 @@ def fuzz(
 
     Exit 0: nothing new was found. Exit 1: findings. Exit 2: it could not run, or ran no case.
     """
-    from conformance._corpus import load_corpus
     from conformance._engine.settings import Settings
-    from conformance._known import load_known
+    from conformance._files.corpus import load_corpus
+    from conformance._files.known import load_known
 
     settings = Settings(
         out=out,

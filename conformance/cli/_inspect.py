@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from conformance._io import InputError, printable
-from conformance._tables import table
+from conformance._core.errors import InputError
+from conformance._core.text import printable, table
 from conformance.cli import _checkpoint_output as output
 
 if TYPE_CHECKING:

@@ -10,8 +10,8 @@ from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.text import Text
 
+from conformance._core.text import printable
 from conformance._engine.runner import Progress
-from conformance._io import printable
 
 _LIVE_SECONDS = 0.1
 _LOG_SECONDS = 10.0

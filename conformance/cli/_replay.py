@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from conformance._io import InputError
+from conformance._core.errors import InputError
 from conformance.cli import _checking as shared
 
 _TOOLS = ("memcheck", "racecheck", "initcheck", "synccheck")
@@ -30,7 +30,7 @@ def replay(
     """
     from conformance._engine import replay as replaying
     from conformance._engine.settings import Settings
-    from conformance._saved import load_case
+    from conformance._files.saved import load_case
 
     if tool.lower() not in _TOOLS:
         raise InputError(f"--tool: expected one of {', '.join(_TOOLS)}, got {tool!r}")

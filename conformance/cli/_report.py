@@ -8,10 +8,12 @@ from typing import Annotated
 
 import typer
 
-from conformance._io import InputError, printable, write_atomic
-from conformance._runs import Run, exit_code, load_runs, merge_runs
-from conformance._runs.cases import gather_cases
-from conformance._runs.reading import RESULTS
+from conformance._core.errors import InputError
+from conformance._core.text import printable
+from conformance._files.io import write_atomic
+from conformance._files.runs import Run, exit_code, load_runs, merge_runs
+from conformance._files.runs.cases import gather_cases
+from conformance._files.runs.reading import RESULTS
 from conformance.cli._views import import_reports
 
 _MERGED = Path("mxcheck-out/merged")

@@ -33,10 +33,10 @@ def run(
 
     Exit 0: nothing new was found. Exit 1: findings. Exit 2: it could not run, or ran no case.
     """
-    from conformance._corpus import load_corpus
-    from conformance._data import load_data
     from conformance._engine.settings import Settings, parse_level, parse_shard
-    from conformance._known import load_known
+    from conformance._files.corpus import load_corpus
+    from conformance._files.known import load_known
+    from conformance.cli._data import load_data
 
     chosen = parse_level(level)
     tensors, data_notes = load_data(data or (), chosen)

@@ -7,7 +7,9 @@ from typing import Annotated, Any, cast
 
 import typer
 
-from conformance._io import InputError, printable, read_text, write_atomic
+from conformance._core.errors import InputError
+from conformance._core.text import printable
+from conformance._files.io import read_text, write_atomic
 from conformance.cli._checking import DEFAULT_OUT, command_line, leave, present
 
 vectors = typer.Typer(
@@ -37,10 +39,10 @@ def export(
 ) -> None:
     """Write directed inputs with the reference's bits, as lines of hexadecimal words."""
     from conformance._casts.options import one_of
-    from conformance._operation import Level
-    from conformance._vectors import exporting
-    from conformance._vectors.reading import choice
-    from conformance._vectors.spec import Spec
+    from conformance._core.operation import Level
+    from conformance._files.vectors import exporting
+    from conformance._files.vectors.reading import choice
+    from conformance._files.vectors.spec import Spec
 
     given = {
         "scale_rule": scale_rule and choice(scale_rule),
@@ -71,8 +73,8 @@ def verify(
     out: Annotated[Path, typer.Option(metavar="DIR", help="Where results.json and report.html go.")] = _FOLDER,
 ) -> None:
     """Judge a file of outputs as `run` would judge a subject, and name the causes."""
-    from conformance._vectors.reading import MOST_BYTES, read_outputs, read_vectors
-    from conformance._vectors.verifying import results_of
+    from conformance._files.vectors.reading import MOST_BYTES, read_outputs, read_vectors
+    from conformance._files.vectors.verifying import results_of
 
     for path in (vectors, outputs):
         if os.path.realpath(path) in (os.path.realpath(out / name) for name in ("results.json", "report.html")):
@@ -91,7 +93,7 @@ def verify(
 
 
 def _keywords(declarations: list[str]) -> dict[str, Any]:
-    from conformance._vectors.reading import choice
+    from conformance._files.vectors.reading import choice
 
     keywords: dict[str, Any] = {}
     for text in declarations:

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import mxref
-from conformance._evidence import code_cell, row, table, value_cell
+from conformance._diagnosis.evidence import code_cell, row, table, value_cell
 from tools.compatibility.exact import Witness, witness
 
 NAN = float("nan")

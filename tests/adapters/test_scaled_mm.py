@@ -8,7 +8,7 @@ import torch
 from torch.nn.functional import SwizzleType
 
 import mxref
-from conformance._case import Operand
+from conformance._core.case import Operand
 from conformance._subject import collecting
 from conformance._worker.tensors import torch_dtype
 

@@ -41,7 +41,8 @@ def test_shards_of_a_selection_give_a_table_results_and_a_report(tmp_path):
 def test_the_default_set_has_every_kernel_that_mxgpu_launches(tmp_path):
     sources = "".join(path.read_text() for path in (ROOT / "mxgpu").rglob("*.py"))
     kernels = set(re.findall(r"^def _?(\w+)_kernel\(", sources, re.MULTILINE))
-    listing = "from conformance._compile.recording import plan; print(*{j.name for j in plan(['sm90'], 0, [], (1, 1))})"
+    listing = "from conformance.adapters._mxgpu_recording import plan\n"
+    listing += "print(*{j.name for j in plan(['sm90'], 0, [], (1, 1))})"
     done = python(tmp_path, "-c", listing, interpret="0")
     assert "swizzle" in kernels and kernels <= set(done.stdout.split()), done.stderr
 

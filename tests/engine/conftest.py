@@ -4,10 +4,10 @@ from dataclasses import replace
 import pytest
 
 from conformance._engine.interrupts import Interrupts
-from conformance._engine.runner import Run, find_jobs
+from conformance._engine.runner import Runner, find_jobs
 from conformance._engine.settings import Settings
-from conformance._targets import parse_target
 from conformance._worker.client import ForkedWorker
+from conformance._worker.targets import parse_target
 from tests.engine.driving import SUBJECTS
 
 
@@ -30,7 +30,7 @@ def check(worker, tmp_path):
         path.write_text(f"import os, time, torch\nfrom plain import quantize, subject\n{source}")
         settings = Settings(tmp_path / "out", **{"level": "quick", "jobs": 1, **options})
         worker.replace()
-        return Run(worker, settings, Interrupts()).of_jobs(find_jobs(worker, [parse_target(str(path))], settings))
+        return Runner(worker, settings, Interrupts()).of_jobs(find_jobs(worker, [parse_target(str(path))], settings))
 
     return run
 
@@ -42,6 +42,6 @@ def replay(worker, tmp_path):
     def run(saved, path, name):
         settings = Settings(tmp_path / "replayed")
         [job] = find_jobs(worker, [parse_target(f"{path}:{name}")], settings)
-        return Run(worker, settings, Interrupts()).of_jobs([replace(job, saved=saved)])["subjects"][0]
+        return Runner(worker, settings, Interrupts()).of_jobs([replace(job, saved=saved)])["subjects"][0]
 
     return run

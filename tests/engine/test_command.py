@@ -11,7 +11,8 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
-from conformance._io import InputError, write_atomic
+from conformance._core.errors import InputError
+from conformance._files.io import write_atomic
 from conformance.cli import app
 from tests.engine.driving import COMMAND, ROOT, SUBJECTS, by_name, environment, mxcheck, results_in
 

@@ -14,15 +14,15 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from safetensors.numpy import save_file
 
-from conformance._case import Case
-from conformance._data import load_data
+from conformance._core.case import Case
+from conformance._core.errors import InputError
 from conformance._engine.settings import parse_shard
-from conformance._io import InputError
-from conformance._known import load_known
+from conformance._files.known import load_known
+from conformance._files.saved import SavedCase, digest, load_case
 from conformance._ops import OPERATIONS
-from conformance._saved import SavedCase, digest, load_case
 from conformance._subject import collecting, subject
 from conformance.cli._checking import parse_duration
+from conformance.cli._data import load_data
 
 VERSION_1 = Path(__file__).parent / "version1"
 KNOWN = (VERSION_1 / "known.toml").read_text()

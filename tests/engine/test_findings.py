@@ -7,7 +7,7 @@ import sys
 import numpy as np
 import pytest
 
-from conformance._saved import load_case
+from conformance._files.saved import load_case
 from tests.engine.driving import SUBJECTS, by_name, causes, environment, mxcheck, results_in
 
 CAUSES = {

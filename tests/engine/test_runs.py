@@ -6,12 +6,12 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from conformance._corpus import load_corpus
+from conformance._core.errors import InputError
 from conformance._engine.settings import Shard
-from conformance._io import InputError
-from conformance._known import load_known
-from conformance._runs import exit_code
-from conformance._saved import load_case
+from conformance._files.corpus import load_corpus
+from conformance._files.known import load_known
+from conformance._files.runs import exit_code
+from conformance._files.saved import load_case
 from tests.engine.driving import SUBJECTS, causes
 
 SOUND = "@subject()\ndef mine(x):\n    return quantize(x)\n"

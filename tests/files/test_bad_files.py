@@ -11,7 +11,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import mxref
-from conformance._io import InputError
+from conformance._core.errors import InputError
 from conformance.checkpoints import _safetensors, open_checkpoint
 from conformance.checkpoints._audit import audit
 from conformance.checkpoints._comparing import compare, match

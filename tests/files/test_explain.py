@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import mxref
-from conformance._explaining.parsing import parse_number, words
-from conformance._io import InputError
+from conformance._core.errors import InputError
+from conformance._explain.parsing import parse_number, words
 from tests.files.test_bad_files import seeded
 from tests.files.writers import mxcheck
 

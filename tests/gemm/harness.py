@@ -7,7 +7,7 @@ import numpy as np
 
 import conformance
 import mxref
-from conformance._case import Operand
+from conformance._core.case import Operand
 from conformance._subject import collecting
 
 

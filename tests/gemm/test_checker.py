@@ -9,9 +9,9 @@ import torch
 
 import conformance
 import mxref
+from conformance._core.errors import InputError
+from conformance._core.operation import Coverage
 from conformance._engine.sources import drawn_cases
-from conformance._io import InputError
-from conformance._operation import Coverage
 from conformance._ops.gemm import causes
 from conformance._subject import collecting
 from tests.gemm.harness import Bench, bench, checker_for, plain, values

@@ -5,7 +5,7 @@ import torch
 
 from conformance._engine.runner import run
 from conformance._engine.settings import Settings
-from conformance._targets import parse_target
+from conformance._worker.targets import parse_target
 
 HOPPER_MODELS = {"mm_bf16": "hopper_16bit", "scaled_mm": "hopper_fp8,promote=128", "scaled_mm_fast": "hopper_fp8"}
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import mxref
+from conformance._core.operation import Coverage
 from conformance._engine.sources import drawn_cases
-from conformance._operation import Coverage
 from conformance._ops.gemm import blas
 from tests.gemm.harness import bench, plain, values
 from tests.gemm.operands import BF16

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 import numpy as np
 
 import conformance
-from conformance._case import Case, DType, Operand
 from conformance._casts.kinds import FLOATS
+from conformance._core.case import Case, DType, Operand
+from conformance._core.operation import Cause, Checker, Coverage, Evidence
 from conformance._engine.shrinking import Shrinker, shape_of
-from conformance._operation import Cause, Checker, Coverage, Evidence
 from conformance._subject import collecting
 
 

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import mxref
-from conformance._case import bits_of
 from conformance._casts.causes import RULES
-from conformance._operation import Coverage
+from conformance._core.case import bits_of
+from conformance._core.operation import Coverage
 from tests.ops import test_causes, test_wiring
 from tests.ops.driver import declared, examine
 from tests.ops.kernels import BF16, F16, dequantizer, quantizer, rounding

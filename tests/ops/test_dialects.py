@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import mxref
-from conformance._io import InputError
+from conformance._core.errors import InputError
 from tests.ops.driver import declared, examine, prober
 from tests.ops.kernels import BF16, F16, F32, dequantizer, nvfp4_quantizer, quantizer, rounding, via
 

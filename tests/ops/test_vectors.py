@@ -13,11 +13,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import mxref
-from conformance._io import InputError
-from conformance._vectors.exporting import export
-from conformance._vectors.reading import read_outputs, read_vectors
-from conformance._vectors.spec import Spec, width
-from conformance._vectors.verifying import results_of
+from conformance._core.errors import InputError
+from conformance._files.vectors.exporting import export
+from conformance._files.vectors.reading import read_outputs, read_vectors
+from conformance._files.vectors.spec import Spec, width
+from conformance._files.vectors.verifying import results_of
 from conformance.cli import main
 from tests.ops.kernels import quantizer, rounding
 

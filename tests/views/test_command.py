@@ -13,7 +13,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from conformance._runs import reading
+from conformance._files.runs import reading
 from conformance.cli import main
 from tests.views import samples
 from tests.views.samples import finding, results, subject

@@ -10,7 +10,7 @@ import ml_dtypes
 import numpy as np
 
 import mxref
-from conformance._case import Array
+from conformance._core.case import Array
 from conformance._ops.gemm.causes import cause
 from conformance._ops.gemm.identification import describe
 from conformance._ops.gemm.judges import Mistake

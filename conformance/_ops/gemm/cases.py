@@ -7,8 +7,8 @@ from functools import partial
 
 import numpy as np
 
-from conformance._case import Array, Case
-from conformance._operation import Level
+from conformance._core.case import Array, Case
+from conformance._core.operation import Level
 from conformance._ops.gemm.declaration import Sizes
 from conformance._ops.gemm.inputs import BAND, Inputs
 from conformance._ops.gemm.problem import SIDES, Problem, Shape, Side, offsets_of

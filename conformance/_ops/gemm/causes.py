@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from conformance._operation import Cause
+from conformance._core.operation import Cause
 
 _RESULT = "A GEMM returns one tensor of shape (M, N): float32, bfloat16 or float16, or int32 for integer operands."
 _EVERY_TERM = "Each output is the sum of all K products, each taken once."

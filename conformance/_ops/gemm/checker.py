@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 
 import mxref
-from conformance._case import Array, Call, Case, Outputs, same_bits
-from conformance._io import InputError
-from conformance._operation import Axis, Cause, Checker, Coverage, Evidence, Level, Mismatch, Probe
+from conformance._core.case import Array, Call, Case, Outputs, same_bits
+from conformance._core.errors import InputError
+from conformance._core.operation import Axis, Cause, Checker, Coverage, Evidence, Level, Mismatch, Probe
 from conformance._ops.gemm import arithmetic, declaration, indexing, shrinking
 from conformance._ops.gemm.cases import Cases
 from conformance._ops.gemm.causes import cause

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 import mxref
-from conformance._case import Argument, Array, Call, Operand
+from conformance._core.case import Argument, Array, Call, Operand
 from conformance._ops.gemm.causes import DECLARABLE
 from conformance._ops.gemm.operands import Kind, Matrix, kind_named
 from conformance._ops.gemm.problem import SIDES, Problem, Shape

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from conformance._case import Array
-from conformance._operation import UNEXPLAINED, Cause
+from conformance._core.case import Array
+from conformance._core.operation import UNEXPLAINED, Cause
 from conformance._ops.gemm import fitting
 from conformance._ops.gemm.causes import cause
 from conformance._ops.gemm.identification import other_model

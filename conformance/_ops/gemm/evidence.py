@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from conformance import _evidence as show
-from conformance._case import Array
-from conformance._operation import Cause, Evidence, Expected
+from conformance._core.case import Array
+from conformance._core.operation import Cause, Evidence, Expected
+from conformance._core.text import number_text, runs_text
+from conformance._diagnosis import evidence as show
 from conformance._ops.gemm.causes import OF_VALUES
 from conformance._ops.gemm.judges import BOUNDED, EXACT, MODELLED, UNCHECKED, Lawful, Verdict
 from conformance._ops.gemm.operands import Matrix
@@ -61,7 +62,7 @@ def _terms_table(verdict: Verdict, place: Array) -> show.Json:
         name for side, x in zip(SIDES, (a, b), strict=True) for name in (side, f"{side} scale")[: 1 + x.kind.scaled]
     ]
     scales = [
-        f"{side}_tensor_scale {show.number_text(float(x.tensor_scale))}"
+        f"{side}_tensor_scale {number_text(float(x.tensor_scale))}"
         for side, x in zip(SIDES, (a, b), strict=True)
         if x.tensor_scale is not None
     ]
@@ -136,5 +137,5 @@ def _common_bytes(verdict: Verdict) -> Iterator[str]:
     for side in (side for side in SIDES if verdict.problem.side(side).kind.scaled and verdict.problem.shape.k):
         wrong, right = verdict.scale_bytes_by_row(side, verdict.wrong)
         only = np.flatnonzero(wrong.any(axis=0) & ~right.any(axis=0))
-        if len(right) >= 8 and wrong[:, only].any(axis=1).all() and len(text := show.runs_text(only)) < 40:
+        if len(right) >= 8 and wrong[:, only].any(axis=1).all() and len(text := runs_text(only)) < 40:
             yield f"Only rows of {side} with scale byte{'s' * (only.size > 1)} {text}."

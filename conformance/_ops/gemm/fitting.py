@@ -7,8 +7,8 @@ from functools import partial
 
 import numpy as np
 
-from conformance._case import Array
-from conformance._evidence import number_text, runs_text
+from conformance._core.case import Array
+from conformance._core.text import number_text, runs_text
 from conformance._ops.gemm.arithmetic import byte_as, short_sums
 from conformance._ops.gemm.causes import cause
 from conformance._ops.gemm.identification import fraction_bits

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 import mxref
-from conformance._case import Array
+from conformance._core.case import Array
 from conformance._ops.gemm.judges import MODELLED, Rules, Verdict, exact_bits, modelled
 from conformance._ops.gemm.operands import BFLOAT16, Matrix, kind_named, through
 from conformance._ops.gemm.problem import Problem, Shape, Window

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 import mxref
-from conformance._case import Array
+from conformance._core.case import Array
 from conformance._ops.gemm.causes import cause
 from conformance._ops.gemm.judges import Mistake
 from conformance._ops.gemm.mistakes import TILES, Kinds, is_nvfp4, is_scaled, on_bytes, on_values, with_tensor_scale

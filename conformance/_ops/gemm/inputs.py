@@ -7,7 +7,7 @@ from itertools import cycle
 
 import numpy as np
 
-from conformance._case import Array
+from conformance._core.case import Array
 from conformance._ops.gemm.operands import Kind, Matrix
 from conformance._ops.gemm.problem import SIDES, Problem, Shape, Side
 

@@ -9,8 +9,8 @@ import ml_dtypes
 import numpy as np
 
 import mxref
-from conformance._case import Array
-from conformance._operation import Cause
+from conformance._core.case import Array
+from conformance._core.operation import Cause
 from conformance._ops.gemm.blas import one_thread
 from conformance._ops.gemm.operands import BFLOAT16, FLOAT16, FLOAT32, LEAST_NORMAL, Kind, Matrix, through, widen
 from conformance._ops.gemm.problem import LEAST_TILE, SIDES, Problem, Side, Window, covering

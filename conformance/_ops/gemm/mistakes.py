@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from conformance._case import Array
+from conformance._core.case import Array
 from conformance._ops.gemm.causes import cause
 from conformance._ops.gemm.judges import Mistake, Stage
 from conformance._ops.gemm.operands import Kind, Matrix

@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 
 import mxref
-from conformance._case import Array, bits_of
+from conformance._core.case import Array, bits_of
 
 BFLOAT16, FLOAT16, FLOAT32 = np.dtype(ml_dtypes.bfloat16), np.dtype(np.float16), np.dtype(np.float32)
 LEAST_NORMAL = 2.0**-126

@@ -6,8 +6,8 @@ from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from conformance._case import Array, Case, bits_of
-from conformance._io import InputError
+from conformance._core.case import Array, Case, bits_of
+from conformance._core.errors import InputError
 from conformance._ops.gemm.operands import Kind, Matrix
 
 Side: TypeAlias = Literal["a", "b"]

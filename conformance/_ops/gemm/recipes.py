@@ -7,8 +7,8 @@ from functools import partial
 import numpy as np
 from hypothesis import strategies as st
 
-from conformance._case import Case
-from conformance._operation import Level
+from conformance._core.case import Case
+from conformance._core.operation import Level
 from conformance._ops.gemm.cases import TILE_EDGES, Cases, Make
 from conformance._ops.gemm.problem import Shape
 

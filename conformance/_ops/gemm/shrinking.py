@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from conformance._case import Array
+from conformance._core.case import Array
 from conformance._ops.gemm.operands import Matrix
 from conformance._ops.gemm.problem import SIDES, Problem, offsets_of
 

@@ -1,0 +1,1 @@
+"""The terms that every other part of the package uses. It imports none of them."""

@@ -1,0 +1,151 @@
+"""One subject in a worker: call it on a case, with a time limit, and judge what comes back."""
+
+import contextlib
+import math
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from conformance._core.case import Array, Case, Outputs, bits_of
+from conformance._core.operation import Checker, Mismatch, Sweep
+from conformance._worker.client import Worker
+from conformance._worker.messages import NAN_POISON, Poison, Reply
+
+# A call that is seen to be compiling gets longer than any of these.
+_FIRST_CALL_SECONDS = 30.0
+_CALL_SECONDS = 10.0
+_MOST_EXTRA_SECONDS = 300.0
+_IMPATIENT_SECONDS = 1.0
+_TELLING_WORK = 2**15
+_SWEEP_SECONDS = 600.0
+
+
+class WorkerLostError(Exception):
+    """The GPU is unusable and the worker cannot be replaced, so no later result would mean anything."""
+
+
+@dataclass(frozen=True, eq=False)
+class Attempt:
+    """One call of the subject."""
+
+    checker: Checker
+    case: Case
+    poison: Poison
+    reply: Reply
+
+    @property
+    def returned(self) -> bool:
+        return self.reply.kind == "returned"
+
+    @property
+    def ran(self) -> bool:
+        return self.reply.kind not in ("unsupported", "skipped")
+
+    @property
+    def broke(self) -> bool:
+        """Whether the subject took the case and gave no result."""
+        return self.ran and not self.returned
+
+    @cached_property
+    def mismatch(self) -> Mismatch | None:
+        return self.checker.judge(self.case, self.reply.outputs) if self.returned else None
+
+    @property
+    def wrong(self) -> bool:
+        return self.broke or self.mismatch is not None
+
+    def differs(self, other: "Attempt") -> bool:
+        """Whether both returned, with results that differ by more than a NaN's payload."""
+        if not (self.returned and other.returned):
+            return False
+        ours, theirs = self.reply.outputs, other.reply.outputs
+        return len(ours) != len(theirs) or not all(map(_same, ours, theirs))
+
+
+def _same(first: Array, second: Array) -> bool:
+    if first.dtype != second.dtype or first.shape != second.shape:
+        return False
+    if first.tobytes() == second.tobytes():
+        return True
+    with np.errstate(invalid="ignore"):
+        return bool(np.all((bits_of(first) == bits_of(second)) | ((first != first) & (second != second))))
+
+
+class Caller:
+    def __init__(self, worker: Worker, checker: Checker, timeout: float | None) -> None:
+        self.worker = worker
+        self.checker = checker
+        self.ran_on: Mapping[str, str] | None = None
+        self._name = checker.subject.name
+        self._timeout = timeout or checker.subject.timeout
+        self._slowest = 0.0
+        self._largest = 0
+        self._seconds_per_work = 0.0
+        self._warm_up: Case | None = None
+        self._impatient = False
+
+    def run(self, case: Case, poison: Poison = NAN_POISON) -> Attempt:
+        if self._name not in self.worker.served and self._warm_up is not None and self._impatient:
+            self._call(self._warm_up, poison)
+        attempt = Attempt(self.checker, case, poison, self._call(case, poison))
+        if attempt.returned and self._warm_up is None:
+            self._warm_up = case
+        return attempt
+
+    @property
+    def has_returned(self) -> bool:
+        return self._warm_up is not None
+
+    def probe(self, case: Case) -> Outputs | None:
+        attempt = self.run(case)
+        return attempt.reply.outputs if attempt.returned else None
+
+    def sweep(self, sweep: Sweep, chunk: int) -> Reply:
+        return self._note(self.worker.run("sweep", self._name, sweep, chunk, seconds=_SWEEP_SECONDS))
+
+    @contextlib.contextmanager
+    def impatient(self, wanted: bool = True) -> Iterator[None]:
+        """Give up on calls sooner, for a subject that is already known to hang."""
+        before, self._impatient = self._impatient, wanted
+        try:
+            yield
+        finally:
+            self._impatient = before
+
+    def _call(self, case: Case, poison: Poison) -> Reply:
+        first = self._name not in self.worker.served
+        call = self.checker.call(case)
+        started = time.monotonic()
+        reply = self.worker.run("call", self._name, call, case.views, poison, seconds=self._limit(case, first))
+        if reply.kind == "returned" and not first:
+            seconds, work = time.monotonic() - started, self._work(case)
+            self._slowest, self._largest = max(self._slowest, seconds), max(self._largest, work)
+            self._seconds_per_work = min(self._seconds_per_work or math.inf, seconds / work)
+        return self._note(reply)
+
+    def _limit(self, case: Case, first: bool) -> float:
+        """A subject that is slow throughout, as under an interpreter, gets time in proportion."""
+        expected = max(self._slowest, self._seconds_per_work * self._work(case))
+        extra = min(10 * expected, _MOST_EXTRA_SECONDS)
+        limit = self._timeout or (_FIRST_CALL_SECONDS if first else _CALL_SECONDS) + extra
+        if self._impatient and not (first and case is self._warm_up):
+            return min(limit, _IMPATIENT_SECONDS + 2 * self._slowest)
+        return limit
+
+    def least_seconds(self, case: Case) -> float:
+        """How long the case would take at the best pace seen, once a case has been large enough to show a pace."""
+        return self._seconds_per_work * self._work(case) if self._largest >= _TELLING_WORK else 0.0
+
+    def _work(self, case: Case) -> int:
+        return math.prod(axis.size for axis in self.checker.axes(case)) or 1
+
+    def _note(self, reply: Reply) -> Reply:
+        if reply.kind == "crash" and not self.worker.isolated:
+            raise WorkerLostError(f"{self._name} {reply.message}; run without --in-process to go on past that")
+        # One launch under the interpreter is enough: the result is then not a GPU's.
+        if reply.ran_on and (self.ran_on is None or reply.ran_on["kind"] == "interpreter"):
+            self.ran_on = reply.ran_on
+        return reply

@@ -1,0 +1,226 @@
+"""What happens to each case of one subject: it is called and counted, and its failures become findings."""
+
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+from conformance._core.case import Case, Outputs
+from conformance._core.operation import UNEXPLAINED, Cause
+from conformance._engine import causes
+from conformance._engine.caller import Attempt, Caller
+from conformance._engine.findings import Finding
+from conformance._engine.settings import Effort
+from conformance._engine.tally import Tally, badness
+from conformance._engine.triage import FLAKY_CALLS, Failure, decoy, other_poison, repeats, triage
+from conformance._files.known import Known
+from conformance._files.saved import SavedCase, digest, output_digest
+from conformance._worker.messages import NAN_POISON, Poison
+
+_MOST_FINDINGS = 12
+_HOPELESS_CASES = 8
+_MOST_LETHAL_PROBES = 2
+# The least that a crash is charged, so that even cheap ones come to an end.
+_RESTART_SECONDS = 0.5
+
+
+class StopError(Exception):
+    """No further case is worth running."""
+
+
+class Collector:
+    def __init__(self, caller: Caller, effort: Effort, known: list[Known], tell: Callable[[str], None]) -> None:
+        self.caller = caller
+        self.tally = Tally()
+        self.findings: dict[str, Finding] = {}
+        self.stale: list[Known] = []
+        self.returned = 0
+        self.strides_are_sound = True
+        self._checker = caller.checker
+        self._effort = effort
+        self._known = known
+        self._tell = tell
+        self._broken = 0
+        self._hung = False
+        self._deferred: list[Attempt] = []
+        self._lost_seconds = self._triage_seconds = 0.0
+        self._triaged_labels: set[str] = set()
+
+    # One case
+
+    def check(self, case: Case, poison: Poison) -> None:
+        attempt = self.call(case, poison)
+        self.count(attempt)
+        twice = self._is_worth_a_twin(attempt) and "far" not in case.views.values()
+        self.settle(attempt, self.call(case, other_poison(poison)) if twice else None)
+
+    def call(self, case: Case, poison: Poison = NAN_POISON) -> Attempt:
+        started, restarts = time.monotonic(), not self.caller.worker.served
+        with self.caller.impatient(self._hung):
+            attempt = self.caller.run(case, poison)
+        if (restarts or attempt.reply.kind in causes.LETHAL_SLUGS) and self._has_failed():
+            self._lost_seconds += time.monotonic() - started + _RESTART_SECONDS
+        self._hung |= attempt.reply.kind == "timeout"
+        self.returned += attempt.returned
+        self._broken += attempt.broke
+        return attempt
+
+    def count(self, attempt: Attempt, judged: bool = True) -> None:
+        self.tally.count(attempt, judged)
+        self._tell(f"{self.tally.cases} cases")
+
+    def settle(self, attempt: Attempt, twin: Attempt | None = None) -> None:
+        """Make findings of whatever is wrong with a call, and with its `twin` under the other poison."""
+        damage = any(call.reply.changed or call.reply.overrun for call in (attempt, twin) if call)
+        if not (attempt.wrong or damage or (twin is not None and (twin.broke or attempt.differs(twin)))):
+            return
+        spent = self._triage_seconds > self._effort.triage_seconds and self._has_failed()
+        if not spent or attempt.case.label not in self._triaged_labels:
+            self._triaged_labels.add(attempt.case.label)
+            started, outgrown = time.monotonic(), self._outgrown(attempt)
+            failures = triage(self.caller, attempt, twin, self.findings.keys() - outgrown)
+            self._triage_seconds += time.monotonic() - started
+            for failure in failures:
+                if failure.cause.slug in outgrown:
+                    del self.findings[failure.cause.slug]
+                    self.add(failure, remark="A known finding has this cause, but this input did not fail so then.")
+                else:
+                    self.add(failure)
+        if self._lost_seconds > self._effort.lost_seconds:
+            raise StopError("The remaining cases did not run, because so many crashed or hung.")
+        if self._broken >= _HOPELESS_CASES and not self.caller.has_returned:
+            raise StopError("The remaining cases did not run, because no call gave a result.")
+
+    def add(self, failure: Failure, remark: str | None = None) -> None:
+        views = failure.attempt.case.views.values()
+        if views and "far" not in views and failure.cause.slug in ("strides-ignored", *causes.BROKEN_SLUGS):
+            self.strides_are_sound = False
+        if failure.cause.slug in self.findings:
+            return
+        finding = self.findings[failure.cause.slug] = Finding(failure, failure, remarks=[remark] if remark else [])
+        if self._effort.shrink_seconds:
+            self._tell(f"shrinking {failure.cause.slug}")
+            finding.shrink(self.caller, self._effort.shrink_seconds)
+        if sum(finding.known is None for finding in self.findings.values()) >= _MOST_FINDINGS:
+            raise StopError(f"The remaining cases did not run, after {_MOST_FINDINGS} findings.")
+
+    def reconsider(self) -> None:
+        """Causes named since may explain what was unexplained, or only the case that it was shrunk to."""
+        vague = self.findings.get(UNEXPLAINED.slug)
+        if vague is None or len(self.findings) == 1:
+            return
+        if vague.known is not None or UNEXPLAINED.slug in self._diagnosed(vague.failure.attempt):
+            return
+        slugs = self._diagnosed(vague.first.attempt)
+        if UNEXPLAINED.slug in slugs:
+            self.findings[UNEXPLAINED.slug] = again = Finding(vague.first, vague.first)
+            again.shrink(self.caller, self._effort.shrink_seconds)
+        elif all(slug in self.findings and self.findings[slug].known is None for slug in slugs):
+            del self.findings[UNEXPLAINED.slug]
+
+    def _diagnosed(self, attempt: Attempt) -> set[str]:
+        if attempt.mismatch is None:
+            return set()
+        found = self._checker.diagnose(attempt.case, attempt.reply.outputs, attempt.mismatch, self.caller.probe)
+        return {cause.slug for cause in found}
+
+    def probe(self, case: Case) -> Outputs | None:
+        """For calibration: a result that two calls agree on, so that one unlucky call cannot set the dialect."""
+        if sum(attempt.reply.kind in causes.LETHAL_SLUGS for attempt in self._deferred) >= _MOST_LETHAL_PROBES:
+            return None
+        attempt = self.call(case)
+        if self._is_worth_a_twin(attempt) and attempt.differs(again := self.call(case)):
+            attempt = attempt if again.differs(self.call(case)) else again
+            self._deferred.append(attempt)
+        elif attempt.broke:
+            self._deferred.append(attempt)
+        return attempt.reply.outputs if attempt.returned else None
+
+    def settle_probes(self) -> None:
+        """Report what went wrong during calibration, now that results can be judged."""
+        for attempt in self._deferred:
+            if attempt.broke:
+                self.count(attempt)
+                self.settle(attempt)
+            else:
+                self.add(Failure(causes.NONDETERMINISTIC, attempt, flaky=True))
+
+    def wiring_failure(self, attempt: Attempt) -> Failure | None:
+        hint = self._checker.wiring(attempt.case, attempt.reply.outputs) if attempt.returned else None
+        if hint is None:
+            return None
+        # Values that come from poison or from a race can look like any mistake in the wiring.
+        others = (self.caller.run(attempt.case, poison) for poison in (other_poison(attempt.poison), attempt.poison))
+        return None if any(map(attempt.differs, others)) else Failure(hint, attempt, wiring=True)
+
+    def _is_worth_a_twin(self, attempt: Attempt) -> bool:
+        return attempt.returned and attempt.case.size <= self._effort.twin_elements
+
+    def _has_failed(self) -> bool:
+        return any(finding.known is None for finding in self.findings.values())
+
+    # Saved cases
+
+    def replay(self, saved: SavedCase) -> None:
+        for failure in self._failures_of(saved):
+            self.add(failure)
+
+    def replay_known(self) -> None:
+        others = []
+        for entry in self._known:
+            skipped = self.tally.skipped
+            failures = self._failures_of(entry.saved)
+            accepted = [failure for failure in failures if failure.cause.slug == entry.cause]
+            for failure in accepted:
+                self.findings.setdefault(entry.cause, Finding(failure, failure, known=entry.reason))
+            if not accepted and self.tally.skipped == skipped:
+                self.stale.append(entry)
+            others += failures
+        # Whatever else an accepted case shows is a finding like any other.
+        for failure in others:
+            self.add(failure)
+
+    def _outgrown(self, attempt: Attempt) -> set[str]:
+        """The vague causes that are accepted, but for which this input fared better when they were."""
+        vague = {slug for slug, finding in self.findings.items() if finding.known and slug in causes.VAGUE_SLUGS}
+        key = digest(attempt.case) if vague else ""
+        before: dict[str, int] = {}
+        for entry in self._known:
+            if entry.cause in vague and key in entry.saved.footprint:
+                before[entry.cause] = max(before.get(entry.cause, 0), entry.saved.footprint[key])
+        return {slug for slug, count in before.items() if badness(attempt) > count}
+
+    def _failures_of(self, saved: SavedCase) -> list[Failure]:
+        if not saved.is_admitted(self._checker):
+            self.tally.refusals["the subject no longer admits a saved case"] += 1
+            return []
+        if saved.flaky and (other := decoy(self._checker, saved.case)):
+            self.caller.run(other, saved.poison)
+        attempt = self.call(saved.case, saved.poison)
+        hint = self.wiring_failure(attempt) if saved.wiring else None
+        self.count(attempt, judged=False)
+        if hint:
+            return [hint]
+        twin = self.call(saved.case, other_poison(saved.poison)) if attempt.returned else None
+        failures = triage(self.caller, attempt, twin, ())
+        slugs = {failure.cause.slug for failure in failures}
+        if saved.cause in slugs or not attempt.ran:
+            return failures
+        # On one small input several explanations may fit, and the diagnosis may now prefer another.
+        if shown := self._shows(attempt, saved):
+            return [shown] + [failure for failure in failures if failure.cause.slug in causes.ENGINE_SLUGS]
+        for again in repeats(self.caller, saved.case, saved.poison, 3 * FLAKY_CALLS if saved.flaky else 0):
+            if again.differs(attempt):
+                return [*failures, Failure(causes.NONDETERMINISTIC, attempt if attempt.wrong else again, flaky=True)]
+            if again.broke or again.reply.changed or again.reply.overrun:
+                return failures + [replace(failure, flaky=True) for failure in triage(self.caller, again, None, ())]
+        return failures
+
+    def _shows(self, attempt: Attempt, saved: SavedCase) -> Failure | None:
+        cause, mismatch = Cause(saved.cause, saved.summary, saved.rule), attempt.mismatch
+        if mismatch is None or saved.wiring or cause.slug in causes.ENGINE_SLUGS:
+            return None
+        outputs = attempt.reply.outputs
+        shown = output_digest(outputs) == saved.output or self._checker.shows(
+            attempt.case, outputs, mismatch, cause, self.caller.probe
+        )
+        return Failure(cause, attempt) if shown else None

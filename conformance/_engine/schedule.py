@@ -1,0 +1,189 @@
+"""Which cases one subject gets, and in which order."""
+
+import itertools
+import time
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+
+from conformance._core.case import Case
+from conformance._core.operation import Sweep
+from conformance._engine import causes
+from conformance._engine.caller import Caller
+from conformance._engine.collector import Collector, StopError
+from conformance._engine.settings import Settings, Shard
+from conformance._engine.sources import drawn_cases, enlarged, generator, viewed_cases
+from conformance._engine.triage import Failure, repeats
+from conformance._files.saved import SavedCase
+from conformance._sweeps import is_swept, plan
+from conformance._worker.messages import HUGE_POISON, NAN_POISON
+
+_FUZZ_BATCH = 25
+_DAMAGING = {"out-of-bounds-write", *causes.LETHAL_SLUGS, *causes.VIEW_SLUGS}
+
+
+class SweepError(Exception):
+    """A sweep could not finish, so the level's promise is not kept."""
+
+
+class Schedule:
+    def __init__(self, caller: Caller, settings: Settings, shard: Shard, tell: Callable[[str], None]) -> None:
+        self._sweeps = settings.level == "exhaustive"
+        if self._sweeps and is_swept(caller.checker.subject):
+            # The sweep holds every value that more cases could, in a fraction of their time.
+            settings = replace(settings, level="standard")
+        known = [entry for entry in settings.known if entry.covers(caller.checker.subject)]
+        self.caller = caller
+        self.collector = Collector(caller, settings.effort, known, tell)
+        self.notes: list[str] = []
+        self.calibrated = False
+        self._checker = caller.checker
+        self._checker.level = settings.level
+        self._settings = settings
+        self._effort = settings.effort
+        self._shard = shard
+        self._tell = tell
+        self._too_slow = 0
+        self._numbers = itertools.count()
+
+    def run(self, fuzz_until: float | None = None) -> None:
+        try:
+            self._start()
+            for saved in self._settings.corpus:
+                if saved.fits(self._checker.subject) and self._shard.owns(next(self._numbers)):
+                    self.collector.replay(saved)
+            if fuzz_until is None:
+                self._check_level()
+            else:
+                self._fuzz(fuzz_until)
+        except StopError as stop:
+            self.notes.append(str(stop))
+        if self._too_slow:
+            limit = self._effort.case_seconds
+            self.notes.append(f"{self._too_slow} large cases did not run: each would have taken over {limit:g} s.")
+        if skipped := self.collector.tally.skipped:
+            self.notes.append(f"{skipped} cases with offsets past 2^31 did not run, for want of memory.")
+
+    def run_saved(self, saved: SavedCase) -> None:
+        """Only one saved case, unshrunk, in the dialect that the subject has now."""
+        self.collector = Collector(self.caller, replace(self._effort, shrink_seconds=0), [], self._tell)
+        if not saved.wiring:
+            self._checker.calibrate(self.collector.probe)
+            self.calibrated = True
+        self.collector.replay(saved)
+
+    def confirm(self) -> None:
+        self.collector.reconsider()
+        # A known finding has just been replayed. Those that may overwrite memory come last.
+        new = [finding for finding in self.collector.findings.values() if finding.known is None]
+        if new:
+            self.caller.worker.replace()
+        for finding in sorted(new, key=lambda finding: finding.slug in _DAMAGING):
+            self._tell(f"confirming {finding.slug}")
+            finding.confirm(self.caller)
+        if self.collector.findings.keys() & _DAMAGING:
+            self.caller.worker.replace()
+
+    def _start(self) -> None:
+        collector, attempts = self.collector, []
+        for case in self._checker.wiring_cases():
+            attempts.append(attempt := collector.call(replace(case, label=case.label or "the wiring case")))
+            if hint := collector.wiring_failure(attempt):
+                collector.count(attempt, judged=False)
+                collector.replay_known()
+                collector.add(hint)
+                raise StopError("No other case ran, because the wiring would fail them all.")
+        self._tell("inferring the dialect")
+        self._checker.calibrate(collector.probe)
+        self.calibrated = collector.returned > 0
+        collector.replay_known()
+        for attempt in attempts:
+            if self._shard.owns(next(self._numbers)):
+                collector.count(attempt)
+            collector.settle(attempt)
+        collector.settle_probes()
+
+    def _check_level(self) -> None:
+        level, seed, checker = self._settings.level, self._settings.seed, self._checker
+        self._check_all(checker.directed(level, generator(seed, checker, "directed")))
+        for name, tensor in self._settings.data.items():
+            cases = checker.from_data(tensor, level, generator(seed, checker, name))
+            self._check_all(replace(case, label=f"data: {name}") for case in cases)
+        self._check_all(self._viewed(self._effort.view_rounds, "views"))
+        self._check_all(drawn_cases(checker, level, checker.examples[level], generator(seed, checker, "drawn")))
+        self._look_for_races("races")
+        if self._sweeps:
+            for sweep in plan(checker):
+                self._sweep(sweep)
+
+    def _fuzz(self, until: float) -> None:
+        seed, checker = self._settings.seed, self._checker
+        directed = itertools.chain.from_iterable(
+            checker.directed("standard", generator(seed, checker, f"directed {lap}")) for lap in itertools.count()
+        )
+        for lap in itertools.count():
+            drawn = drawn_cases(checker, "standard", _FUZZ_BATCH, generator(seed, checker, f"drawn {lap}"))
+            viewed = self._viewed(2, f"views {lap}") if lap % 8 == 0 else ()
+            for case in itertools.chain(itertools.islice(directed, _FUZZ_BATCH), drawn, viewed):
+                self._check_all([case])
+                if time.monotonic() > until:
+                    return
+            if not self.collector.returned and lap == 8:
+                return
+
+    def _viewed(self, rounds: int, purpose: str) -> Iterator[Case]:
+        rng = generator(self._settings.seed, self._checker, purpose)
+        for view in self._checker.subject.views:
+            yield from viewed_cases(self._checker, view, rounds, rng)
+
+    def _check_all(self, cases: Iterable[Case]) -> None:
+        for case in cases:
+            number = next(self._numbers)
+            if not self._shard.owns(number):
+                continue
+            if self.caller.least_seconds(case) > self._effort.case_seconds:
+                self._too_slow += 1
+            # A kernel that ignores strides fails a far view too, and that says nothing about its offsets.
+            elif self.collector.strides_are_sound or "far" not in case.views.values():
+                # A shard must not be left with one of the two poisons only.
+                turn = number // self._shard.count % 3 == 2
+                self.collector.check(case, HUGE_POISON if turn else NAN_POISON)
+
+    def _look_for_races(self, purpose: str) -> None:
+        if not self.collector.returned or causes.NONDETERMINISTIC.slug in self.collector.findings:
+            return
+        self._tell("repeating calls")
+        rng = generator(self._settings.seed, self._checker, purpose)
+        least, most = (-(-count // self._shard.count) for count in self._effort.repeats)
+        deadline, calls = time.monotonic() + self._effort.repeat_seconds, 0
+        while calls < least or (calls < most and time.monotonic() < deadline):
+            case = replace(self._checker.ordinary(rng), label="repeated calls")
+            # A race between a GPU's programs needs many of them.
+            crowded = not calls and self._effort.twin_elements and (self.caller.ran_on or {}).get("kind") == "gpu"
+            first = self.collector.call(enlarged(self._checker, case) if crowded else case)
+            calls += 1 if first.returned else 25
+            for again in repeats(self.caller, first.case, NAN_POISON, min(least, 25) if first.returned else 0):
+                calls += 1
+                if again.broke:
+                    return self.collector.settle(again)
+                if again.differs(first):
+                    return self.collector.add(
+                        Failure(causes.NONDETERMINISTIC, first if first.wrong else again, flaky=True)
+                    )
+                if again.reply.changed or again.reply.overrun:
+                    return self.collector.settle(again)
+
+    def _sweep(self, sweep: Sweep) -> None:
+        chunks = [chunk for chunk in range(sweep.chunks) if self._shard.owns(chunk)]
+        for done, chunk in enumerate(chunks):
+            self._tell(f"{sweep.label}: {done / len(chunks):.0%}")
+            reply = self.caller.sweep(sweep, chunk)
+            if reply.kind == "unsupported":
+                self.notes.append(f"{sweep.label}: stopped as unsupported: {reply.message}")
+                break
+            if reply.kind != "returned":
+                raise SweepError(f"{sweep.label} stopped at chunk {chunk}: {reply.kind}: {reply.message}")
+            self.collector.tally.swept += reply.compared
+            for case in reply.suspects:
+                self.collector.check(replace(case, label=case.label or sweep.label), NAN_POISON)
+        else:
+            self.notes.append(f"Swept: {sweep.label}.")

@@ -1,0 +1,1 @@
+"""What is stored: saved cases, known findings, runs and vectors."""

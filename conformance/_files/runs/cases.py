@@ -1,0 +1,52 @@
+"""The saved cases of runs that were moved or merged, and the commands that replay them."""
+
+import hashlib
+import os
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+
+from conformance._files.io import read_bytes, write_atomic
+from conformance._files.runs.reading import Json, Run
+
+_LARGEST_CASE = 2**30
+
+
+def gather_cases(results: Json, runs: Sequence[Run], out: Path) -> list[str]:
+    """Copy the cases of `results` under `out` and point its findings there. Returns the cases that were not found."""
+    homes = {id(finding): run.folder for run in runs for finding in _findings(run.results)}
+    lost = []
+    for finding in _findings(results):
+        if not finding.get("case"):
+            continue
+        home = homes[id(finding)]
+        source = _inside(home, finding["case"])
+        if source is None:
+            lost.append(f"{finding['case']} of {home}")
+            continue
+        if home.resolve() != out.resolve():
+            finding["case"] = _copy(source, out).relative_to(out).as_posix()
+        path = str(out / finding["case"])
+        finding["replay"] = shlex.join(["mxcheck", "replay", f"./{path}" if path.startswith("-") else path])
+    return lost
+
+
+def _findings(results: Json) -> list[Json]:
+    return [finding for subject in results.get("subjects", ()) for finding in subject.get("findings", ())]
+
+
+def _inside(folder: Path, name: str) -> Path | None:
+    """Results come from other people, so they must not get a file from elsewhere copied into what is published."""
+    try:
+        path = Path(os.path.realpath(folder / name))
+        return path if path.is_relative_to(folder.resolve()) and path.suffix == ".npz" and path.is_file() else None
+    except (OSError, ValueError):
+        return None
+
+
+def _copy(source: Path, out: Path) -> Path:
+    content, copy = read_bytes(source, _LARGEST_CASE), out / "cases" / source.name
+    if os.path.exists(copy) and read_bytes(copy, _LARGEST_CASE) != content:
+        copy = copy.with_stem(hashlib.sha256(content).hexdigest()[:16])
+    write_atomic(copy, content)
+    return copy

@@ -1,0 +1,201 @@
+"""Saved cases: one input as plain arrays in an .npz file, with a JSON header that says whose it is."""
+
+import hashlib
+import io
+import json
+import math
+import os
+import zipfile
+import zlib
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from conformance._core.case import VIEWS, Array, Case, Outputs, bits_of
+from conformance._core.errors import InputError
+from conformance._core.operation import Checker
+from conformance._files.io import parse_json, read_bytes, write_atomic
+from conformance._files.npy import read_npy
+from conformance._ops import checker_class
+from conformance._subject import DTYPES, Subject
+from conformance._worker.messages import NAN_POISON, Poison
+
+SCHEMA = 1
+_HEADER = "mxcheck"
+_MOST_BYTES = 2**28
+_MOST_ARRAYS = 64
+
+
+@dataclass(frozen=True, eq=False)
+class SavedCase:
+    """`output` is a digest of what the subject returned.
+
+    `footprint` maps a digest of each input of the run that saved the case to how badly it failed, 0 for a pass.
+    """
+
+    case: Case
+    subject: Subject
+    target: str
+    location: str
+    cause: str
+    summary: str = ""
+    rule: str = ""
+    output: str = ""
+    poison: Poison = NAN_POISON
+    flaky: bool = False
+    wiring: bool = False
+    state: Mapping[str, Any] = field(default_factory=dict)
+    footprint: Mapping[str, int] = field(default_factory=dict)
+
+    def fits(self, subject: Subject) -> bool:
+        """Whether the case was saved for this subject."""
+        return (self.subject.name, self.subject.op, self.subject.formats) == (subject.name, subject.op, subject.formats)
+
+    def is_admitted(self, checker: Checker) -> bool:
+        """False if the subject has since declared that it does not take such a case."""
+        case, then, now = self.case, self.subject, checker.subject
+        used = {array.dtype.name for array in case.arrays.values()} | set(map(str, case.params.values()))
+        if not set(case.views.values()) <= set(now.views) or used & (set(then.dtypes) - set(now.dtypes)):
+            return False
+        if now.finite and not then.finite and not all(np.isfinite(array).all() for array in case.arrays.values()):
+            return False
+        return (then.k_multiple, then.options) == (now.k_multiple, now.options) or all(
+            checker.take(case, axis.name, np.arange(axis.size)) for axis in checker.axes(case) if axis.size
+        )
+
+    def save(self, folder: Path) -> Path:
+        """Write the case under a name that depends only on its input, subject and cause."""
+        header = {
+            "schema": SCHEMA,
+            "subject": asdict(self.subject),
+            "target": self.target,
+            "location": self.location,
+            "cause": self.cause,
+            "summary": self.summary,
+            "rule": self.rule,
+            "output": self.output,
+            "wiring": self.wiring,
+            "poison": list(self.poison),
+            "flaky": self.flaky,
+            "state": self.state,
+            "footprint": self.footprint,
+            "dtypes": {name: array.dtype.name for name, array in self.case.arrays.items()},
+            "params": self.case.params,
+            "views": self.case.views,
+            "label": self.case.label,
+        }
+        members = {name: _plain(array) for name, array in self.case.arrays.items()}
+        members[_HEADER] = np.array(json.dumps(header, default=_json_scalar))
+        content = io.BytesIO()
+        with zipfile.ZipFile(content, "w") as archive:
+            for name, array in members.items():
+                member = io.BytesIO()
+                np.lib.format.write_array(member, array, allow_pickle=False)
+                # A bare ZipInfo has a fixed date, so the same case gives the same bytes.
+                archive.writestr(zipfile.ZipInfo(f"{name}.npy"), member.getvalue(), zipfile.ZIP_DEFLATED)
+        identity = repr((digest(self.case), self.target, self.subject.name, self.subject.formats, self.cause))
+        path = folder / f"{hashlib.sha256(identity.encode()).hexdigest()[:12]}.npz"
+        write_atomic(path, content.getvalue())
+        return path
+
+
+def digest(case: Case) -> str:
+    hashed = hashlib.sha256(json.dumps([case.params, case.views], sort_keys=True, default=_json_scalar).encode())
+    for name, array in sorted(case.arrays.items()):
+        hashed.update(repr((name, array.dtype.name, array.shape)).encode() + array.tobytes())
+    return hashed.hexdigest()[:12]
+
+
+def output_digest(outputs: Outputs) -> str:
+    return digest(Case({str(index): output for index, output in enumerate(outputs)}))
+
+
+def _json_scalar(value: Any) -> Any:
+    return value.item() if isinstance(value, np.generic) else dict(value)
+
+
+def _plain(array: Array) -> Array:
+    """In a dtype that NumPy has by itself: bfloat16 as the float32 of the same value, FP8 as its codes."""
+    if array.dtype == ml_dtypes.bfloat16:
+        return np.asarray(bits_of(array).astype(np.uint32) << np.uint32(16)).view(np.float32)
+    return array if array.dtype.type.__module__ == "numpy" else bits_of(array)
+
+
+def _restored(plain: Array, dtype: str) -> Array:
+    if dtype == plain.dtype.name:
+        return plain
+    if dtype == "bfloat16" and plain.dtype == np.float32:
+        return np.asarray((bits_of(plain) >> np.uint32(16)).astype(np.uint16).view(ml_dtypes.bfloat16))
+    if dtype.startswith("float8_") and plain.dtype == np.uint8:
+        return np.asarray(plain.view(getattr(ml_dtypes, dtype)))
+    raise ValueError(f"an array of {plain.dtype} cannot hold {dtype}")
+
+
+def load_case(path: str | os.PathLike[str]) -> SavedCase:
+    content = read_bytes(path, _MOST_BYTES)
+    try:
+        arrays = _members(content)
+        if _HEADER not in arrays or arrays[_HEADER].dtype.kind != "U":
+            raise ValueError("it has no mxcheck header")
+        header = parse_json(arrays.pop(_HEADER).item(), "its header")
+        if header["schema"] != SCHEMA:
+            raise ValueError(f"it has schema {header['schema']!r}, and this version of mxcheck reads schema {SCHEMA}")
+        saved = _from_header(header, arrays)
+        # Arrays that do not fit each other or the subject fail here, not halfway through a run.
+        checker = saved.subject.checker()
+        checker.restore(saved.state)
+        checker.call(saved.case)
+        checker.axes(saved.case)
+    except KeyError as error:
+        raise InputError(f"{path} is not a saved case: it lacks {error}") from error
+    except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RuntimeError) as error:
+        raise InputError(f"{path} is not a saved case: {error}") from error
+    return saved
+
+
+def _members(content: bytes) -> dict[str, Array]:
+    try:
+        with zipfile.ZipFile(io.BytesIO(content)) as archive:
+            entries = archive.infolist()
+            if len(entries) > _MOST_ARRAYS or sum(entry.file_size for entry in entries) > _MOST_BYTES:
+                raise ValueError(f"it holds more than the limit of {_MOST_ARRAYS} arrays or {_MOST_BYTES >> 20} MiB")
+            if any(entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for entry in entries):
+                raise ValueError("it is compressed in a way that NumPy does not use")
+            members = {}
+            for entry in entries:
+                with archive.open(entry) as member:
+                    members[entry.filename.removesuffix(".npy")] = read_npy(member.read(entry.file_size))
+            return members
+    except (zipfile.BadZipFile, zlib.error, EOFError, OSError) as error:
+        raise ValueError(f"it is damaged, or no .npz file ({error})") from error
+
+
+def _from_header(header: Mapping[str, Any], arrays: Mapping[str, Array]) -> SavedCase:
+    def typed(name: str, kind: type) -> Any:
+        if not isinstance(header[name], kind):
+            raise ValueError(f"{name} should be a {kind.__name__}")
+        return header[name]
+
+    fields: Any = {
+        key: tuple(value) if isinstance(value, list) else value for key, value in typed("subject", dict).items()
+    }
+    subject = Subject(**fields)
+    subject = replace(checker_class(subject.op).declare(subject), name=str(subject.name))
+    views, poison, footprint = typed("views", dict), Poison(*typed("poison", list)), typed("footprint", dict)
+    if not set(views.values()) <= set(VIEWS) or not set(subject.dtypes) <= set(DTYPES):
+        raise ValueError("it names an unknown view or dtype")
+    if not all(type(byte) is int and 0 <= byte < 256 for byte in poison):
+        raise ValueError("poison should be two bytes")
+    if not all(type(count) is int for count in footprint.values()):
+        raise ValueError("footprint should hold integers")
+    if any(math.prod(size or 1 for size in array.shape) > _MOST_BYTES for array in arrays.values()):
+        raise ValueError("an empty array has an absurd shape")
+    restored = {name: _restored(arrays[name], dtype) for name, dtype in typed("dtypes", dict).items()}
+    case = Case(restored, typed("params", dict), views, typed("label", str))
+    kinds = dict.fromkeys(("target", "location", "cause", "summary", "rule", "output"), str)
+    plain = {name: typed(name, kind) for name, kind in {**kinds, "flaky": bool, "wiring": bool, "state": dict}.items()}
+    return SavedCase(case, subject, poison=poison, footprint=footprint, **plain)

@@ -1,0 +1,84 @@
+"""Writes the directed cases as lines of hexadecimal words, with the reference's bits."""
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from conformance._casts.checker import CastChecker
+from conformance._casts.moves import index_planes, second_opinion
+from conformance._core.case import Array, Case
+from conformance._core.operation import Level
+from conformance._files.vectors.spec import Field, Spec
+
+MAGIC, VERSION = "mxcheck-vectors", 1
+
+# A word of a group's label -> the causes that it is made to show.
+_TARGETS: Mapping[str, str] = {
+    "ends of the range": "ties-away double-rounding saturation-missing subnormals-flushed scale-offset scale-wraps",
+    "NaN": "nan-lost inf-lost",
+    "all-zero": "zero-block-nan",
+    "every code": "subnormal-misread code-misread nan-as-number scale-zero-as-zero scale-nan-as-number narrow-scale",
+    "lower bit": "sticky-bits-lost double-rounding",
+    "every tie": "ties-away ties-toward-zero carry-lost scale-byte-misread",
+    "16-bit input": "truncation threshold-misplaced subnormal-rounding input-flushed",
+    "threshold": "scale-rule scale-float-log2 amax-rounded",
+    "largest magnitude": "scale-rule-mixed amax-lane-skipped amax-without-abs",
+    "tensor scale": "tensor-scale-ignored tensor-scale-twice reciprocal output-truncated",
+    "bytes": "wrong-layout padding-nonzero bytes-changed",
+    "indices": "tile-order index-bits-permuted",
+}
+
+
+def export(spec: Spec, level: Level, seed: int) -> tuple[str, int]:
+    """The file's text, and how many vectors it holds."""
+    inputs, outputs = spec.fields
+    lines, seen, label = [], set[bytes](), None
+    for case in _cases(spec, level, np.random.default_rng(seed)):
+        words = _unseen(spec.words_of(case), seen)
+        if not len(words):
+            continue
+        if case.label != label:
+            label = case.label
+            targets = next(causes for word, causes in _TARGETS.items() if word in label)
+            lines += [f"// group: {label}", f"// targets: {targets}"]
+        lines += _lines(np.concatenate([words, spec.expected(spec.case_of(words))], axis=1), inputs + outputs)
+    header = {
+        "op": spec.op,
+        "format": spec.format,
+        "dtype": spec.dtype,
+        **{name: str(value).lower() for name, value in spec.choices.items()},
+        **({"shape": " ".join(map(str, spec.plain_shape))} if spec.op == "swizzle" else {}),
+        "inputs": " ".join(map(str, inputs)),
+        "outputs": " ".join(map(str, outputs)),
+        "vectors": len(seen),
+    }
+    heading = [f"// {MAGIC} {VERSION}", *(f"// {key}: {value}" for key, value in header.items())]
+    return "\n".join([*heading, *lines, ""]), len(seen)
+
+
+def _cases(spec: Spec, level: Level, rng: np.random.Generator) -> Iterator[Case]:
+    if spec.op == "swizzle":
+        shape = spec.plain_shape
+        random = [rng.integers(1, 256, shape, np.uint8) for _ in range(1 if level == "quick" else 8)]
+        yield from (Case({"data": data}, label="random bytes") for data in (*random, second_opinion(shape)))
+        yield from (Case({"data": data}, label="indices") for data in (np.zeros(shape, np.uint8), *index_planes(shape)))
+        return
+    checker = spec.subject().checker()
+    assert isinstance(checker, CastChecker)
+    yield from checker.cases.survey(spec.dtype)
+    if level != "quick":
+        yield from checker.cases.sweeps(level, spec.dtype, rng)
+
+
+def _unseen(words: Array, seen: set[bytes]) -> Array:
+    fresh = []
+    for index, row in enumerate(words):
+        if (key := row.tobytes()) not in seen:
+            seen.add(key)
+            fresh.append(index)
+    return words[fresh]
+
+
+def _lines(words: Array, fields: list[Field]) -> list[str]:
+    pattern = " ".join(f"%0{-(-field.bits // 4)}x" for field in fields for _ in range(field.size))
+    return [pattern % tuple(row) for row in words.tolist()]

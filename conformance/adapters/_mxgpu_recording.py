@@ -1,0 +1,74 @@
+"""Finds mxgpu's kernels by recording what its calls would launch on each chip, so that no list of them goes stale."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import chain
+
+import torch
+
+from conformance._compile.building import identity
+from conformance._compile.chips import Chip, get_chips
+from conformance._compile.records import Compilation, Demands, Job
+from conformance.adapters import _mxgpu_calls as calls
+from conformance.adapters import _mxgpu_gemm_calls as gemm_calls
+from mxgpu._launch import Launch, Target, recording
+
+
+def plan(targets: list[str], everything: bool, words: Sequence[str], shard: Sequence[int]) -> list[Job | Compilation]:
+    """A job for each distinct launch, and a reason wherever a call or a kernel has no build for a chip."""
+    chips = get_chips(targets)
+    distinct: dict[str, Job | Compilation] = {}
+    for chip in chips:
+        for call in _calls(chip, everything):
+            if all(word.lower() in call.label.lower() for word in words):
+                for entry in _entries(call, chip):
+                    distinct.setdefault(identity(entry) if isinstance(entry, Job) else repr(entry), entry)
+    planned = list(distinct.values())
+    index, count = shard
+    return [*planned, *_unused([entry for entry in planned if isinstance(entry, Job)], chips)][index - 1 :: count]
+
+
+def _target(chip: Chip) -> Target:
+    return Target(chip.backend, chip.arch, chip.processors)
+
+
+def _calls(chip: Chip, everything: bool) -> list[calls.Call]:
+    with recording(_target(chip)):
+        offered = chain(calls.casts(), calls.swizzles(), calls.device_functions(), gemm_calls.gemms(everything))
+        return [call for call in offered if everything or call.in_default_set]
+
+
+def _entries(call: calls.Call, chip: Chip) -> Sequence[Job | Compilation]:
+    verb = call.label.split()[0].removeprefix("grouped_")
+    try:
+        with recording(_target(chip)) as launches:
+            run = call.prepare()
+            launches.clear()
+            run()
+    except NotImplementedError as error:
+        return [Compilation(verb, call.label, chip.name, "unsupported", str(error))]
+    except Exception as error:
+        return [Compilation(verb, call.label, chip.name, "fail", f"{type(error).__name__}: {error}")]
+    jobs = [
+        Job(launch.kernel, launch.args, launch.constants, call.label, chip, _demands(call, launch), selected=True)
+        for launch in launches
+    ]
+    return jobs or [Compilation(verb, call.label, chip.name, "fail", "the call launched no kernel")]
+
+
+def _demands(call: calls.Call, launch: Launch) -> Demands:
+    if "gemm" in launch.kernel.__name__:
+        return replace(call.demands, matrix=True)
+    tensors = [argument for argument in launch.args if isinstance(argument, torch.Tensor)]
+    return Demands(8, 8) if all(tensor.numel() == 1 for tensor in tensors) else call.demands
+
+
+def _unused(jobs: Sequence[Job], chips: Sequence[Chip]) -> Iterator[Compilation]:
+    users: dict[str, dict[str, None]] = {}
+    for job in jobs:
+        users.setdefault(job.name, {})[job.chip.name] = None
+    for kernel, names in users.items():
+        reason = f"mxgpu selects this kernel only on {', '.join(names)}; elsewhere these calls run without it"
+        yield from (
+            Compilation(kernel, "", chip.name, "unsupported", reason) for chip in chips if chip.name not in names
+        )
