@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: run test lint compile
+.PHONY: run test test-fast lint compile
 
 # Checks mxgpu, or what ARGS names: make run ARGS="examples/my_kernel.py"
 run: .venv/.installed
@@ -10,6 +10,9 @@ run: .venv/.installed
 
 test: .venv/.test
 	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist loadfile $(ARGS)
+
+test-fast:
+	$(MAKE) test ARGS="-m 'not slow' $(ARGS)"
 
 lint: .venv/.lint .venv/.test
 	$(BIN)/ruff check .

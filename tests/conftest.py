@@ -11,6 +11,7 @@ if not HAS_GPU:
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a CUDA GPU")
+    config.addinivalue_line("markers", "slow: left out of `make test-fast`")
 
 
 def pytest_runtest_setup(item):

@@ -13,6 +13,8 @@ import reports
 from tests.catalogue import score
 from tests.catalogue.answers import ANSWERS, CLASSES, is_right
 
+pytestmark = pytest.mark.slow
+
 SOUND_AT_STANDARD = ("quantize_even", "dequantize_saturates", "gemm_dequantizes_to_bfloat16")
 
 
@@ -32,16 +34,24 @@ def test_every_broken_subject_fails_and_every_sound_one_passes(records):
     assert len(records) - len(ANSWERS) >= 14
 
 
-def test_most_get_the_right_cause_and_no_other(records):
+def test_each_gets_the_right_cause_and_no_other(records):
     wrong = {name: score.causes(records[name]) for name in ANSWERS if not is_right(name, score.causes(records[name]))}
-    assert len(wrong) <= 0.1 * len(ANSWERS), wrong
-    assert [title for title, members in CLASSES.items() if members.keys() <= wrong.keys()] == []
+    assert wrong == {}
 
 
-def test_value_faults_of_casts_shrink_to_one_block(records):
-    classes = ("Scale choice", "Element rounding", "Ends of e8m0, flushing", "Saturation, NaN, Inf", "Element decoding")
-    for name in (name for title in classes for name in CLASSES[title] if "gemm" not in name):
-        assert {tuple(finding["shape"]) for finding in records[name]["findings"]} <= {(1, 1), (1, 16), (1, 32)}, name
+def diagnosis(record):
+    def describe(finding):
+        if record["name"] in CLASSES["Races"]:
+            return finding["cause"]
+        return f"{finding['cause']} {'x'.join(map(str, finding['shape']))}"
+
+    return " + ".join(sorted(map(describe, record["findings"])))
+
+
+def test_causes_and_shrunk_shapes_are_the_pinned_ones(records):
+    lines = Path(__file__).with_name("diagnoses.txt").read_text(encoding="utf-8").splitlines()
+    pinned = dict(line.split(maxsplit=1) for line in lines if line and not line.startswith("#"))
+    assert {name: diagnosis(records[name]) for name in ANSWERS} == pinned
 
 
 @pytest.mark.parametrize(

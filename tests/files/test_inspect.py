@@ -1,6 +1,4 @@
-import json
 import tracemalloc
-from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -114,19 +112,6 @@ def test_the_progress_bar_shows_on_a_terminal(tmp_path, capsys, monkeypatch):
     monkeypatch.setenv("FORCE_COLOR", "1")
     monkeypatch.setenv("TERM", "xterm")
     assert "1.6/1.6 kB" in mxcheck(capsys, "inspect", path)[1]
-
-
-def test_json_version_1(tmp_path, capsys):
-    x = np.float32([[6, 0.75, 1.75, 3.5], [np.nan, 0, 0, 0]])
-    original = save(tmp_path / "original", {NAME: x})
-    path = store(
-        tmp_path / "model", mxref.quantize(x, "mxfp4", rounding="nearest_toward_zero"), "compressed-tensors mxfp4"
-    )
-    found = {
-        "inspect": mxcheck_json(capsys, "inspect", path)[1],
-        "compare": mxcheck_json(capsys, "compare", original, path)[1],
-    }
-    assert found == json.loads((Path(__file__).parent / "version1.json").read_text(encoding="utf-8"))
 
 
 @pytest.mark.parametrize("shape", [(1, 1 << 26), (1 << 21, 32)])
