@@ -2,7 +2,7 @@
 
 from conformance._asserting import assert_conforms
 from conformance._compile.custom import compile_kernel
-from conformance._compile.records import Compilation
+from conformance._core.results import Compilation
 from conformance._pytest import as_tests
 from conformance._subject import subject
 

@@ -10,6 +10,7 @@ import mxref
 from conformance._casts import options
 from conformance._casts.kinds import FLOATS
 from conformance._core.case import Array, Case, Outputs
+from conformance._core.results import Cell
 from conformance._diagnosis.at_hand import Discrepancy, declare, verify
 from conformance._subject import Subject
 
@@ -132,15 +133,15 @@ def _described(found: Discrepancy) -> str:
     lines += [f"  {sentence}" for sentence in found.evidence.pattern]
     for table in found.evidence.tables[:1]:
         # Scales explain the elements, so they stay even when they are right.
-        rows = [row for row in table["rows"] if row["wrong"] or not row["label"].startswith("[")][:_MOST_ROWS]
-        grid = [["", *table["columns"]], *([row["label"], *map(_cell, row["cells"])] for row in rows)]
+        rows = [row for row in table.rows if row.wrong or not row.label.startswith("[")][:_MOST_ROWS]
+        grid = [["", *table.columns], *([row.label, *map(_cell, row.cells)] for row in rows)]
         widths = [max(map(len, column)) for column in zip(*grid, strict=True)]
-        lines += [f"  {table['title']}:", *("    " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in grid)]
+        lines += [f"  {table.title}:", *("    " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in grid)]
     return "\n".join(lines)
 
 
-def _cell(cell: Mapping[str, Any] | None) -> str:
+def _cell(cell: Cell | None) -> str:
     if cell is None:
         return ""
-    bits = cell.get("bits")
-    return f"{cell['value']} (0x{int(bits, 2):0{-(-len(bits) // 4)}x})" if bits else str(cell["value"])
+    bits = cell.bits
+    return f"{cell.value} (0x{int(bits, 2):0{-(-len(bits) // 4)}x})" if bits else cell.value

@@ -7,11 +7,12 @@ import os
 import re
 import sys
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+from conformance._core.results import SubjectRecord
 from conformance._subject import is_collecting
 
 if TYPE_CHECKING:
@@ -71,14 +72,14 @@ def as_tests(
             results = Runner(_worker(), settings, interrupts).of_jobs([job])
         if interrupts.received:
             raise KeyboardInterrupt
-        for entry in results["stale_known"]:
-            warnings.warn(f"the known finding {entry['cause']} of {name} no longer fails", stacklevel=1)
-        record = results["subjects"][0]
-        if record["verdict"] == "unsupported":
-            pytest.skip(f"unsupported: {record['reason']}")
-        if record["verdict"] == "known":
-            pytest.xfail("; ".join(f"{found['cause']}: {found['known']}" for found in record["findings"]))
-        if record["verdict"] != "pass":
+        for entry in results.stale_known:
+            warnings.warn(f"the known finding {entry.cause} of {name} no longer fails", stacklevel=1)
+        record = results.subjects[0]
+        if record.verdict == "unsupported":
+            pytest.skip(f"unsupported: {record.reason}")
+        if record.verdict == "known":
+            pytest.xfail("; ".join(f"{found.cause}: {found.known}" for found in record.findings))
+        if record.verdict != "pass":
             pytest.fail(_describe(record, settings.out), pytrace=False)
 
     pytest.mark.parametrize("job", jobs, ids=[job.listed.subject.name for job in jobs])(test)
@@ -102,17 +103,17 @@ def _beside(caller: Path, target: str | os.PathLike[str] | ModuleType) -> str:
     return str(caller.parent / text) if (caller.parent / re.sub(r"(?<=\.py):.*", "", text)).is_file() else text
 
 
-def _describe(record: Mapping[str, Any], out: Path) -> str:
+def _describe(record: SubjectRecord, out: Path) -> str:
     from conformance._core.text import printable
 
-    lines = (record["reason"] or "").splitlines()
-    for finding in record["findings"]:
-        if finding["known"] is None:
-            lines += [f"{finding['cause']}: {finding['summary']}", *(f"  {text}" for text in finding["pattern"])]
-            for table in finding["tables"][:1]:
-                for row in [row for row in table["rows"] if row["wrong"]][:4]:
-                    cells = zip(table["columns"], row["cells"], strict=False)
-                    values = ", ".join(f"{column} {cell['value']}" for column, cell in cells if cell)
-                    lines.append(f"  {row['label']}: {values}")
-            lines.append(f"  {finding['replay']}")
+    lines = (record.reason or "").splitlines()
+    for finding in record.findings:
+        if finding.known is None:
+            lines += [f"{finding.cause}: {finding.summary}", *(f"  {text}" for text in finding.pattern)]
+            for table in finding.tables[:1]:
+                for row in [row for row in table.rows if row.wrong][:4]:
+                    cells = zip(table.columns, row.cells, strict=False)
+                    values = ", ".join(f"{column} {cell.value}" for column, cell in cells if cell)
+                    lines.append(f"  {row.label}: {values}")
+            lines.append(f"  {finding.replay}")
     return "\n".join(map(printable, [*lines, f"For the report: mxcheck report {out}"]))

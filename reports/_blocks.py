@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from itertools import groupby
 
-from ._model import Cell, Row, Table
+from conformance._core.results import Cell, Row, Table
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ def cells(table: Table, row: Row) -> list[tuple[str, Cell | None]]:
 
 def fields(cell: Cell) -> list[tuple[str, int, int]]:
     """Where the sign (s), exponent (e) and mantissa (m) bits start and stop; one plain field (p) for an integer."""
-    if len(cell.fields) != 3 or min(cell.fields) < 0 or sum(cell.fields) != len(cell.bits):
+    if not cell.fields or len(cell.fields) != 3 or sum(cell.fields) != len(cell.bits):
         return [("p", 0, len(cell.bits))] if cell.bits else []
     sign, exponent, _ = cell.fields
     edges = (0, sign, sign + exponent, len(cell.bits))

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from conformance._core.results import Compilation
+
 from . import _wording
-from ._model import Compilation
 
 _WORDS = {"fail": "failed", "ok": "compiled", "unsupported": "unsupported"}
 
@@ -62,5 +63,5 @@ def refusals(entries: Sequence[Compilation], status: str) -> list[Refusal]:
     grouped: dict[str, list[Compilation]] = {}
     for entry in entries:
         if entry.status == status:
-            grouped.setdefault(entry.reason, []).append(entry)
+            grouped.setdefault(entry.reason or "", []).append(entry)
     return [Refusal(reason, group) for reason, group in grouped.items()]

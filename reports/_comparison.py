@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from ._model import Finding, Results, Subject
+from conformance._core.results import FindingRecord, Results, SubjectRecord
 
 _Identity = tuple[str, ...]
 
@@ -11,8 +11,8 @@ _Identity = tuple[str, ...]
 @dataclass(frozen=True)
 class Change:
     state: str
-    subject: Subject
-    finding: Finding
+    subject: SubjectRecord
+    finding: FindingRecord
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ def compare(results: Results, baseline: Results) -> Comparison:
     # The target tells subjects apart only where it must, so that kernel_v2.py compares with kernel_v1.py.
     ambiguous = {name for run in (results, baseline) for name, n in Counter(map(_name, run.subjects)).items() if n > 1}
 
-    def identity(subject: Subject) -> _Identity:
+    def identity(subject: SubjectRecord) -> _Identity:
         return (*_name(subject), subject.target) if _name(subject) in ambiguous else _name(subject)
 
     before = {(identity(subject), finding.cause) for subject, finding in baseline.findings}
@@ -54,5 +54,5 @@ def compare(results: Results, baseline: Results) -> Comparison:
     return Comparison(sorted(changes, key=lambda change: order.index(change.state)), baseline)
 
 
-def _name(subject: Subject) -> _Identity:
+def _name(subject: SubjectRecord) -> _Identity:
     return (subject.name, subject.op, *subject.formats)

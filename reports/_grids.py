@@ -4,8 +4,9 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
+from conformance._core.results import Compilation, SubjectRecord
+
 from . import _wording
-from ._model import Compilation, Subject
 
 _T = TypeVar("_T")
 
@@ -34,7 +35,7 @@ def _grid(corner: str, columns: list[str], items: Iterable[_T], key: Callable[[_
     return Grid(corner, columns, rows)
 
 
-def subject_grids(subjects: Sequence[Subject]) -> list[Grid[Subject]]:
+def subject_grids(subjects: Sequence[SubjectRecord]) -> list[Grid[SubjectRecord]]:
     present = dict.fromkeys(subject.op for subject in subjects)
     families = {corner: [op for op in ops if op in present] for corner, ops in _FAMILIES.items()}
     families["Format"] = [op for op in present if not any(op in ops for ops in _FAMILIES.values())]

@@ -13,9 +13,11 @@ from typing import Any
 import jinja2
 from markupsafe import Markup, escape
 
+from conformance._core.results import Cell, FindingRecord, Results, SubjectRecord
+
 from . import _blocks, _builds, _grids, _pictures, _wording
 from ._comparison import compare
-from ._model import Cell, Finding, Results, Subject, read_results
+from ._reading import read_results
 
 # With the rest of the page, these keep a run of hundreds of failing subjects under 5 MB.
 _FINDINGS_BYTES = 3_300_000
@@ -77,6 +79,7 @@ def render_html(results: Mapping[str, Any], baseline: Mapping[str, Any] | None =
             anchor=lambda item: anchors.get(id(item)),
             findings=_fit(cards, _DETAILS, _FINDINGS_BYTES),
             causes=causes,
+            errors=_errors(run),
             leading=len(leading),
             coverage=_fit(coverage, (False, True), _COVERAGE_BYTES),
             style=Markup(_asset("report.css")),
@@ -108,17 +111,26 @@ def _render_finding(detail: _Detail, *, anchors: Mapping[int, str], **context: A
     return template.render(context, detail=detail, whole=detail is _DETAILS[-1], anchor=lambda item: anchors[id(item)])
 
 
-def _render_coverage(drawn: bool, *, subject: Subject) -> str:
+def _render_coverage(drawn: bool, *, subject: SubjectRecord) -> str:
     return _templates().get_template("coverage.html").render(coverage=subject.coverage, drawn=drawn)
 
 
-def _by_cause(findings: Iterable[tuple[Subject, Finding]]) -> dict[str, list[Finding]]:
+def _by_cause(findings: Iterable[tuple[SubjectRecord, FindingRecord]]) -> dict[str, list[FindingRecord]]:
     """The findings that fail the run."""
-    causes: dict[str, list[Finding]] = {}
+    causes: dict[str, list[FindingRecord]] = {}
     for subject, finding in findings:
         if not subject.accepts(finding):
             causes.setdefault(finding.cause, []).append(finding)
     return causes
+
+
+def _errors(results: Results) -> dict[str, list[SubjectRecord]]:
+    """The subjects that could not be checked, by reason."""
+    errors: dict[str, list[SubjectRecord]] = {}
+    for subject in results.subjects:
+        if subject.verdict == "error":
+            errors.setdefault(subject.reason or "", []).append(subject)
+    return errors
 
 
 def _anchors(results: Results) -> dict[int, str]:

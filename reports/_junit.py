@@ -5,8 +5,10 @@ from typing import Any
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
 
+from conformance._core.results import Compilation, FindingRecord, SubjectRecord
+
 from . import _blocks, _builds, _wording
-from ._model import Compilation, Finding, Subject, read_results
+from ._reading import read_results
 
 # What did not run, or fails with the user's leave, is never a pass.
 _TAGS = {"fail": "failure", "error": "error", "known": "skipped", "unsupported": "skipped"}
@@ -35,12 +37,12 @@ def render_junit(results: Mapping[str, Any]) -> str:
     return f'<?xml version="1.0" encoding="utf-8"?>\n{ElementTree.tostring(root, encoding="unicode")}\n'
 
 
-def _subject(subject: Subject) -> Element:
+def _subject(subject: SubjectRecord) -> Element:
     group = ".".join(filter(None, ("mxcheck", subject.target, subject.op, *subject.formats)))
     case = Element("testcase", classname=group, name=subject.name, time=f"{subject.seconds or 0:.3f}")
     if subject.verdict in _TAGS:
         deciding = [f for f in subject.findings if subject.verdict == "known" or not subject.accepts(f)]
-        message = "; ".join(f"{f.cause}: {f.summary}" for f in deciding) or subject.reason
+        message = "; ".join(f"{f.cause}: {f.summary}" for f in deciding) or subject.reason or ""
         if _TAGS[subject.verdict] == "skipped" or not message:
             message = f"{subject.verdict}: {message}".removesuffix(": ")
         outcome = SubElement(case, _TAGS[subject.verdict], message=message)
@@ -52,12 +54,12 @@ def _subject(subject: Subject) -> Element:
     return case
 
 
-def _finding(finding: Finding) -> str:
+def _finding(finding: FindingRecord) -> str:
     lines = [
         f"{finding.cause}: {finding.summary}",
         *(f"{label}: {text}" for label, text in _wording.facts_and_pattern(finding)),
         *(_blocks.text_table(table, 6) for table in finding.tables),
-        finding.log[-4000:],
+        _wording.log(finding),
         finding.replay or finding.case,
     ]
     return "\n".join(filter(None, lines))
@@ -70,5 +72,6 @@ def _compilation(entry: Compilation) -> Element:
     if entry.status == "ok":
         SubElement(case, "system-out").text = f"compiled, not run: {_builds.resources(entry)}".removesuffix(": ")
     else:
-        SubElement(case, _TAGS[entry.status], message=entry.reason.partition("\n")[0]).text = entry.reason
+        reason = entry.reason or ""
+        SubElement(case, _TAGS[entry.status], message=reason.partition("\n")[0]).text = reason
     return case

@@ -4,9 +4,11 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from conformance._core.results import FindingRecord, Results, SubjectRecord
+
 from . import _blocks, _builds, _grids, _wording
 from ._comparison import Comparison, compare
-from ._model import VERDICTS, Finding, Results, Subject, read_results
+from ._reading import read_results
 
 # GitHub takes 65,536 characters in an issue.
 _FINDINGS_CHARACTERS = 36_000
@@ -78,7 +80,7 @@ def _findings(results: Results) -> list[str]:
     return ["## Findings", *parts] if parts else []
 
 
-def _finding(subject: Subject, finding: Finding, whole: bool) -> str:
+def _finding(subject: SubjectRecord, finding: FindingRecord, whole: bool) -> str:
     facts = [
         ("Cause", finding.summary or finding.cause),
         ("Operation", f"{_wording.operation(subject)} (ran on {_wording.place(subject.ran_on)})"),
@@ -93,7 +95,7 @@ def _finding(subject: Subject, finding: Finding, whole: bool) -> str:
     if finding.replay or finding.case:
         parts.append(_fence(finding.replay, "sh") if finding.replay else f"Saved case: {_code(finding.case)}")
     if whole:
-        folded = (("Output", finding.log[-4000:], "text"), ("Script", finding.script, "python"))
+        folded = (("Output", _wording.log(finding), "text"), ("Script", finding.script, "python"))
         parts += [
             f"<details><summary>{title}</summary>\n\n{_fence(text, language)}\n\n</details>"
             for title, text, language in folded
@@ -110,9 +112,9 @@ def _subjects(results: Results) -> list[str]:
             _wording.operation(subject),
             _wording.cases(subject),
             _wording.place(subject.ran_on),
-            "; ".join(filter(None, (subject.reason[:300], _wording.dialect(subject)))),
+            "; ".join(filter(None, ((subject.reason or "")[:300], _wording.dialect(subject)))),
         )
-        for subject in sorted(results.subjects, key=lambda subject: VERDICTS.index(subject.verdict))
+        for subject in sorted(results.subjects, key=lambda subject: _wording.VERDICTS.index(subject.verdict))
     ]
     header = ("Verdict", "Subject", "Operation", "Cases", "Ran on", "Dialect or reason")
     return ["## Subjects", _table(header, rows)] if rows else []

@@ -9,8 +9,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
+from conformance._core.results import MapPicture, Move, MovesPicture, NumberLinePicture
+
 from . import _wording
-from ._model import Move, Picture
 
 _LARGEST_MAP = 256
 _MOST_RINGS = 4
@@ -36,7 +37,7 @@ class Map:
     caption: str
 
 
-def draw_map(picture: Picture) -> Map | None:
+def draw_map(picture: MapPicture) -> Map | None:
     """A bitmap, since 65,536 cells of noise would take a megabyte as shapes."""
     cells = [row[:_LARGEST_MAP] for row in picture.cells[:_LARGEST_MAP]]
     width = max(map(len, cells), default=0)
@@ -47,7 +48,7 @@ def draw_map(picture: Picture) -> Map | None:
     rows, columns = len(cells) * step_down, width * step_across
     everywhere = ((r, found.start()) for r, row in enumerate(cells) for found in re.finditer("[xX]", row))
     wrong = list(islice(everywhere, _MOST_OUTLINED + 1))
-    tile = _pair(picture.tile)
+    tile = _pair(picture.tile or ())
     said = []
     if wrong:
         down = _wrong_spans(cells, step_down, picture.rows or rows)
@@ -151,7 +152,7 @@ class NumberLine:
     caption: str
 
 
-def draw_number_line(picture: Picture) -> NumberLine:
+def draw_number_line(picture: NumberLinePicture) -> NumberLine:
     side = _side(picture)
     left, right = {-1: (48, 86), 0: (14, 86), 1: (14, 52)}[side]
     stops = [
@@ -167,7 +168,7 @@ def draw_number_line(picture: Picture) -> NumberLine:
     return NumberLine(x, anchor, stops, (left, right), caption)
 
 
-def _side(picture: Picture) -> int:
+def _side(picture: NumberLinePicture) -> int:
     """-1 if the actual result lies below both neighbours, and 1 if above."""
     try:
         actual = float(picture.actual)
@@ -192,7 +193,7 @@ class Moves:
     misplaced: list[Move]
 
 
-def draw_moves(picture: Picture) -> Moves:
+def draw_moves(picture: MovesPicture) -> Moves:
     """SVG paths from each byte's expected offset (y = 0) to its actual one (y = 10). A lost byte stops short."""
     moves = picture.moves[:512]
     misplaced = [move for move in moves if move.actual != move.expected]

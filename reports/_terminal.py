@@ -6,9 +6,11 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
+from conformance._core.results import Compilation, FindingRecord, Results, SubjectRecord
+
 from . import _blocks, _builds, _grids, _wording
 from ._comparison import compare
-from ._model import Compilation, Finding, Results, Subject, read_results
+from ._reading import read_results
 
 _STYLES = {"pass": "green", "fail": "bold red", "error": "bold yellow", "known": "cyan", "unsupported": "dim", "ok": ""}
 _ASCII = str.maketrans({"×": "x", "–": "-", "…": "...", "≥": ">=", "≤": "<=", "→": "->", "·": "*"})
@@ -82,12 +84,12 @@ class _Printer:
             )
             line.rstrip()
             self.console.print(line, soft_wrap=True)
-            for remark in [*subject.reason.splitlines()[-12:], *subject.notes]:
+            for remark in [*(subject.reason or "").splitlines()[-12:], *subject.notes]:
                 self.line(f"{'':{widths[0]}}    {remark}", "yellow" if verdict == "error" else "dim")
 
     def findings(self, results: Results) -> None:
         """The first finding of each cause in detail, its other subjects by name."""
-        by_cause: dict[tuple[str, bool], list[tuple[Subject, Finding]]] = {}
+        by_cause: dict[tuple[str, bool], list[tuple[SubjectRecord, FindingRecord]]] = {}
         for subject, finding in results.findings:
             by_cause.setdefault((finding.cause, subject.accepts(finding)), []).append((subject, finding))
         for index, ((cause, known), pairs) in enumerate(by_cause.items()):
@@ -104,13 +106,13 @@ class _Printer:
             if rest := pairs[_SUBJECTS_PER_CAUSE:]:
                 self.line(f"  Also in {', '.join(subject.name for subject, _ in rest)}.")
 
-    def evidence(self, finding: Finding) -> None:
+    def evidence(self, finding: FindingRecord) -> None:
         for label, text in _wording.facts_and_pattern(finding):
             self.line(f"  {label}: {text}", "dim")
         for table in finding.tables[:2]:
             for row in _blocks.text_table(table, 4).splitlines():
                 self.line(f"    {row}")
-        for row in finding.log.splitlines()[-6:]:
+        for row in _wording.log(finding).splitlines()[-6:]:
             self.line(f"    {row}", "dim")
 
     def compilations(self, results: Results) -> None:

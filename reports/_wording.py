@@ -3,9 +3,11 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import get_args
 
-from ._model import VERDICTS, Finding, Place, Results, Subject
+from conformance._core.results import FindingRecord, Place, Results, SubjectRecord, Verdict
 
+VERDICTS = get_args(Verdict)
 GLYPHS = {"pass": "✓", "fail": "✗", "known": "≈", "unsupported": "–", "error": "!", "ok": "○"}
 
 
@@ -47,19 +49,20 @@ def ranges(spans: Iterable[tuple[int, int]], most: int = 6) -> str:
     return text if len(joined) <= most else f"{text}, … {joined[-1][1]}"
 
 
-def operation(subject: Subject) -> str:
+def operation(subject: SubjectRecord) -> str:
     return f"{subject.op} {times(subject.formats)}".strip()
 
 
-def dialect(subject: Subject) -> str:
+def dialect(subject: SubjectRecord) -> str:
     return ", ".join(f"{key}={value}" for key, value in subject.dialect.items())
 
 
-def cases(subject: Subject) -> str:
+def cases(subject: SubjectRecord) -> str:
     return f"{subject.cases:,}" + (f" ({subject.unsupported_cases:,} unsupported)" if subject.unsupported_cases else "")
 
 
-def place(where: Place) -> str:
+def place(where: Place | None) -> str:
+    where = where or Place()
     if where.kind == "gpu":
         return f"GPU: {where.name}" if where.name else "GPU"
     return {"interpreter": "Triton interpreter", "cpu": "CPU"}.get(where.kind, where.name or "not recorded")
@@ -67,7 +70,7 @@ def place(where: Place) -> str:
 
 def places(results: Results) -> dict[str, Place]:
     """Where cases really ran, by description."""
-    return {place(s.ran_on): s.ran_on for s in results.subjects if s.cases and s.ran_on.kind}
+    return {place(s.ran_on): s.ran_on for s in results.subjects if s.cases and s.ran_on and s.ran_on.kind}
 
 
 def where_it_ran(results: Results) -> str:
@@ -79,7 +82,7 @@ def where_it_ran(results: Results) -> str:
     return f"Ran on {'; '.join(found)}.{caveat}"
 
 
-def tally(subjects: Sequence[Subject]) -> dict[str, int]:
+def tally(subjects: Sequence[SubjectRecord]) -> dict[str, int]:
     counts = Counter(subject.verdict for subject in subjects)
     return {verdict: counts[verdict] for verdict in VERDICTS if counts[verdict]}
 
@@ -136,7 +139,7 @@ def notices(results: Results) -> list[str]:
     return said
 
 
-def facts(finding: Finding) -> list[tuple[str, str]]:
+def facts(finding: FindingRecord) -> list[tuple[str, str]]:
     """The short labelled statements about a finding, less those it has nothing for."""
     rate = finding.rate
     axes = f" ({times(finding.axes)})" if finding.axes and finding.shape else ""
@@ -150,7 +153,7 @@ def facts(finding: Finding) -> list[tuple[str, str]]:
     return [(label, text) for label, text in stated if text]
 
 
-def pattern(finding: Finding) -> list[str]:
+def pattern(finding: FindingRecord) -> list[str]:
     """Sentences on the case that first failed, before it was shrunk."""
     wrong = f"{finding.mismatches:,} of {finding.compared:,}" if finding.compared else f"{finding.mismatches:,}"
     if not finding.mismatches or any(" are wrong" in text or text.startswith(wrong) for text in finding.pattern):
@@ -158,8 +161,12 @@ def pattern(finding: Finding) -> list[str]:
     return [f"Wrong values: {wrong}.", *finding.pattern]
 
 
-def facts_and_pattern(finding: Finding) -> list[tuple[str, str]]:
+def facts_and_pattern(finding: FindingRecord) -> list[tuple[str, str]]:
     return facts(finding) + [("Pattern", " ".join(pattern(finding)))] * bool(pattern(finding))
+
+
+def log(finding: FindingRecord) -> str:
+    return (finding.log or "")[-4000:]
 
 
 def libraries(results: Results) -> dict[str, str]:

@@ -9,8 +9,9 @@ from conformance._casts.model import Trial, Verdict
 from conformance._casts.narrowing import quotients
 from conformance._core.case import Array
 from conformance._core.operation import Evidence
+from conformance._core.results import Cell, NumberLinePicture, Picture, Table
 from conformance._core.text import number_text
-from conformance._diagnosis.evidence import Json, code_cell, confined, map_picture, periodic, row, table, value_cell
+from conformance._diagnosis.evidence import code_cell, confined, map_picture, periodic, row, table, value_cell
 
 _MOST_TABLES = 2
 _FEW_WRONG = 4
@@ -40,13 +41,13 @@ def describe(
     return Evidence(tables, pictures, _pattern(trial, verdict, wrong, narrows, locate))
 
 
-def _table(trial: Trial, verdict: Verdict, r: int, b: int, narrows: bool, returned: bool) -> Json:
+def _table(trial: Trial, verdict: Verdict, r: int, b: int, narrows: bool, returned: bool) -> Table:
     kind, rows = trial.kind, []
 
-    def value(array: Array, lane: int) -> Json:
+    def value(array: Array, lane: int) -> Cell:
         return value_cell(array[r, b].astype(trial.dtype), lane)
 
-    def code(array: Array, lane: int) -> Json:
+    def code(array: Array, lane: int) -> Cell:
         return code_cell(array[r, b, lane], kind.element)
 
     if kind.is_nvfp4:
@@ -71,7 +72,7 @@ def _table(trial: Trial, verdict: Verdict, r: int, b: int, narrows: bool, return
     return table(f"Block {b} of row {r}" if kind.format else f"Row {r}", rows)
 
 
-def _number_line(trial: Trial, verdict: Verdict, wrong: Array) -> list[Json]:
+def _number_line(trial: Trial, verdict: Verdict, wrong: Array) -> list[Picture]:
     element = trial.kind.element
     grid, scaled = grid_of(element)[:-1], quotients(trial, verdict.scales)
     inside = wrong & ~verdict.wrong_scales & (np.abs(scaled) > grid[0]) & (np.abs(scaled) < grid[-1])
@@ -83,20 +84,19 @@ def _number_line(trial: Trial, verdict: Verdict, wrong: Array) -> list[Json]:
     below, above = sorted(np.copysign(grid[index - 1 : index + 1], quotient))
     expected, actual = (number_text(values_of(element)[codes[at]]) for codes in (verdict.values, trial.actual))
     return [
-        {
-            "kind": "number_line",
-            "title": "The scaled input between its two neighbouring codes",
-            "input": number_text(float(np.float32(quotient))),
-            "below": number_text(below),
-            "above": number_text(above),
-            "position": float((quotient - below) / (above - below)),
-            "expected": expected,
-            "actual": actual,
-        }
+        NumberLinePicture(
+            title="The scaled input between its two neighbouring codes",
+            input=number_text(float(np.float32(quotient))),
+            below=number_text(below),
+            above=number_text(above),
+            position=float((quotient - below) / (above - below)),
+            expected=expected,
+            actual=actual,
+        )
     ]
 
 
-def _code_map(marked: Sequence[tuple[Trial, Array]]) -> list[Json]:
+def _code_map(marked: Sequence[tuple[Trial, Array]]) -> list[Picture]:
     kind = marked[0][0].kind
     shape = (1 << kind.element.bits, 256 if kind.format else 1)
     seen, bad = np.zeros(shape, bool), np.zeros(shape, bool)

@@ -11,7 +11,8 @@ import mxref
 from conformance._casts.causes import cause
 from conformance._core.case import Array
 from conformance._core.operation import UNEXPLAINED, Cause, Evidence, Expected
-from conformance._diagnosis.evidence import Json, confined, map_picture, periodic, row, table, value_cell
+from conformance._core.results import Move, MovesPicture, Picture
+from conformance._diagnosis.evidence import confined, map_picture, periodic, row, table, value_cell
 
 # Calls the subject on other bytes of the same shape.
 Swizzle = Callable[[Array], Array | None]
@@ -89,7 +90,7 @@ class Moves:
         pattern = [f"{np.count_nonzero(plain):,} of {data.size:,} bytes of shape {data.shape} are not in their place."]
         if count := np.count_nonzero(wrong[sources < 0]):
             pattern.append(f"{count:,} bytes of padding are not zero.")
-        pictures = [] if self.layout.word_bits else [self._picture(data, actual, offsets)]
+        pictures: list[Picture] = [] if self.layout.word_bits else [self._picture(data, actual, offsets)]
         if plain.any():
             pictures.append(map_picture("Bytes that are not in their place", plain, tile=self.layout.tile))
             pattern += confined(plain, {"row": np.arange(len(plain))[:, None], "column": np.arange(plain.shape[1])})
@@ -107,7 +108,7 @@ class Moves:
         offsets[sources[sources >= 0]] = np.flatnonzero(sources >= 0)
         return offsets.reshape(shape)
 
-    def _picture(self, data: Array, actual: Array, offsets: Array) -> Json:
+    def _picture(self, data: Array, actual: Array, offsets: Array) -> MovesPicture:
         """A misplaced byte is where the trace found it, or else where its value alone appears."""
         moves, trace = [], self._traces.get(data.shape)
         misplaced = (actual[offsets] != data).ravel()
@@ -119,10 +120,8 @@ class Moves:
                 found = at
             elif data.size <= 1 << 16 and (same := np.flatnonzero(actual == data.flat[index])).size == 1:
                 found = int(same[0])
-            moves.append(
-                {"source": list(map(int, np.unravel_index(index, data.shape))), "expected": expected, "actual": found}
-            )
-        return {"kind": "moves", "title": "Where each byte went", "moves": moves}
+            moves.append(Move(list(map(int, np.unravel_index(index, data.shape))), expected, found))
+        return MovesPicture("Where each byte went", moves)
 
     def _in_layout(self, other: mxref.Layout) -> Cause:
         return cause("wrong-layout", f"The bytes are in the {other.name} layout, not {self.layout.name}.")

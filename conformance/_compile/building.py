@@ -18,7 +18,8 @@ from triton.runtime.jit import create_function_from_signature
 
 from conformance._compile import assembly
 from conformance._compile.chips import Chip
-from conformance._compile.records import Compilation, Job
+from conformance._compile.records import Job
+from conformance._core.results import Compilation
 
 _TENSOR_MEMORY_COLUMNS = 512
 _REGISTERS_PER_PROGRAM = 65536

@@ -6,7 +6,8 @@ from typing import Any
 
 from conformance._compile.chips import get_chips
 from conformance._compile.client import Batch
-from conformance._compile.records import Compilation, Demands, Job
+from conformance._compile.records import Demands, Job
+from conformance._core.results import Compilation
 
 _WIDTHS = (8, 16, 32, 64, 128)
 

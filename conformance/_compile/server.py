@@ -14,7 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from conformance._compile.building import build, warm_up
-from conformance._compile.records import Compilation, Job
+from conformance._compile.records import Job
+from conformance._core.results import Compilation
 
 _JOB_SECONDS = 900
 

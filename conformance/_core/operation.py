@@ -23,6 +23,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeAlias
 import numpy as np
 
 from conformance._core.case import Array, Call, Case, Outputs
+from conformance._core.results import Picture, Table
 
 if TYPE_CHECKING:
     from hypothesis.strategies import SearchStrategy
@@ -75,14 +76,14 @@ class Mismatch:
 
 @dataclass(frozen=True, eq=False)
 class Evidence:
-    """What a report shows of a failing case. `tables` and `pictures` are JSON, as docs/results.md gives them.
+    """What a report shows of a failing case.
 
     `pattern` holds short sentences on where the wrong values are: rows, lanes, scale bytes, dtypes.
     `expected` has one entry per output, or None for an output that the script need not check.
     """
 
-    tables: Sequence[Mapping[str, Any]] = ()
-    pictures: Sequence[Mapping[str, Any]] = ()
+    tables: Sequence[Table] = ()
+    pictures: Sequence[Picture] = ()
     pattern: Sequence[str] = ()
     expected: Sequence[Expected | None] = ()
 

@@ -1,4 +1,4 @@
-"""The JSON of a finding's tables and pictures, and sentences on where wrong values lie."""
+"""A finding's tables and pictures, and sentences on where wrong values lie."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -9,15 +9,14 @@ import numpy as np
 
 import mxref
 from conformance._core.case import Array, bits_of
+from conformance._core.results import Cell, MapPicture, Row, Table
 from conformance._core.text import number_text, runs_text
-
-Json = dict[str, Any]
 
 MAX_TABLE_ROWS = 64
 _MAX_MAP_CELLS = 256
 
 
-def value_cell(array: Array, index: Any = ()) -> Json:
+def value_cell(array: Array, index: Any = ()) -> Cell:
     """One element of a floating-point or integer array."""
     element = np.asarray(array[index])
     width = 8 * element.dtype.itemsize
@@ -27,10 +26,10 @@ def value_cell(array: Array, index: Any = ()) -> Json:
         fields = [width - limits.nexp - limits.nmant, limits.nexp, limits.nmant]
     with np.errstate(invalid="ignore"):
         text = number_text(float(element))
-    return {"value": text, "type": element.dtype.name, "bits": f"{int(bits_of(element)):0{width}b}", "fields": fields}
+    return Cell(text, element.dtype.name, f"{int(bits_of(element)):0{width}b}", fields)
 
 
-def code_cell(code: int, element: str | mxref.Element) -> Json:
+def code_cell(code: int, element: str | mxref.Element) -> Cell:
     """One code of an element. A byte with bits beyond the element's is shown as a plain byte."""
     kind, code = mxref.get_element(element), int(code)
     if code >> kind.bits:
@@ -38,15 +37,15 @@ def code_cell(code: int, element: str | mxref.Element) -> Json:
     value = float(mxref.decode(np.array([code], np.uint8), kind)[0])
     text = number_text(value) if kind.has_zero or math.isnan(value) else f"2^{code - kind.bias}"
     fields = None if kind.is_integer else [int(kind.signed), kind.exponent_bits, kind.mantissa_bits]
-    return {"value": text, "type": kind.name, "bits": f"{code:0{kind.bits}b}", "fields": fields}
+    return Cell(text, kind.name, f"{code:0{kind.bits}b}", fields)
 
 
-def row(label: str, wrong: object, *cells: Json | None) -> Json:
-    return {"label": label, "wrong": bool(wrong), "cells": list(cells)}
+def row(label: str, wrong: object, *cells: Cell | None) -> Row:
+    return Row(label, bool(wrong), list(cells))
 
 
-def table(title: str, rows: Sequence[Json], columns: Sequence[str] = ("input", "expected", "actual")) -> Json:
-    return {"title": title, "columns": list(columns), "rows": list(rows[:MAX_TABLE_ROWS])}
+def table(title: str, rows: Sequence[Row], columns: Sequence[str] = ("input", "expected", "actual")) -> Table:
+    return Table(title, list(columns), list(rows[:MAX_TABLE_ROWS]))
 
 
 def map_picture(
@@ -57,7 +56,7 @@ def map_picture(
     *,
     checked: Array | None = None,
     tile: tuple[int, int] | None = None,
-) -> Json:
+) -> MapPicture:
     """A matrix of wrong values, each cell of the picture standing for as many of them as it must."""
     rows, columns = wrong.shape
     height, width = (1 << (max(-(-size // _MAX_MAP_CELLS), 1) - 1).bit_length() for size in wrong.shape)
@@ -68,17 +67,10 @@ def map_picture(
 
     bad, seen = per_cell(wrong), per_cell(np.ones_like(wrong) if checked is None else checked)
     marks = np.select([seen == 0, bad == 0, bad < seen], [" ", ".", "x"], "X")
-    return {
-        "kind": "map",
-        "title": title,
-        "row_label": row_label,
-        "column_label": column_label,
-        "rows": rows,
-        "columns": columns,
-        "cell": [height, width],
-        "cells": ["".join(line) for line in marks],
-        "tile": list(tile) if tile else None,
-    }
+    cells = ["".join(line) for line in marks]
+    return MapPicture(
+        title, row_label, column_label, rows, columns, [height, width], cells, list(tile) if tile else None
+    )
 
 
 def confined(wrong: Array, features: Mapping[str, Array]) -> list[str]:

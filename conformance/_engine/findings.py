@@ -1,18 +1,18 @@
 """A fault becomes a finding: shrunk, confirmed in a fresh worker, saved, and described for the results."""
 
-import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 from conformance._core.case import Case
 from conformance._core.operation import Evidence
+from conformance._core.results import FindingRecord, MapPicture, Rate
 from conformance._engine import causes
 from conformance._engine.caller import Attempt, Caller
 from conformance._engine.reproducer import write_script
 from conformance._engine.shrinking import Shrinker, neighbours, shape_of
 from conformance._engine.triage import FLAKY_CALLS, Failure, failure_rate, reproduce, restated
+from conformance._files.runs.cases import replay_command
 from conformance._files.saved import SavedCase, output_digest
 from conformance._worker.messages import Listed
 from conformance._worker.targets import Target
@@ -117,34 +117,35 @@ class Finding:
             footprint=footprint if self.slug in causes.VAGUE_SLUGS and not self.failure.flaky else {},
         )
 
-    def record(self, saved: SavedCase, target: Target, listed: Listed, out: Path) -> dict[str, Any]:
+    def record(self, saved: SavedCase, target: Target, listed: Listed, out: Path) -> FindingRecord:
         """Save the case under `out`, and give the finding as results.json holds it."""
         cause, attempt = self.failure.cause, self.failure.attempt
         path = saved.save(out / "cases")
         small = self._evidence(attempt)
         large = small if self.first.attempt is attempt else self._evidence(self.first.attempt)
-        maps = [picture for picture in large.pictures if picture.get("kind") == "map"]
-        others = [picture for picture in small.pictures if picture.get("kind") != "map" or not maps]
+        # A pattern shows in the case that first failed, so its maps replace those of the shrunk one.
+        maps = [picture for picture in large.pictures if isinstance(picture, MapPicture)]
+        others = [picture for picture in small.pictures if not (maps and isinstance(picture, MapPicture))]
         mismatch = self.first.attempt.mismatch
-        return {
-            "cause": cause.slug,
-            "summary": cause.summary,
-            "rule": cause.rule,
-            "pattern": [*large.pattern, *self._circumstances(), *self.remarks],
-            "case": path.relative_to(out).as_posix(),
-            "replay": shlex.join(["mxcheck", "replay", f"./{path}" if str(path).startswith("-") else str(path)]),
-            "script": write_script(self.failure, target, listed, small.expected),
-            "known": self.known,
-            "rate": self.rate and {"failed": self.rate[0], "runs": self.rate[1]},
-            "mismatches": int(mismatch.wrong) if mismatch else 0,
-            "compared": int(mismatch.compared) if mismatch else 0,
-            "shape": shape_of(attempt.checker, attempt.case),
-            "axes": [axis.name for axis in attempt.checker.axes(attempt.case)],
-            "passing_shapes": self.passing_shapes,
-            "log": attempt.reply.log[-6000:] or None,
-            "tables": list(small.tables),
-            "pictures": [*others, *maps],
-        }
+        return FindingRecord(
+            cause=cause.slug,
+            summary=cause.summary,
+            rule=cause.rule,
+            pattern=[*large.pattern, *self._circumstances(), *self.remarks],
+            case=path.relative_to(out).as_posix(),
+            replay=replay_command(path),
+            script=write_script(self.failure, target, listed, small.expected),
+            known=self.known,
+            rate=Rate(*self.rate) if self.rate else None,
+            mismatches=int(mismatch.wrong) if mismatch else 0,
+            compared=int(mismatch.compared) if mismatch else 0,
+            shape=shape_of(attempt.checker, attempt.case),
+            axes=[axis.name for axis in attempt.checker.axes(attempt.case)],
+            passing_shapes=self.passing_shapes,
+            log=attempt.reply.log[-6000:] or None,
+            tables=list(small.tables),
+            pictures=[*others, *maps],
+        )
 
     def _evidence(self, attempt: Attempt) -> Evidence:
         outputs = attempt.reply.outputs if attempt.returned else None

@@ -4,11 +4,11 @@ import time
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
 from conformance._core.errors import InputError
+from conformance._core.results import Library, Place, StaleEntry, SubjectRecord, Verdict
 from conformance._engine.caller import Caller, WorkerLostError
 from conformance._engine.interrupts import Interrupts
 from conformance._engine.schedule import Schedule, SweepError
@@ -17,8 +17,6 @@ from conformance._files.saved import SavedCase
 from conformance._worker.client import Worker
 from conformance._worker.messages import Listed
 from conformance._worker.targets import Target
-
-Json = dict[str, Any]
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,30 +34,18 @@ class Job:
 class Outcome:
     """`stale` holds the known findings that no longer fail. `halts` means that no further job can run."""
 
-    record: Json
-    stale: list[Json] = field(default_factory=list)
+    record: SubjectRecord
+    stale: list[StaleEntry] = field(default_factory=list)
     halts: bool = False
 
 
-def blank_record(job: Job, verdict: str, reason: str | None) -> Json:
+def blank_record(job: Job, verdict: Verdict, reason: str | None) -> SubjectRecord:
     subject = job.listed.subject
-    return {
-        "name": subject.name,
-        "target": job.target.text,
-        "op": subject.op,
-        "formats": list(subject.formats),
-        "verdict": verdict,
-        "reason": reason,
-        "cases": 0,
-        "unsupported_cases": 0,
-        "swept": 0,
-        "seconds": 0.0,
-        "ran_on": None,
-        "library": {"name": subject.library, "version": job.listed.library_version or ""} if subject.library else None,
-        "dialect": {},
-        "notes": [],
-        "findings": [],
-    }
+    library = Library(subject.library, job.listed.library_version or "") if subject.library else None
+    formats = list(subject.formats)
+    return SubjectRecord(
+        subject.name, job.target.text, subject.op, formats, verdict, reason, seconds=0.0, library=library
+    )
 
 
 def do_job(
@@ -72,7 +58,8 @@ def do_job(
         caller = Caller(worker, job.listed.subject.checker(), settings.timeout)
         schedule = Schedule(caller, settings, job.shard, tell)
         trouble, halts = _examine(job, schedule, interrupts)
-        if inherited and not halts and any(finding.vanished for finding in schedule.collector.findings.values()):
+        has_vanished = any(finding.vanished for finding in schedule.collector.findings.values())
+        if inherited and has_vanished and not halts:
             # An earlier subject may have left the process changed, say by turning on flush-to-zero.
             worker.replace()
             return do_job(job, worker, settings, interrupts, tell)
@@ -81,9 +68,8 @@ def do_job(
         raise
     except Exception:
         return Outcome(blank_record(job, "error", _own_fault()))
-    record["seconds"] = round(time.monotonic() - started, 3)
-    stale_entries = schedule.collector.stale
-    stale = [{"subject": record["name"], "cause": entry.cause, "reason": entry.reason} for entry in stale_entries]
+    record.seconds = round(time.monotonic() - started, 3)
+    stale = [StaleEntry(record.name, entry.cause, entry.reason) for entry in schedule.collector.stale]
     return Outcome(record, stale, halts)
 
 
@@ -116,36 +102,32 @@ def _own_fault() -> str:
     return f"mxcheck itself failed on this subject:\n{traceback.format_exc()}"
 
 
-def _record(job: Job, schedule: Schedule, settings: Settings, trouble: str | None) -> Json:
+def _record(job: Job, schedule: Schedule, settings: Settings, trouble: str | None) -> SubjectRecord:
     caller, tally = schedule.caller, schedule.collector.tally
     findings = list(schedule.collector.findings.values())
     refusal = next((message for message, _ in tally.refusals.most_common(1)), None)
     if any(finding.known is None for finding in findings):
-        verdict, reason = "fail", trouble
+        record = blank_record(job, "fail", trouble)
     elif trouble:
-        verdict, reason = "error", trouble
+        record = blank_record(job, "error", trouble)
     elif findings:
-        verdict, reason = "known", None
+        record = blank_record(job, "known", None)
     elif tally.cases:
-        verdict, reason = "pass", None
+        record = blank_record(job, "pass", None)
     else:
-        verdict, reason = "unsupported", refusal or "no case ran here"
+        record = blank_record(job, "unsupported", refusal or "no case ran here")
     notes = [*caller.checker.notes, *schedule.notes]
     if refusal and tally.cases:
         notes.append(f"{tally.refusals.total()} cases were unsupported, as in: {refusal}")
-    described = []
     for finding in findings:
         saved = finding.saved(caller, job.target, tally.footprint)
-        described.append(finding.record(saved, job.target, job.listed, settings.out))
+        record.findings.append(finding.record(saved, job.target, job.listed, settings.out))
         if settings.corpus_folder is not None and finding.known is None:
             saved.save(settings.corpus_folder)
-    return blank_record(job, verdict, reason) | {
-        "cases": tally.cases,
-        "unsupported_cases": tally.refusals.total(),
-        "swept": tally.swept,
-        "ran_on": caller.ran_on or (caller.worker.place(job.listed.device) if tally.cases else None),
-        "dialect": dict(caller.checker.dialect()) if schedule.calibrated and tally.cases else {},
-        "notes": list(dict.fromkeys(notes)),
-        "coverage": tally.coverage(),
-        "findings": described,
-    }
+    if tally.cases and schedule.calibrated:
+        record.dialect = dict(caller.checker.dialect())
+    if tally.cases or caller.ran_on:
+        record.ran_on = Place(**(caller.ran_on or caller.worker.place(job.listed.device)))
+    record.cases, record.unsupported_cases, record.swept = tally.cases, tally.refusals.total(), tally.swept
+    record.notes, record.coverage = list(dict.fromkeys(notes)), tally.coverage()
+    return record

@@ -6,8 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from conformance._core.errors import InputError
+from conformance._core.results import Results
 from conformance._engine.interrupts import Interrupts
-from conformance._engine.jobs import Job, Json
+from conformance._engine.jobs import Job
 from conformance._engine.runner import Runner, find_jobs
 from conformance._engine.settings import Settings
 from conformance._files.saved import SavedCase
@@ -30,7 +31,7 @@ def target_of(saved: SavedCase, override: str | None) -> Target:
     return replace(parse_target(saved.location), text=saved.target)
 
 
-def replay(saved: SavedCase, target: Target, settings: Settings) -> Json:
+def replay(saved: SavedCase, target: Target, settings: Settings) -> Results:
     worker = LocalWorker() if settings.in_process else ForkedWorker()
     with Interrupts().handled() as interrupts, contextlib.closing(worker):
         with interrupts.allowed():

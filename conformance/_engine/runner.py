@@ -3,20 +3,19 @@
 import contextlib
 import functools
 import importlib
-import json
 import os
 import time
 from collections.abc import Generator, Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from datetime import UTC, datetime
 
 from conformance._core.errors import InputError
+from conformance._core.results import Environment, Results, RunRecord, ShardRecord, SubjectRecord
 from conformance._engine.interrupts import Interrupts
-from conformance._engine.jobs import Job, Json, Outcome, blank_record, do_job
+from conformance._engine.jobs import Job, Outcome, blank_record, do_job
 from conformance._engine.lanes import Lanes
 from conformance._engine.settings import Settings, Shard
-from conformance._files.io import write_atomic
-from conformance._files.runs import merge_subjects
+from conformance._files.runs import merge_subjects, write_results
 from conformance._version import VERSION
 from conformance._worker.client import ForkedWorker, LocalWorker, Worker
 from conformance._worker.targets import Target, picked, selected
@@ -34,11 +33,11 @@ class Progress:
     def tell(self, job: int, status: str) -> None:
         pass
 
-    def finish(self, job: int, record: Json) -> None:
+    def finish(self, job: int, record: SubjectRecord) -> None:
         pass
 
 
-def run(targets: Sequence[Target], settings: Settings, progress: Progress | None = None) -> Json:
+def run(targets: Sequence[Target], settings: Settings, progress: Progress | None = None) -> Results:
     """Check the targets' subjects, write results.json and return it. After Ctrl-C it is marked incomplete."""
     worker = LocalWorker() if settings.in_process else ForkedWorker()
     with Interrupts().handled() as interrupts, contextlib.closing(worker):
@@ -77,7 +76,7 @@ class Runner:
         self._started = datetime.now(UTC), time.monotonic()
         self._targets: Sequence[Target] = ()
 
-    def of_targets(self, targets: Sequence[Target]) -> Json:
+    def of_targets(self, targets: Sequence[Target]) -> Results:
         self._targets = targets
         try:
             with self._interrupts.allowed():
@@ -87,7 +86,7 @@ class Runner:
         self._worker.expect_no_other_target()
         return self.of_jobs(jobs)
 
-    def of_jobs(self, subjects: Sequence[Job]) -> Json:
+    def of_jobs(self, subjects: Sequence[Job]) -> Results:
         self._targets = self._targets or list(dict.fromkeys(job.target for job in subjects))
         jobs, lanes = self._plan(subjects)
         outcomes: dict[int, Outcome] = {}
@@ -130,33 +129,30 @@ class Runner:
             if outcome.halts:
                 return
 
-    def _write(self, jobs: Sequence[Job], outcomes: Mapping[int, Outcome], complete: bool) -> Json:
+    def _write(self, jobs: Sequence[Job], outcomes: Mapping[int, Outcome], complete: bool) -> Results:
         settings = self._settings
-        parts: dict[tuple[str, str], list[Json]] = {}
+        parts: dict[tuple[str, str], list[SubjectRecord]] = {}
         for index, job in enumerate(jobs):
             record = outcomes[index].record if index in outcomes else blank_record(job, "error", "the run ended first")
-            parts.setdefault((job.target.location, record["name"]), []).append(record)
-        stale = {tuple(entry.values()): entry for index in sorted(outcomes) for entry in outcomes[index].stale}
-        results = {
-            "schema": 1,
-            "version": VERSION,
-            "run": {
-                "command": settings.command,
-                "targets": [f"{target.text}:{target.pick}" if target.pick else target.text for target in self._targets],
-                "level": settings.level,
-                "seed": settings.seed,
-                "started": self._started[0].isoformat(timespec="seconds"),
-                "seconds": round(time.monotonic() - self._started[1], 3),
-                "complete": complete,
-                "shard": settings.shard and asdict(settings.shard),
-                "select": list(settings.select),
-                "data": list(settings.data_notes),
-            },
-            "environment": dict(self._worker.environment),
-            "subjects": [records[0] if len(records) == 1 else merge_subjects(records) for records in parts.values()],
-            "stale_known": list(stale.values()),
-        }
-        text = json.dumps(results, default=lambda scalar: scalar.item())
-        write_atomic(settings.out / "results.json", text + "\n")
-        written: Json = json.loads(text)
-        return written
+            parts.setdefault((job.target.location, record.name), []).append(record)
+        stale = dict.fromkeys(entry for index in sorted(outcomes) for entry in outcomes[index].stale)
+        results = Results(
+            version=VERSION,
+            run=RunRecord(
+                command=settings.command,
+                targets=[f"{target.text}:{target.pick}" if target.pick else target.text for target in self._targets],
+                level=settings.level,
+                seed=settings.seed,
+                started=self._started[0].isoformat(timespec="seconds"),
+                seconds=round(time.monotonic() - self._started[1], 3),
+                complete=complete,
+                shard=ShardRecord(settings.shard.index, settings.shard.count) if settings.shard else None,
+                select=list(settings.select),
+                data=list(settings.data_notes),
+            ),
+            environment=Environment(**self._worker.environment),
+            subjects=[merge_subjects(records) for records in parts.values()],
+            stale_known=list(stale),
+        )
+        write_results(results, settings.out)
+        return results

@@ -1,14 +1,13 @@
 """What one subject's cases were, for its record."""
 
 from collections import Counter
-from typing import Any
 
 from conformance._core.operation import Coverage
+from conformance._core.results import MOST_SHAPES, CoverageRecord
 from conformance._engine.caller import Attempt
 from conformance._engine.shrinking import shape_of
 from conformance._files.saved import digest
 
-_MOST_SHAPES = 200
 _MOST_FOOTPRINT = 4000
 _NO_RESULT = 2**40
 
@@ -38,17 +37,17 @@ class Tally:
             self.cases += 1
             attempt.checker.cover(attempt.case, self._coverage)
             self._views.update(set(attempt.case.views.values()) or ["contiguous"])
-            if len(self._shapes) < _MOST_SHAPES:
+            if len(self._shapes) < MOST_SHAPES:
                 self._shapes[tuple(shape_of(attempt.checker, attempt.case))] = None
             if judged and len(self.footprint) < _MOST_FOOTPRINT:
                 self.footprint[digest(attempt.case)] = badness(attempt)
 
-    def coverage(self) -> dict[str, Any]:
-        return {
-            "scale_bytes": self._coverage.scale_bytes.tolist(),
-            "codes": self._coverage.codes.tolist(),
-            "value_classes": {name: int(count) for name, count in self._coverage.value_classes.items()},
-            "dtypes": {name: int(count) for name, count in self._coverage.dtypes.items()},
-            "views": dict(self._views),
-            "shapes": [list(shape) for shape in self._shapes],
-        }
+    def coverage(self) -> CoverageRecord:
+        return CoverageRecord(
+            scale_bytes=self._coverage.scale_bytes.tolist(),
+            codes=self._coverage.codes.tolist(),
+            value_classes=dict(self._coverage.value_classes),
+            dtypes=dict(self._coverage.dtypes),
+            views=dict(self._views),
+            shapes=[list(shape) for shape in self._shapes],
+        )

@@ -8,7 +8,8 @@ import torch
 
 from conformance._compile.building import identity
 from conformance._compile.chips import Chip, get_chips
-from conformance._compile.records import Compilation, Demands, Job
+from conformance._compile.records import Demands, Job
+from conformance._core.results import Compilation
 from conformance.adapters import _mxgpu_calls as calls
 from conformance.adapters import _mxgpu_gemm_calls as gemm_calls
 from mxgpu._launch import Launch, Target, recording

@@ -5,11 +5,12 @@ import shlex
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, NoReturn
+from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 
 from conformance._core.errors import InputError
+from conformance._core.results import Results
 from conformance._core.text import printable
 from conformance._files.io import write_atomic
 
@@ -53,7 +54,7 @@ def parse_duration(text: str) -> float:
     return float(seconds)
 
 
-def check(targets: Sequence[str] | None, settings: "Settings") -> dict[str, Any]:
+def check(targets: Sequence[str] | None, settings: "Settings") -> Results:
     """Run with progress, write the report and print the summary."""
     from conformance._engine.runner import run
     from conformance._worker.targets import DEFAULT_TARGET, parse_target
@@ -66,21 +67,22 @@ def check(targets: Sequence[str] | None, settings: "Settings") -> dict[str, Any]
     return results
 
 
-def present(results: dict[str, Any], out: Path | None) -> None:
+def present(results: Results, out: Path | None) -> None:
     from rich.console import Console
 
     from conformance.cli._views import import_reports
 
-    reports = import_reports()
+    reports, parsed = import_reports(), results.as_json()
     if out is not None:
-        write_atomic(out / "report.html", reports.render_html(results))
-    reports.print_summary(results, Console(highlight=False))
-    lines = [f"Data from {note}." for note in results["run"]["data"]]
-    for line in lines + ([f"Report: {out / 'report.html'}"] if out is not None else []):
-        print(printable(line))
+        write_atomic(out / "report.html", reports.render_html(parsed))
+    reports.print_summary(parsed, Console(highlight=False))
+    for note in results.run.data:
+        print(printable(f"Data from {note}."))
+    if out is not None:
+        print(printable(f"Report: {out / 'report.html'}"))
 
 
-def leave(results: dict[str, Any], fail_stale: bool = False) -> NoReturn:
-    from conformance._files.runs import exit_code
-
-    raise typer.Exit(exit_code(results) or int(fail_stale and bool(results["stale_known"])))
+def leave(results: Results, fail_stale: bool = False) -> NoReturn:
+    if results.exit_code == 0 and fail_stale and results.stale_known:
+        raise typer.Exit(1)
+    raise typer.Exit(results.exit_code)

@@ -1,23 +1,23 @@
 """`mxcheck compile`: build mxgpu's kernels for GPUs that are not here, and check the generated code."""
 
 import importlib.metadata
-import json
 import platform
 import shlex
 import sys
 import time
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from conformance._compile.chips import CHIPS, get_chips
 from conformance._compile.client import Batch
 from conformance._core.errors import InputError
+from conformance._core.results import Environment, Results, RunRecord, ShardRecord
 from conformance._core.text import printable
 from conformance._files.io import write_atomic
-from conformance._files.runs.reading import RESULTS
+from conformance._files.runs import write_results
 from conformance._version import VERSION
 from conformance.cli._checking import DEFAULT_OUT, command_line, leave, present
 
@@ -47,20 +47,20 @@ def compile(
     started, clock = datetime.now(UTC), time.monotonic()
     _run(batch, jobs)
     if batch.total == 0:
-        raise InputError(f"no configuration matches {shlex.join(sys.argv[1:])}" + "; try --all" * (not everything))
-    run = {
-        "command": command_line(),
-        "targets": ["mxgpu"],
-        "select": shlex.join([*targets, *["--all"] * everything, *(words or [])]),
-        "started": started.isoformat(timespec="seconds"),
-        "seconds": round(time.monotonic() - clock, 1),
-        "data": [],
-        "complete": batch.complete,
-        "shard": vars(part) if shard else None,
-    }
-    results = {"schema": 1, "version": VERSION, "run": run, "environment": _environment(), "subjects": []}
-    results["compile"] = [vars(compilation) for compilation in batch.results]
-    write_atomic(out / RESULTS, json.dumps(results, indent=1))
+        advice = "" if everything else "; try --all"
+        raise InputError(f"no configuration matches {shlex.join(sys.argv[1:])}{advice}")
+    flags = ["--all"] if everything else []
+    run = RunRecord(
+        command=command_line(),
+        targets=["mxgpu"],
+        select=shlex.join([*targets, *flags, *(words or [])]),
+        started=started.isoformat(timespec="seconds"),
+        seconds=round(time.monotonic() - clock, 1),
+        complete=batch.complete,
+        shard=ShardRecord(part.index, part.count) if shard else None,
+    )
+    results = Results(version=VERSION, run=run, environment=_environment(), compile=batch.results)
+    write_results(results, out)
     present(results, out)
     leave(results)
 
@@ -91,9 +91,9 @@ def _run(batch: Batch, processes: int | None) -> None:
             print(f"mxcheck: {printable(error) or 'interrupted'}", file=sys.stderr)
 
 
-def _environment() -> dict[str, Any]:
+def _environment() -> Environment:
     packages = {}
     for module, distributions in importlib.metadata.packages_distributions().items():
         if module in ("torch", "triton"):
             packages[module] = importlib.metadata.version(distributions[0])
-    return {"python": platform.python_version(), "platform": platform.platform(), "packages": packages, "devices": []}
+    return Environment(platform.python_version(), platform.platform(), packages)

@@ -3,13 +3,13 @@
 import contextlib
 import time
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from rich.console import Console, Group
 from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.text import Text
 
+from conformance._core.results import SubjectRecord
 from conformance._core.text import printable
 from conformance._engine.runner import Progress
 
@@ -34,11 +34,11 @@ class _Shown(Progress):
         if time.monotonic() - self._shown > (_LIVE_SECONDS if self._live else _LOG_SECONDS):
             self._show(self._running[job])
 
-    def finish(self, job: int, record: dict[str, Any]) -> None:
+    def finish(self, job: int, record: SubjectRecord) -> None:
         self._running.pop(job, None)
         self._done += 1
-        why = printable(f" ({record['reason'].splitlines()[0][:100]})") if record["reason"] else ""
-        self._show(f"{self._names[job]}: {record['verdict']}{why}, {record['cases']} cases, {record['seconds']:.1f} s")
+        why = printable(f" ({record.reason.splitlines()[0][:100]})") if record.reason else ""
+        self._show(f"{self._names[job]}: {record.verdict}{why}, {record.cases} cases, {record.seconds:.1f} s")
 
     def _show(self, news: str) -> None:
         self._shown = time.monotonic()

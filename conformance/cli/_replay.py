@@ -41,8 +41,8 @@ def replay(
         flagged = sanitize and replaying.sanitize(saved, where, settings, tool.lower())
         results = replaying.replay(saved, where, settings)
     if out is None:
-        for finding in results["subjects"][0]["findings"]:
-            finding["replay"] = shlex.join(["mxcheck", "replay", str(case), *(["--target", target] if target else [])])
+        for finding in results.subjects[0].findings:
+            finding.replay = shlex.join(["mxcheck", "replay", str(case), *(["--target", target] if target else [])])
     shared.present(results, out)
     if flagged:
         print("compute-sanitizer found errors; they are printed above.")

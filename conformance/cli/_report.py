@@ -1,6 +1,5 @@
 """`mxcheck report`: merge runs, compare them, and write any view."""
 
-import json
 import os
 import sys
 from pathlib import Path
@@ -11,9 +10,8 @@ import typer
 from conformance._core.errors import InputError
 from conformance._core.text import printable
 from conformance._files.io import write_atomic
-from conformance._files.runs import Run, exit_code, load_runs, merge_runs
+from conformance._files.runs import RESULTS, StoredRun, load_runs, merge_runs, write_results
 from conformance._files.runs.cases import gather_cases
-from conformance._files.runs.reading import RESULTS
 from conformance.cli._views import import_reports
 
 _MERGED = Path("mxcheck-out/merged")
@@ -42,34 +40,39 @@ def report(
     from rich.console import Console
 
     runs, earlier = load_runs(folders or [Path("mxcheck-out")]), load_runs(baseline or [])
-    results, before = merge_runs(runs), merge_runs(earlier) if earlier else None
+    results = merge_runs(runs)
+    before = merge_runs(earlier).as_json() if earlier else None
     out = out or (runs[0].folder if len(runs) == 1 else _MERGED)
     in_place = len(runs) == 1 and _same(out, runs[0].folder)
     page = out / "report.html"
-    targets = [page, *filter(None, (markdown, junit)), *([] if in_place else [out / RESULTS])]
-    _refuse_clashes(targets, [*earlier, *(run for run in runs if in_place or not run.info.get("merged_from"))])
+    targets = [path for path in (page, markdown, junit) if path]
+    if not in_place:
+        targets.append(out / RESULTS)
+    # An earlier merge may be replaced by one that takes it in.
+    protected = [run for run in runs if in_place or not run.info.merged_from]
+    _refuse_clashes(targets, [*earlier, *protected])
 
     for case in gather_cases(results, runs, out):
         print(f"mxcheck: the saved case {printable(case)} is missing", file=sys.stderr)
-    reports = import_reports()
     if not in_place:
-        write_atomic(out / RESULTS, json.dumps(results))
-    write_atomic(page, reports.render_html(results, before))
+        write_results(results, out)
+    reports, parsed = import_reports(), results.as_json()
+    write_atomic(page, reports.render_html(parsed, before))
     if markdown:
-        _emit(markdown, reports.render_markdown(results, before))
+        _emit(markdown, reports.render_markdown(parsed, before))
     if junit:
-        _emit(junit, reports.render_junit(results))
+        _emit(junit, reports.render_junit(parsed))
     if _STDOUT not in targets:
-        reports.print_summary(results, Console(), before)
+        reports.print_summary(parsed, Console(), before)
         _emit(_STDOUT, f"Report: {printable(page)}\n")
-    raise typer.Exit(exit_code(results))
+    raise typer.Exit(results.exit_code)
 
 
 def _same(first: Path, second: Path) -> bool:
     return os.path.realpath(first) == os.path.realpath(second)
 
 
-def _refuse_clashes(targets: list[Path], runs: list[Run]) -> None:
+def _refuse_clashes(targets: list[Path], runs: list[StoredRun]) -> None:
     for index, target in enumerate(targets):
         if any(_same(target, other) for other in targets[:index]):
             raise InputError(f"two outputs would go to {target}; give each a file of its own")

@@ -1,6 +1,5 @@
 """`mxcheck vectors`: export directed cases for C, Rust or RTL, and verify the outputs that come back."""
 
-import json
 import os
 from pathlib import Path
 from typing import Annotated, Any, cast
@@ -10,6 +9,7 @@ import typer
 from conformance._core.errors import InputError
 from conformance._core.text import printable
 from conformance._files.io import read_text, write_atomic
+from conformance._files.runs import write_results
 from conformance.cli._checking import DEFAULT_OUT, command_line, leave, present
 
 vectors = typer.Typer(
@@ -87,7 +87,7 @@ def verify(
         raise InputError(f"--declare: {error}") from None
     made = read_outputs(read_text(outputs, MOST_BYTES), outputs, given)
     results = results_of(given, made, outputs.name, keywords, command_line())
-    write_atomic(out / "results.json", json.dumps(results) + "\n")
+    write_results(results, out)
     present(results, out)
     leave(results)
 

@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 
+import msgspec
 import numpy as np
 import pytest
 
@@ -20,7 +21,8 @@ def single(value, dtype=np.float32):
 
 def judged(op, formats, rows, folder=None, **dialect):
     subject = {"op": op, "formats": formats, "dialect": dialect}
-    return witness(subject, {"cause": "unexplained", "tables": [table("", rows)], "case": "case.npz"}, folder)
+    tables = msgspec.to_builtins([table("", rows)])
+    return witness(subject, {"cause": "unexplained", "tables": tables, "case": "case.npz"}, folder)
 
 
 def quantized(format, x, byte, codes, tensor_scale=None, **dialect):
@@ -103,7 +105,7 @@ def test_the_page_shows_a_confirmed_finding_and_only_counts_another(tmp_path, re
     results = {"run": run, "environment": {"python": "3.11", "packages": {}, "devices": []}, "subjects": [subject]}
 
     def generate():
-        (tmp_path / "results.json").write_text(json.dumps(results))
+        (tmp_path / "results.json").write_text(json.dumps(msgspec.to_builtins(results)))
         command = [sys.executable, "-m", "tools.compatibility", tmp_path, "--out", tmp_path / "page.md"]
         return subprocess.run(command, cwd=request.config.rootpath, capture_output=True, text=True)
 

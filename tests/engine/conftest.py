@@ -6,9 +6,10 @@ import pytest
 from conformance._engine.interrupts import Interrupts
 from conformance._engine.runner import Runner, find_jobs
 from conformance._engine.settings import Settings
+from conformance._files.runs import load_run
 from conformance._worker.client import ForkedWorker
 from conformance._worker.targets import parse_target
-from tests.engine.driving import SUBJECTS
+from tests.engine.driving import SUBJECTS, results_in
 
 
 @pytest.fixture(scope="session")
@@ -30,7 +31,9 @@ def check(worker, tmp_path):
         path.write_text(f"import os, time, torch\nfrom plain import quantize, subject\n{source}")
         settings = Settings(tmp_path / "out", **{"level": "quick", "jobs": 1, **options})
         worker.replace()
-        return Runner(worker, settings, Interrupts()).of_jobs(find_jobs(worker, [parse_target(str(path))], settings))
+        results = Runner(worker, settings, Interrupts()).of_jobs(find_jobs(worker, [parse_target(str(path))], settings))
+        assert load_run(settings.out).results == results
+        return results_in(settings.out)
 
     return run
 
@@ -42,6 +45,6 @@ def replay(worker, tmp_path):
     def run(saved, path, name):
         settings = Settings(tmp_path / "replayed")
         [job] = find_jobs(worker, [parse_target(f"{path}:{name}")], settings)
-        return Runner(worker, settings, Interrupts()).of_jobs([replace(job, saved=saved)])["subjects"][0]
+        return Runner(worker, settings, Interrupts()).of_jobs([replace(job, saved=saved)]).as_json()["subjects"][0]
 
     return run

@@ -6,6 +6,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import msgspec
+
+from conformance._core.results import Results
+
 ROOT = Path(__file__).parents[2]
 SUBJECTS = Path(__file__).parent / "subjects"
 COMMAND = [sys.executable, "-m", "conformance"]
@@ -26,6 +30,10 @@ def mxcheck(*arguments, cwd, **extra):
 
 def results_in(out):
     return json.loads((out / "results.json").read_text())
+
+
+def exit_code(results):
+    return msgspec.convert(results, Results).exit_code
 
 
 def by_name(results):

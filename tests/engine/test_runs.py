@@ -10,9 +10,8 @@ from conformance._core.errors import InputError
 from conformance._engine.settings import Shard
 from conformance._files.corpus import load_corpus
 from conformance._files.known import load_known
-from conformance._files.runs import exit_code
 from conformance._files.saved import load_case
-from tests.engine.driving import SUBJECTS, causes
+from tests.engine.driving import SUBJECTS, causes, exit_code
 
 SOUND = "@subject()\ndef mine(x):\n    return quantize(x)\n"
 TIES = "@subject()\ndef mine(x):\n    return quantize(x, ties_away=True)\n"

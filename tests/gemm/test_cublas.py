@@ -16,7 +16,7 @@ def test_cublas_is_identified_without_hints_and_passes(name, tmp_path):
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("these models are Hopper's")
     target = parse_target(f"{Path(__file__).with_name('cublas_subjects.py')}:{name}")
-    (subject,) = run([target], Settings(out=tmp_path))["subjects"]
+    (subject,) = run([target], Settings(out=tmp_path)).as_json()["subjects"]
     assert (subject["verdict"], subject["findings"]) == ("pass", [])
     assert subject["dialect"]["accumulator"] == HOPPER_MODELS[name]
     assert subject["coverage"]["value_classes"]["outputs judged: model"] > 10_000

@@ -235,8 +235,8 @@ def test_byte_zero_shrinks_to_one_product_of_ordinary_size():
     evidence = found.checker.evidence(shrinker.case, outputs, found.checker.judge(shrinker.case, outputs))
     assert outputs[0].item() == 0
     assert 2.0**-20 < abs(evidence.expected[0].values.item()) < 2.0**20
-    (term,) = evidence.tables[1]["rows"]
-    assert term["cells"][3]["value"] == "2^-127"
+    (term,) = evidence.tables[1].rows
+    assert term.cells[3].value == "2^-127"
 
 
 def test_far_apart_terms_shrink_to_their_own_blocks():
@@ -285,4 +285,4 @@ def test_an_unexplained_finding_has_a_map_and_a_pattern():
     cause, case, outputs, mismatch = found.failures["unexplained"]
     evidence = found.checker.evidence(case, outputs, mismatch, cause)
     assert {"Only rows 16 to 31.", "Only columns that leave 3 when divided by 8."} <= set(evidence.pattern)
-    assert evidence.pictures[0]["cells"][15:17] == ["." * 48, "...X...." * 6]
+    assert evidence.pictures[0].cells[15:17] == ["." * 48, "...X...." * 6]

@@ -100,10 +100,10 @@ def test_coverage_counts_every_code_and_reachable_scale():
 
 def test_the_evidence_of_a_tie():
     (found,) = examine("quantize", "mxfp4", quantizer("mxfp4", encode=rounding("nearest_away"))).found.values()
-    (wrong,) = (row for row in found.small.tables[0]["rows"] if row["wrong"])
+    (wrong,) = (row for row in found.small.tables[0].rows if row.wrong)
     line = found.small.pictures[0]
-    assert [cell["value"] for cell in wrong["cells"]] == [line["input"], line["below"], line["above"]]
-    assert line["position"] == 0.5 and "Only exact ties." in found.large.pattern
+    assert [cell.value for cell in wrong.cells] == [line.input, line.below, line.above]
+    assert line.position == 0.5 and "Only exact ties." in found.large.pattern
     assert np.count_nonzero(found.case.arrays["x"]) <= 2
     right = quantizer("mxfp4")(found.case.arrays["x"])
     assert all(
@@ -115,7 +115,7 @@ def test_each_cause_has_its_own_map():
     function = dequantizer("mxfp4", scale=lambda s, byte: np.where(byte == 0, 0, 2.0 ** (byte - 127.0)))
     found = examine("dequantize", "mxfp4", function, dtypes="float32").found
     for slug, byte in (("scale-zero-as-zero", 0), ("scale-nan-as-number", 255)):
-        cells = found[slug].large.pictures[0]["cells"]
+        cells = found[slug].large.pictures[0].cells
         assert {match.start() for line in cells for match in re.finditer("[xX]", line)} == {byte}
 
 

@@ -3,6 +3,7 @@
 import json
 
 import ml_dtypes
+import msgspec
 import numpy as np
 import pytest
 
@@ -297,5 +298,6 @@ def test_a_broken_cast(op, format, function, keywords, causes, words, shape):
     assert words in found[causes[0]].cause.summary
     for entry in found.values():
         assert entry.shape == shape
-        assert any(row["wrong"] for table in entry.small.tables for row in table["rows"])
-        json.dumps([entry.large.pictures, entry.large.pattern, entry.small.tables], allow_nan=False)
+        assert any(row.wrong for table in entry.small.tables for row in table.rows)
+        shown = [entry.large.pictures, entry.large.pattern, entry.small.tables]
+        json.dumps(msgspec.to_builtins(shown), allow_nan=False)

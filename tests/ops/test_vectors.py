@@ -41,7 +41,7 @@ def lines_of(words):
 
 def judged(text, outputs, **keywords):
     vectors = read_vectors(text, "vectors")
-    return results_of(vectors, read_outputs(outputs, "outputs", vectors), "mine", keywords, "")["subjects"][0]
+    return results_of(vectors, read_outputs(outputs, "outputs", vectors), "mine", keywords, "").as_json()["subjects"][0]
 
 
 @pytest.fixture

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import mxref
+from conformance._core.results import Move
 from tests.ops.driver import examine
 from tests.ops.kernels import F32, changed, dequantizer, nvfp4_quantizer, quantizer
 
@@ -115,13 +116,13 @@ def test_a_sound_swizzle_passes(layout):
 
 def test_bytes_of_equal_value_are_traced():
     (found,) = examine("swizzle", BLACKWELL, lambda data: tiles(data).transpose(3, 0, 2, 1, 4)).found.values()
-    assert {move["actual"] - move["expected"] for move in found.small.pictures[0]["moves"]} == {-512, 0, 512}
+    assert {move.actual - move.expected for move in found.small.pictures[0].moves} == {-512, 0, 512}
 
 
 def test_a_swizzle_picture_says_where_bytes_went():
     (found,) = examine("swizzle", BLACKWELL, padded).found.values()
     assert found.shape == [2, 1]
-    assert found.small.pictures[0]["moves"][1] == {"source": [1, 0], "expected": 16, "actual": 4}
+    assert found.small.pictures[0].moves[1] == Move([1, 0], expected=16, actual=4)
 
 
 @pytest.mark.parametrize(

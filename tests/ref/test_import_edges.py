@@ -37,7 +37,7 @@ def within(name, *modules):
         ("mxref", ("numpy", "ml_dtypes")),
         # NumPy, only to silence its warnings under Triton's interpreter.
         ("mxgpu", ("torch", "triton", "numpy", *DESCRIPTIONS)),
-        ("reports", ("jinja2", "markupsafe", "rich")),
+        ("reports", ("jinja2", "markupsafe", "msgspec", "rich", "conformance._core.results")),
     ],
 )
 def test_a_package_imports_only_what_it_may(package, allowed):

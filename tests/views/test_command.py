@@ -13,7 +13,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from conformance._files.runs import reading
+from conformance._files.runs import stored
 from conformance.cli import main
 from tests.views import samples
 from tests.views.samples import finding, results, subject
@@ -81,9 +81,10 @@ def test_a_missing_shard_is_named_and_is_no_pass(report, held, said):
         assert said in view
 
 
-def test_a_late_shard_completes_an_earlier_merge(report):
-    assert report(shard(1, 3), shard(3, 3))[0] == 2
-    assert report("mxcheck-out/merged", shard(2, 3))[0] == 0
+@pytest.mark.parametrize("select", [[], ["quantize"], "sm90 gemm"])
+def test_a_late_shard_completes_an_earlier_merge(report, select):
+    assert report(shard(1, 3, select=select), shard(3, 3, select=select))[0] == 2
+    assert report("mxcheck-out/merged", shard(2, 3, select=select))[0] == 0
     assert merged()["subjects"][0]["cases"] == 3 * 412
 
 
@@ -183,12 +184,17 @@ def test_only_a_runs_own_cases_are_copied(report, case):
         (b'{"name": "a package"}', "is not the result of a run"),
         (b"[" * 100_000, "nested deeper than the limit of 32"),
         (b'{"schema": 2, "subjects": []}', "has schema 2, and this mxcheck reads schema 1"),
-        (b'{"schema": 1, "subjects": 3}', "subjects should be a list, and is 3"),
-        (b'{"schema": 1, "subjects": [{"verdict": "pass", "cases": -1}]}', "subjects[0].cases should be a count"),
-        (b'{"schema": 1, "subjects": [{"verdict": "fine"}]}', "subjects[0].verdict should be one of"),
-        (b'{"schema": 1, "subjects": [], "run": {"seconds": NaN}}', "run.seconds should be a number of seconds"),
+        (b'{"schema": 1, "subjects": 3}', "subjects cannot be read. Expected `array`, got `int`"),
+        (b'{"schema": 1, "subjects": [{"verdict": "pass", "cases": -1}]}', "subjects[0].cases cannot be read"),
+        (
+            b'{"schema": 1, "subjects": [{"verdict": "fine"}]}',
+            "subjects[0].verdict cannot be read. Invalid enum value 'fine'",
+        ),
+        (b'{"schema": 1, "subjects": [{"verdict": "\\ud800"}]}', "is not Unicode text"),
+        (b'{"schema": 1, "subjects": [{"findings": [{"tables": [1]}]}]}', "findings[0].tables[0] cannot be read"),
+        (b'{"schema": 1, "subjects": [], "run": {"seconds": NaN}}', "run.seconds cannot be read"),
         (b'{"schema": 1, "subjects": [], "run": {"shard": {"index": 3, "count": 2}}}', "an index from 1 to its count"),
-        (b'{"schema": 1, "subjects": [], "run": {"shard": {"index": 1, "count": 9999999999}}}', "limit of 100,000"),
+        (b'{"schema": 1, "subjects": [], "run": {"shard": {"index": 1, "count": 9999999999}}}', "<= 100000"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -203,7 +209,7 @@ def test_what_is_no_run_or_too_large_is_named(report):
     Path("empty").mkdir()
     os.mkfifo("pipe")
     with open("large.json", "wb") as file:
-        file.truncate(reading._LARGEST_FILE + 1)
+        file.truncate(stored._LARGEST_FILE + 1)
     for name, said in (("empty", "holds no"), ("absent", "no such"), ("pipe", "not a file"), ("large.json", "128 MiB")):
         code, text = report(name)
         assert code == 2

@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import reports
+from conformance._core.results import MapPicture, NumberLinePicture
 from reports import _pictures
-from reports._model import Picture
 from tests.views import samples
 from tests.views.test_text import printed
 
@@ -55,7 +55,7 @@ def test_subjects_of_one_name_get_links_of_their_own():
 
 
 def test_a_map_has_one_pixel_for_each_cell():
-    drawn = _pictures.draw_map(Picture(rows=7, columns=3, cell=[4, 1], cells=[" ..", "xX."], tile=[4, 2]))
+    drawn = _pictures.draw_map(MapPicture(rows=7, columns=3, cell=[4, 1], cells=[" ..", "xX."], tile=[4, 2]))
     image = base64.b64decode(drawn.image.partition(",")[2])
     assert zlib.decompressobj().decompress(image.partition(b"IDAT")[2]) == bytes([0, 0, 1, 1, 0, 2, 3, 1])
     assert drawn.caption.startswith("Wrong at row 4–6; column 0–1.")
@@ -63,12 +63,12 @@ def test_a_map_has_one_pixel_for_each_cell():
 
 
 def test_a_thin_line_in_a_large_map_is_outlined():
-    drawn = _pictures.draw_map(Picture(cell=[2, 1], cells=["X" + "." * 255, ".xX" + "." * 253]))
+    drawn = _pictures.draw_map(MapPicture(cell=[2, 1], cells=["X" + "." * 255, ".xX" + "." * 253]))
     assert (drawn.outlines, len(drawn.rings)) == ("M0 0H1v2H0zM1 2H3v2H1z", 3)
 
 
 def test_a_result_off_the_number_line_is_drawn_beyond_its_ends():
-    line = _pictures.draw_number_line(Picture(input="2.5", below="2", above="3", expected="2.0", actual="6"))
+    line = _pictures.draw_number_line(NumberLinePicture(input="2.5", below="2", above="3", expected="2.0", actual="6"))
     stops = sorted((stop.x, stop.value, stop.expected, stop.actual) for stop in line.stops)
     assert [stop[1:] for stop in stops] == [("2", True, False), ("3", False, False), ("6", False, True)]
     assert "neither neighbour" in line.caption
@@ -97,6 +97,13 @@ def test_any_value_anywhere_still_renders(path, value):
     assert reports.render_markdown(results).startswith("# mxcheck: ")
     assert reports.render_junit(results).endswith("</testsuites>\n")
     assert printed(results)
+
+
+def test_a_value_of_the_wrong_type_costs_only_itself():
+    found = samples.finding(shape="wide", rule=7, pattern=["kept", []], rate={"failed": "some", "runs": 20})
+    text = printed(samples.results(samples.subject("a", [found, None], cases=-1, ran_on=3)))
+    for part in ("ties-away in a", "Rule: 7", "Pattern: Wrong values: 1 of 33. kept", "0 of 20 calls", "<- wrong"):
+        assert part in text
 
 
 def test_coverage_names_what_was_not_met_and_plots_each_shape():

@@ -1,6 +1,6 @@
-"""Finished runs: reading their results.json, and merging several into one."""
+"""Finished runs: their results.json, and merging several into one."""
 
-from conformance._files.runs.merging import exit_code, merge_runs, merge_subjects
-from conformance._files.runs.reading import Run, load_run, load_runs
+from conformance._files.runs.merging import merge_runs, merge_subjects
+from conformance._files.runs.stored import RESULTS, StoredRun, load_run, load_runs, write_results
 
-__all__ = ["Run", "exit_code", "load_run", "load_runs", "merge_runs", "merge_subjects"]
+__all__ = ["RESULTS", "StoredRun", "load_run", "load_runs", "merge_runs", "merge_subjects", "write_results"]

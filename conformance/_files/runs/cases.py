@@ -6,33 +6,34 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
+from conformance._core.results import Results
 from conformance._files.io import read_bytes, write_atomic
-from conformance._files.runs.reading import Json, Run
+from conformance._files.runs.stored import StoredRun
 
 _LARGEST_CASE = 2**30
 
 
-def gather_cases(results: Json, runs: Sequence[Run], out: Path) -> list[str]:
+def replay_command(case: Path) -> str:
+    looks_like_option = str(case).startswith("-")
+    return shlex.join(["mxcheck", "replay", f"./{case}" if looks_like_option else str(case)])
+
+
+def gather_cases(results: Results, runs: Sequence[StoredRun], out: Path) -> list[str]:
     """Copy the cases of `results` under `out` and point its findings there. Returns the cases that were not found."""
-    homes = {id(finding): run.folder for run in runs for finding in _findings(run.results)}
+    homes = {id(finding): run.folder for run in runs for _, finding in run.results.findings}
     lost = []
-    for finding in _findings(results):
-        if not finding.get("case"):
+    for _, finding in results.findings:
+        if not finding.case:
             continue
         home = homes[id(finding)]
-        source = _inside(home, finding["case"])
+        source = _inside(home, finding.case)
         if source is None:
-            lost.append(f"{finding['case']} of {home}")
+            lost.append(f"{finding.case} of {home}")
             continue
         if home.resolve() != out.resolve():
-            finding["case"] = _copy(source, out).relative_to(out).as_posix()
-        path = str(out / finding["case"])
-        finding["replay"] = shlex.join(["mxcheck", "replay", f"./{path}" if path.startswith("-") else path])
+            finding.case = _copy(source, out).relative_to(out).as_posix()
+        finding.replay = replay_command(out / finding.case)
     return lost
-
-
-def _findings(results: Json) -> list[Json]:
-    return [finding for subject in results.get("subjects", ()) for finding in subject.get("findings", ())]
 
 
 def _inside(folder: Path, name: str) -> Path | None:

@@ -5,145 +5,137 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import PurePath
-from typing import Any, TypeVar
+from typing import TypeVar
+
+from msgspec.structs import replace
 
 from conformance._core.errors import InputError
-from conformance._files.runs.reading import VERDICTS, Json, Run
+from conformance._core.results import (
+    MOST_SHAPES,
+    CoverageRecord,
+    Environment,
+    FindingRecord,
+    Place,
+    Results,
+    RunRecord,
+    StaleEntry,
+    SubjectRecord,
+)
+from conformance._files.runs.stored import StoredRun
 
 _T = TypeVar("_T")
-_MOST_SHAPES = 200
+# From the one that decides a merged subject to the one that never does.
+_VERDICTS = ("fail", "error", "known", "pass", "unsupported")
 
 
-def exit_code(results: Mapping[str, Any]) -> int:
-    """1 for a new finding. Otherwise 2 if something could not run, a part is missing or nothing ran, and else 0."""
-    info = results.get("run") or {}
-    verdicts = {subject["verdict"] for subject in results.get("subjects") or ()}
-    statuses = {entry.get("status") for entry in results.get("compile") or ()}
-    if "fail" in verdicts or statuses - {"ok", "unsupported"}:
-        return 1
-    if "error" in verdicts or info.get("complete") is False or info.get("missing_shards"):
-        return 2
-    return 0 if verdicts & {"pass", "known"} or "ok" in statuses else 2
-
-
-def merge_runs(runs: Sequence[Run]) -> Json:
+def merge_runs(runs: Sequence[StoredRun]) -> Results:
     """The findings in the result are the very objects that the runs hold."""
     runs = _without_repeats(runs)
     families = _families(runs)
     missing = sorted({index for family in families for index in _missing(family)})
     if len(runs) == 1:
-        return runs[0].results | {"run": runs[0].info | {"missing_shards": missing}}
+        return replace(runs[0].results, run=replace(runs[0].info, missing_shards=missing))
     infos = [run.info for run in runs]
-    environments = [run.results.get("environment", {}) for run in runs]
-    subjects = [subject for family in families for subject in _subjects(family, labelled=len(families) > 1)]
-    return {
-        "schema": 1,
-        "version": _joined(run.results.get("version") for run in runs),
-        "run": {
-            "command": _joined((info.get("command") for info in infos), "; "),
-            "targets": _distinct(target for info in infos for target in info.get("targets", ())),
-            "level": _joined(info.get("level") for info in infos),
-            "seed": seeds[0]
-            if len(seeds := _distinct(info["seed"] for info in infos if "seed" in info)) == 1
-            else None,
-            "started": min((info["started"] for info in infos if "started" in info), default=None),
-            "seconds": sum(info.get("seconds", 0) for info in infos),
-            "complete": all(info.get("complete", True) for info in infos),
-            "shard": None,
-            "shard_count": (_shard_count(runs[0]) or None) if len(families) == 1 else None,
-            "missing_shards": missing,
-            "merged_from": [digest for run in runs for digest in _parts(run)],
-        },
-        "environment": _environment(environments),
-        "subjects": subjects,
-        "stale_known": _stale(runs, subjects),
-        "compile": [entry for run in runs for entry in run.results.get("compile", ())],
-    }
+    seeds = _distinct(info.seed for info in infos if info.seed is not None)
+    is_one_run = len(families) == 1
+    subjects = [subject for family in families for subject in _subjects(family, labelled=not is_one_run)]
+    return Results(
+        version=_joined(run.results.version for run in runs),
+        run=RunRecord(
+            command=_joined((info.command for info in infos), "; "),
+            targets=_distinct(target for info in infos for target in info.targets),
+            level=_joined(info.level for info in infos),
+            seed=seeds[0] if len(seeds) == 1 else None,
+            started=min((info.started for info in infos if info.started), default=""),
+            seconds=sum(info.seconds or 0 for info in infos),
+            complete=all(info.complete for info in infos),
+            select=infos[0].select if is_one_run else [],
+            shard_count=(_shard_count(runs[0]) or None) if is_one_run else None,
+            missing_shards=missing,
+            merged_from=[digest for run in runs for digest in run.info.merged_from or [run.digest]],
+        ),
+        environment=_environment([run.results.environment for run in runs]),
+        subjects=subjects,
+        stale_known=_stale(runs, subjects),
+        compile=[entry for run in runs for entry in run.results.compile],
+    )
 
 
-def merge_subjects(records: Sequence[Json]) -> Json:
+def merge_subjects(records: Sequence[SubjectRecord]) -> SubjectRecord:
     """One subject's record from those of its shards, with the smallest finding of each cause."""
     if len(records) == 1:
         return records[0]
-    deciding = min(records, key=lambda record: (VERDICTS.index(record["verdict"]), not record.get("cases")))
-    ran = [record for record in records if record.get("cases")] or [deciding]
-    by_cause: dict[str, list[Json]] = {}
-    for finding in _each(records, "findings"):
-        by_cause.setdefault(finding.get("cause", ""), []).append(finding)
-    merged = deciding | {
-        key: sum(record.get(key) or 0 for record in records)
-        for key in ("cases", "unsupported_cases", "swept", "seconds")
-        if any(key in record for record in records)
-    }
-    errors = [record.get("reason") for record in records if record["verdict"] == "error"]
-    merged |= {
-        "reason": _joined(errors, "\n") or deciding.get("reason"),
-        "dialect": _joined_by_key([record.get("dialect") or {} for record in ran], " or "),
-        "notes": [*_distinct(_each(records, "notes")), *_disagreements(ran)],
-        "coverage": _coverage([record.get("coverage") or {} for record in records]),
-        "findings": [min(findings, key=_rank) for findings in by_cause.values()],
-    }
-    if places := [record["ran_on"] for record in ran if record.get("ran_on")]:
-        # A result is from a GPU only if all of it is.
-        kind = min(places, key=lambda place: place.get("kind") == "gpu").get("kind")
-        names = (place.get("name") for place in places if place.get("kind") == kind)
-        merged["ran_on"] = {"kind": kind, "name": _joined(names)}
-    return merged
+    deciding = min(records, key=lambda record: (_VERDICTS.index(record.verdict), not record.cases))
+    ran = [record for record in records if record.cases] or [deciding]
+    by_cause: dict[str, list[FindingRecord]] = {}
+    for record in records:
+        for finding in record.findings:
+            by_cause.setdefault(finding.cause, []).append(finding)
+    return replace(
+        deciding,
+        reason=_joined((record.reason for record in records if record.verdict == "error"), "\n") or deciding.reason,
+        cases=sum(record.cases for record in records),
+        unsupported_cases=sum(record.unsupported_cases for record in records),
+        swept=sum(record.swept for record in records),
+        seconds=sum(record.seconds or 0 for record in records),
+        ran_on=_place([record.ran_on for record in ran if record.ran_on]) or deciding.ran_on,
+        dialect=_joined_by_key([record.dialect for record in ran], " or "),
+        notes=[*_distinct(note for record in records for note in record.notes), *_disagreements(ran)],
+        coverage=_coverage([record.coverage for record in records]),
+        findings=[min(findings, key=_rank) for findings in by_cause.values()],
+    )
 
 
 # Which runs belong together
 
 
-def _parts(run: Run) -> list[str]:
-    return list(run.info.get("merged_from") or [run.digest])
-
-
-def _without_repeats(runs: Sequence[Run]) -> list[Run]:
+def _without_repeats(runs: Sequence[StoredRun]) -> list[StoredRun]:
     """A pattern such as out/* may name a run twice, or match the last merge beside its own parts."""
     distinct = {run.digest: run for run in reversed(runs)}
     kept = [run for run in reversed(distinct.values()) if not _is_superseded(run, distinct)]
-    return sorted(kept, key=lambda run: run.info.get("shard", {}).get("index", 0))
+    return sorted(kept, key=lambda run: run.info.shard.index if run.info.shard else 0)
 
 
-def _is_superseded(run: Run, given: Mapping[str, Run]) -> bool:
-    parts = run.info.get("merged_from", ())
-    return bool(parts) and all(part in given and not given[part].info.get("merged_from") for part in parts)
+def _is_superseded(run: StoredRun, given: Mapping[str, StoredRun]) -> bool:
+    parts = run.info.merged_from
+    return bool(parts) and all(part in given and not given[part].info.merged_from for part in parts)
 
 
-def _shard_count(run: Run) -> int:
+def _shard_count(run: StoredRun) -> int:
     """0 for a run that was not split."""
-    count = int(run.info.get("shard", {}).get("count") or run.info.get("shard_count", 0))
+    count = run.info.shard.count if run.info.shard else run.info.shard_count or 0
     return count if count > 1 else 0
 
 
-def _held(run: Run) -> set[int]:
-    if "shard" in run.info:
-        return {run.info["shard"]["index"]}
-    return set(range(1, _shard_count(run) + 1)) - set(run.info.get("missing_shards", ()))
+def _held(run: StoredRun) -> set[int]:
+    if run.info.shard:
+        return {run.info.shard.index}
+    return set(range(1, _shard_count(run) + 1)) - set(run.info.missing_shards)
 
 
-def _missing(family: Sequence[Run]) -> list[int]:
+def _missing(family: Sequence[StoredRun]) -> list[int]:
     if not (count := _shard_count(family[0])):
-        return list(family[0].info.get("missing_shards", ()))
+        return list(family[0].info.missing_shards)
     return sorted(set(range(1, count + 1)).difference(*map(_held, family)))
 
 
-def _settings(run: Run) -> dict[str, object]:
+def _settings(run: StoredRun) -> dict[str, object]:
     """What decides the cases of a shard. Machines may keep the same file in different folders."""
     return {
-        "targets": " ".join(sorted({PurePath(target).name for target in run.info.get("targets", ())})),
+        "targets": " ".join(sorted({PurePath(target).name for target in run.info.targets})),
         "number of shards": _shard_count(run),
-        "level": run.info.get("level"),
-        "seed": run.info.get("seed"),
-        "selection": str(run.info.get("select") or "all"),
-        "version of mxcheck": run.results.get("version"),
+        "level": run.info.level,
+        "seed": run.info.seed,
+        "selection": str(run.info.select or "all"),
+        "version of mxcheck": run.results.version,
     }
 
 
-def _families(runs: Sequence[Run]) -> list[list[Run]]:
-    grouped: dict[object, list[Run]] = {}
+def _families(runs: Sequence[StoredRun]) -> list[list[StoredRun]]:
+    grouped: dict[object, list[StoredRun]] = {}
     for run in runs:
-        grouped.setdefault(tuple(_settings(run).values()) if _shard_count(run) else run, []).append(run)
+        key = tuple(_settings(run).values()) if _shard_count(run) else run
+        grouped.setdefault(key, []).append(run)
     sharded = [family for family in grouped.values() if _shard_count(family[0])]
     for family in sharded:
         _refuse_overlap(family)
@@ -158,12 +150,13 @@ def _families(runs: Sequence[Run]) -> list[list[Run]]:
     return list(grouped.values())
 
 
-def _refuse_overlap(family: Sequence[Run]) -> None:
-    holders: dict[int, Run] = {}
+def _refuse_overlap(family: Sequence[StoredRun]) -> None:
+    holders: dict[int, StoredRun] = {}
     for run in family:
         for index in sorted(_held(run)):
             if (other := holders.setdefault(index, run)) is not run:
-                missing = f"; missing: shard {', '.join(map(str, lost[:20]))}" if (lost := _missing(family)) else ""
+                lost = _missing(family)[:20]
+                missing = f"; missing: shard {_joined(lost)}" if lost else ""
                 where = f"in {other.folder} and in {run.folder}"
                 raise InputError(f"shard {index} of {_shard_count(run)} is given twice, {where}{missing}")
 
@@ -171,61 +164,74 @@ def _refuse_overlap(family: Sequence[Run]) -> None:
 # Adding up
 
 
-def _subjects(family: Sequence[Run], labelled: bool) -> list[Json]:
-    records: dict[tuple[object, ...], list[Json]] = {}
+def _subjects(family: Sequence[StoredRun], labelled: bool) -> list[SubjectRecord]:
+    records: dict[tuple[object, ...], list[SubjectRecord]] = {}
     for run in family:
-        namesakes: Counter[tuple[object, ...]] = Counter()
-        for subject in run.results.get("subjects", ()):
-            target = PurePath(subject.get("target", "")).name
-            key = (target, subject.get("name"), subject.get("op"), *subject.get("formats", ()))
+        namesakes: Counter[tuple[str, ...]] = Counter()
+        for subject in run.results.subjects:
+            key = (PurePath(subject.target).name, subject.name, subject.op, *subject.formats)
             namesakes[key] += 1
             records.setdefault((*key, namesakes[key]), []).append(subject)
-    origin = [f"From {', '.join(str(run.folder) for run in family[:3])}{', …' * (len(family) > 3)}."]
-    merged = map(merge_subjects, records.values())
-    return [subject | {"notes": [*subject.get("notes", ()), *origin]} if labelled else subject for subject in merged]
+    merged = [merge_subjects(parts) for parts in records.values()]
+    if not labelled:
+        return merged
+    folders = _joined(run.folder for run in family[:3]) + (", …" if len(family) > 3 else "")
+    return [replace(subject, notes=[*subject.notes, f"From {folders}."]) for subject in merged]
 
 
-def _rank(finding: Json) -> tuple[bool, int]:
-    return finding.get("known") is not None, math.prod((finding.get("shape") or ())[:8])
+def _rank(finding: FindingRecord) -> tuple[bool, int]:
+    return finding.known is not None, math.prod(finding.shape[:8])
 
 
-def _disagreements(records: Sequence[Json]) -> list[str]:
-    aspects = {"dialect": "inferred different dialects", "ran_on": "ran on different devices"}
-    aspects["library"] = "checked different versions of the library"
-    return [
-        f"The shards {what}."
-        for key, what in aspects.items()
-        if any(record.get(key) != records[0].get(key) for record in records)
-    ]
+def _place(places: Sequence[Place]) -> Place | None:
+    """A result is from a GPU only if all of it is."""
+    if not places:
+        return None
+    kind = min(places, key=lambda place: place.kind == "gpu").kind
+    return Place(kind, _joined(place.name for place in places if place.kind == kind))
 
 
-def _coverage(parts: Sequence[Json]) -> Json:
-    total: Json = {}
-    for key in ("scale_bytes", "codes"):
-        total[key] = list(map(sum, itertools.zip_longest(*(part.get(key, ()) for part in parts), fillvalue=0)))
-    for key in ("value_classes", "dtypes", "views"):
-        total[key] = dict(sum((Counter(part.get(key, {})) for part in parts), Counter()))
-    return total | {"shapes": list(map(list, _distinct(map(tuple, _each(parts, "shapes")))[:_MOST_SHAPES]))}
-
-
-def _environment(parts: Sequence[Json]) -> Json:
-    return {key: value for part in parts for key, value in part.items()} | {
-        "python": _joined(part.get("python") for part in parts),
-        "platform": _joined(part.get("platform") for part in parts),
-        "packages": _joined_by_key([part.get("packages", {}) for part in parts], " and "),
-        "devices": _distinct(_each(parts, "devices")),
+def _disagreements(records: Sequence[SubjectRecord]) -> list[str]:
+    aspects: dict[str, Sequence[object]] = {
+        "inferred different dialects": [record.dialect for record in records],
+        "ran on different devices": [record.ran_on for record in records],
+        "checked different versions of the library": [record.library for record in records],
     }
+    return [f"The shards {what}." for what, values in aspects.items() if values.count(values[0]) < len(values)]
 
 
-def _stale(runs: Sequence[Run], subjects: Sequence[Json]) -> list[Json]:
+def _coverage(parts: Sequence[CoverageRecord]) -> CoverageRecord:
+    def by_index(counts: Iterable[list[int]]) -> list[int]:
+        return [sum(column) for column in itertools.zip_longest(*counts, fillvalue=0)]
+
+    def by_name(counts: Iterable[dict[str, int]]) -> dict[str, int]:
+        return dict(sum(map(Counter, counts), Counter[str]()))
+
+    shapes = _distinct(tuple(shape) for part in parts for shape in part.shapes)
+    return CoverageRecord(
+        scale_bytes=by_index(part.scale_bytes for part in parts),
+        codes=by_index(part.codes for part in parts),
+        value_classes=by_name(part.value_classes for part in parts),
+        dtypes=by_name(part.dtypes for part in parts),
+        views=by_name(part.views for part in parts),
+        shapes=[list(shape) for shape in shapes[:MOST_SHAPES]],
+    )
+
+
+def _environment(parts: Sequence[Environment]) -> Environment:
+    return Environment(
+        python=_joined(part.python for part in parts),
+        platform=_joined(part.platform for part in parts),
+        packages=_joined_by_key([part.packages for part in parts], " and "),
+        devices=_distinct(device for part in parts for device in part.devices),
+    )
+
+
+def _stale(runs: Sequence[StoredRun], subjects: Sequence[SubjectRecord]) -> list[StaleEntry]:
     """An entry that still fails on any machine is still needed."""
-    failing = {(s.get("name"), finding.get("cause")) for s in subjects for finding in s.get("findings", ())}
-    entries = {(e.get("subject"), e.get("cause")): e for e in _each([run.results for run in runs], "stale_known")}
+    failing = {(subject.name, finding.cause) for subject in subjects for finding in subject.findings}
+    entries = {(entry.subject, entry.cause): entry for run in runs for entry in run.results.stale_known}
     return [entry for key, entry in entries.items() if key not in failing]
-
-
-def _each(records: Iterable[Json], key: str) -> list[Any]:
-    return [item for record in records for item in record.get(key) or ()]
 
 
 def _distinct(items: Iterable[_T]) -> list[_T]:

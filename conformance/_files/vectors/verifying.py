@@ -7,13 +7,24 @@ from datetime import UTC, datetime
 from typing import Any
 
 from conformance._core.operation import Coverage
+from conformance._core.results import (
+    CoverageRecord,
+    FindingRecord,
+    MapPicture,
+    Picture,
+    Place,
+    Results,
+    Row,
+    RunRecord,
+    SubjectRecord,
+    Table,
+)
 from conformance._diagnosis.at_hand import Discrepancy, verify
-from conformance._diagnosis.evidence import Json
 from conformance._files.vectors.reading import Vectors, Words
 from conformance._version import VERSION
 
 
-def results_of(vectors: Vectors, outputs: Words, name: str, keywords: Mapping[str, Any], command: str) -> Json:
+def results_of(vectors: Vectors, outputs: Words, name: str, keywords: Mapping[str, Any], command: str) -> Results:
     """`keywords` declare more of the dialect than the vectors do."""
     started, clock = datetime.now(UTC), time.monotonic()
     spec, runs = vectors.spec, vectors.spec.runs(vectors.inputs.values)
@@ -23,30 +34,28 @@ def results_of(vectors: Vectors, outputs: Words, name: str, keywords: Mapping[st
     for case, _ in results:
         checker.cover(case, coverage)
     seconds = round(time.monotonic() - clock, 3)
-    subject = {
-        "name": name,
-        "op": spec.op,
-        "formats": [spec.format],
-        "verdict": "fail" if found else "pass",
-        "cases": len(outputs.values),
-        "seconds": seconds,
-        "ran_on": {"kind": "file", "name": "a file of outputs"},
-        "dialect": dict(checker.dialect()),
-        "findings": [
-            _finding(entry, runs[entry.index].start, outputs, spec.op == "swizzle", command) for entry in found
-        ],
-        "coverage": {
-            "scale_bytes": coverage.scale_bytes.tolist(),
-            "codes": coverage.codes.tolist(),
-            "value_classes": {name: int(count) for name, count in coverage.value_classes.items()},
-            "dtypes": {spec.dtype: len(outputs.values)},
-        },
-    }
-    run = {"command": command, "started": started.isoformat(timespec="seconds"), "seconds": seconds, "complete": True}
-    return {"schema": 1, "version": VERSION, "run": {**run, "data": []}, "environment": {}, "subjects": [subject]}
+    subject = SubjectRecord(
+        name=name,
+        op=spec.op,
+        formats=[spec.format],
+        verdict="fail" if found else "pass",
+        cases=len(outputs.values),
+        seconds=seconds,
+        ran_on=Place("file", "a file of outputs"),
+        dialect=dict(checker.dialect()),
+        findings=[_finding(entry, runs[entry.index].start, outputs, spec.op == "swizzle", command) for entry in found],
+        coverage=CoverageRecord(
+            scale_bytes=coverage.scale_bytes.tolist(),
+            codes=coverage.codes.tolist(),
+            value_classes=dict(coverage.value_classes),
+            dtypes={spec.dtype: len(outputs.values)},
+        ),
+    )
+    run = RunRecord(command, started=started.isoformat(timespec="seconds"), seconds=seconds)
+    return Results(version=VERSION, run=run, subjects=[subject])
 
 
-def _finding(found: Discrepancy, first: int, outputs: Words, is_whole: bool, command: str) -> Json:
+def _finding(found: Discrepancy, first: int, outputs: Words, is_whole: bool, command: str) -> FindingRecord:
     """A cast's case has a vector a row, and a swizzle's is one whole vector."""
     evidence = found.evidence
     tables = [_retitled(table, first, outputs, is_whole) for table in evidence.tables[:1]]
@@ -54,20 +63,24 @@ def _finding(found: Discrepancy, first: int, outputs: Words, is_whole: bool, com
     pattern = [
         re.sub(r", in a .* case\.$", ".", text) for text in evidence.pattern if is_whole or not about_rows.search(text)
     ]
-    return {
-        "cause": found.cause.slug,
-        "summary": found.cause.summary,
-        "rule": found.cause.rule,
-        "pattern": [*(f"First seen in {table['title'][0].lower()}{table['title'][1:]}." for table in tables), *pattern],
-        "replay": command,
-        "mismatches": int(found.mismatch.wrong),
-        "compared": int(found.mismatch.compared),
-        "tables": tables,
-        "pictures": [picture for picture in evidence.pictures if is_whole or picture.get("row_label") != "row"],
-    }
+    return FindingRecord(
+        cause=found.cause.slug,
+        summary=found.cause.summary,
+        rule=found.cause.rule,
+        pattern=[*(f"First seen in {table.title[0].lower()}{table.title[1:]}." for table in tables), *pattern],
+        replay=command,
+        mismatches=int(found.mismatch.wrong),
+        compared=int(found.mismatch.compared),
+        tables=tables,
+        pictures=[picture for picture in evidence.pictures if is_whole or not _is_by_row(picture)],
+    )
 
 
-def _retitled(table: Mapping[str, Any], first: int, outputs: Words, is_whole: bool) -> Json:
-    index = first if is_whole else first + int(table["title"].split()[-1])
-    rows = [{**row, "label": re.sub(r"^\[\d+, ", "[", row["label"])} for row in table["rows"]]
-    return {**table, "title": f"Vector {index}, on line {outputs.lines[index]} of the outputs", "rows": rows}
+def _is_by_row(picture: Picture) -> bool:
+    return isinstance(picture, MapPicture) and picture.row_label == "row"
+
+
+def _retitled(table: Table, first: int, outputs: Words, is_whole: bool) -> Table:
+    index = first if is_whole else first + int(table.title.split()[-1])
+    rows = [Row(re.sub(r"^\[\d+, ", "[", row.label), row.wrong, row.cells) for row in table.rows]
+    return Table(f"Vector {index}, on line {outputs.lines[index]} of the outputs", table.columns, rows)

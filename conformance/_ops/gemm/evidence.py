@@ -7,6 +7,7 @@ import numpy as np
 
 from conformance._core.case import Array
 from conformance._core.operation import Cause, Evidence, Expected
+from conformance._core.results import Cell, Table
 from conformance._core.text import number_text, runs_text
 from conformance._diagnosis import evidence as show
 from conformance._ops.gemm.causes import OF_VALUES
@@ -38,8 +39,8 @@ def evidence_of(verdict: Verdict, cause: Cause | None) -> Evidence:
     return Evidence(tables, [picture] if verdict.wrong.size > 1 else [], list(_pattern(verdict, cause)), expected)
 
 
-def _outputs_table(verdict: Verdict, places: Array) -> show.Json:
-    def cell(values: Array, place: Array) -> show.Json:
+def _outputs_table(verdict: Verdict, places: Array) -> Table:
+    def cell(values: Array, place: Array) -> Cell:
         return show.value_cell(np.asarray(values[*place]).astype(verdict.rules.dtype))
 
     lawful, rows = verdict.lawful, []
@@ -52,7 +53,7 @@ def _outputs_table(verdict: Verdict, places: Array) -> show.Json:
     return show.table("Wrong outputs, and the judge of each", rows, columns)
 
 
-def _terms_table(verdict: Verdict, place: Array) -> show.Json:
+def _terms_table(verdict: Verdict, place: Array) -> Table:
     _, a, b = next(verdict.problem.parts(Window(place[:1], place[1:])))
     with np.errstate(invalid="ignore"):
         live = np.flatnonzero(a.scaled_values()[0] * b.scaled_values()[0] != 0)
@@ -70,7 +71,7 @@ def _terms_table(verdict: Verdict, place: Array) -> show.Json:
     return show.table(", ".join([title, *scales]), rows, columns)
 
 
-def _cells(row: Matrix, k: int) -> list[show.Json]:
+def _cells(row: Matrix, k: int) -> list[Cell]:
     kind = row.kind
     if kind.format is None:
         return [show.value_cell(row.codes.view(kind.dtype), (0, k))]
