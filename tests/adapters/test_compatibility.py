@@ -91,6 +91,7 @@ def test_a_product(seen, right, tmp_path):
     assert (found and found.right) == right
 
 
+@pytest.mark.slow
 def test_the_page_shows_a_confirmed_finding_and_only_counts_another(tmp_path, request):
     def finding(cause, code):
         rows = [row("[0, 0]", True, single(1.97), None, code_cell(code, "e4m3"))]

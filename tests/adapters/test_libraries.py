@@ -73,6 +73,7 @@ def of_adapter(name):
     return [known for known in KNOWN if known.target.startswith(f"{name}:") and known.gpu in (None, ON_GPU)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     [
@@ -100,6 +101,7 @@ def test_a_library_shows_its_known_faults_and_no_false_one(name, tmp_path):
             assert subject["op"] == "gemm" or findings[cause]["shape"][1] <= 32, (known.target, cause)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(ON_GPU and torch.cuda.get_device_capability() >= (10, 0), reason="this GPU has block scaling")
 def test_a_device_that_refuses_scaled_mm_is_unsupported_and_no_pass(tmp_path):
     code, subjects = run(["torch:scaled_mm_mxfp4"], tmp_path)

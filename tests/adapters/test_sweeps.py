@@ -156,6 +156,7 @@ def test_a_subject_that_cannot_be_swept_says_why():
     assert checker.notes == ["not swept: it takes no float32"]
 
 
+@pytest.mark.slow
 def test_the_command_finds_and_shrinks_a_single_wrong_pattern(tmp_path):
     needle = 0x03456789
     (tmp_path / "needle.py").write_text(

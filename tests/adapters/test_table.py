@@ -36,6 +36,7 @@ def test_names_are_understood_in_other_spellings():
     assert get_adapter("gguf.py") is None
 
 
+@pytest.mark.slow
 def test_reading_the_table_imports_no_library():
     script = (
         "import sys; from conformance.adapters import ADAPTERS\n"

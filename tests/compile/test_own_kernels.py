@@ -54,6 +54,7 @@ def add_kernel(a, b, c, d, out, n, FAULT: tl.constexpr):
     tl.store(out + index, total, index < n)
 
 
+@pytest.mark.slow
 def test_a_scalarised_kernel_fails_the_width_check_on_every_target():
     variants = by_variant(conformance.compile_kernel(add_kernel, X, X, X, X, X, 4096))
     assert all(list(results) == TARGETS for results in variants.values())
@@ -85,6 +86,7 @@ def product_kernel(a, b, out, HOW: tl.constexpr, K: tl.constexpr):
     tl.store(_tile(out, 128, 16), product)
 
 
+@pytest.mark.slow
 def test_matrix_instructions_and_shared_memory():
     targets = ["sm89", "sm90", "sm100", "gfx950"]
     variants = by_variant(
@@ -122,6 +124,7 @@ def faulty_kernel(x, shifted, FAULT: tl.constexpr):
         tl.store(x + index, tl.load(shifted + index))
 
 
+@pytest.mark.slow
 def test_each_failure_says_why():
     results = conformance.compile_kernel(faulty_kernel, X, X[1:], targets="SM_80", maxnreg=32)
     found = {fault: by_target["sm80"] for fault, by_target in by_variant(results).items()}
@@ -133,6 +136,7 @@ def test_each_failure_says_why():
     assert (found["misaligned"].status, found["misaligned"].load_bits) == ("fail", 16)
 
 
+@pytest.mark.slow
 def test_what_a_kernel_may_name_and_take():
     class Pair(NamedTuple):
         source: object
@@ -158,6 +162,7 @@ def test_what_a_kernel_may_name_and_take():
     assert [(result.status, result.reason, result.load_bits) for result in results] == [("ok", None, 128)]
 
 
+@pytest.mark.slow
 def test_a_script_with_no_main_guard_runs_once(tmp_path):
     script = tmp_path / "mine.py"
     script.write_text(

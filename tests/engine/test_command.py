@@ -52,6 +52,7 @@ def _points_to(link, folder):
         return False
 
 
+@pytest.mark.slow
 def test_the_examples_and_a_replay_before_and_after_the_fix(tmp_path, device):
     broken = Path(shutil.copy(ROOT / "examples/broken_quantizer.py", tmp_path))
     done = mxcheck("run", broken.name, ROOT / "examples/my_kernel.py", "--level", "quick", "--out", "o", cwd=tmp_path)
@@ -68,6 +69,7 @@ def test_the_examples_and_a_replay_before_and_after_the_fix(tmp_path, device):
     assert mxcheck(*finding["replay"].split()[1:], cwd=tmp_path).returncode == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("jobs", "number"), [(1, signal.SIGINT), (2, signal.SIGINT), (2, signal.SIGKILL)])
 def test_a_signal_leaves_a_partial_result_and_no_process(tmp_path, jobs, number):
     (tmp_path / "mine.py").write_text(STUCK)
@@ -90,6 +92,7 @@ def test_a_signal_leaves_a_partial_result_and_no_process(tmp_path, jobs, number)
         assert (tmp_path / "mxcheck-out/report.html").exists()
 
 
+@pytest.mark.slow
 def test_one_line_makes_pytest_tests_that_run_under_xdist(tmp_path):
     (tmp_path / "test_mine.py").write_text(
         "import conformance\nfrom plain import quantize, subject\n"
@@ -129,6 +132,7 @@ def test_bad_input_is_named_and_nothing_is_written(arguments, message, tmp_path,
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_a_folder_whose_name_could_be_a_module_is_called_a_folder(tmp_path):
     (tmp_path / "my_kernels").mkdir()
     done = mxcheck("run", "my_kernels", cwd=tmp_path)
@@ -143,6 +147,7 @@ def test_a_file_in_place_of_the_output_folder_is_named_and_kept(tmp_path):
     assert (tmp_path / "notes").read_text() == "mine"
 
 
+@pytest.mark.slow
 def test_bad_input_exits_2_with_one_line(tmp_path):
     done = mxcheck("run", "absent.py", cwd=tmp_path)
     assert (done.returncode, done.stderr.count("\n")) == (2, 1)

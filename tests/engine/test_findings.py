@@ -10,6 +10,8 @@ import pytest
 from conformance._files.saved import load_case
 from tests.engine.driving import SUBJECTS, by_name, causes, environment, mxcheck, results_in
 
+pytestmark = pytest.mark.slow
+
 CAUSES = {
     "aborts": ["crash"],
     "raises": ["exception"],

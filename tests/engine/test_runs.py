@@ -58,6 +58,7 @@ def accept(tmp_path):
     return write
 
 
+@pytest.mark.slow
 def test_the_seed_alone_decides_the_cases(inputs):
     (first, record), (again, _), (other, _) = (inputs(seed=seed) for seed in (7, 7, -7))
     # Repeated calls go on for as long as they are cheap, so the lists may differ in length.
@@ -65,6 +66,7 @@ def test_the_seed_alone_decides_the_cases(inputs):
     assert first[:count] == again[:count] != other[:count]
 
 
+@pytest.mark.slow
 def test_shards_share_out_the_cases(inputs):
     _, whole = inputs()
     parts = [inputs(shard=Shard(index, 3))[1] for index in (1, 2, 3)]
@@ -86,6 +88,7 @@ def test_real_data_reaches_the_subject(inputs):
     assert f"(64, 1) {hashlib.sha256(weights.tobytes()).hexdigest()}" in seen
 
 
+@pytest.mark.slow
 def test_a_hang_is_a_finding_and_the_next_subject_runs(check):
     hang = (
         "@subject(timeout=0.3, strided=False)\ndef hangs(x):\n    while x.shape[1] > 4096 or x.dtype == torch.half:\n"
@@ -95,6 +98,7 @@ def test_a_hang_is_a_finding_and_the_next_subject_runs(check):
     assert sound["verdict"] == "pass"
 
 
+@pytest.mark.slow
 def test_a_result_kept_from_an_earlier_call_fails_on_replay_too(check, replay, worker, tmp_path):
     source = "kept = {}\n@subject()\ndef mine(x):\n    return kept.setdefault(x.shape, quantize(x))\n"
     [finding, *_] = check(source, level="standard", shard=Shard(1, 8))["subjects"][0]["findings"]
@@ -102,12 +106,14 @@ def test_a_result_kept_from_an_earlier_call_fails_on_replay_too(check, replay, w
     assert replay(load_case(tmp_path / "out" / finding["case"]), tmp_path / "mine.py", "mine")["verdict"] == "fail"
 
 
+@pytest.mark.slow
 def test_a_subject_is_not_blamed_for_what_an_earlier_one_left_behind(check):
     spoils = "@subject()\ndef spoils(x):\n    os.environ['TIES'] = 'away'\n    return quantize(x)\n"
     results = check(spoils + TIES.replace("True", "'TIES' in os.environ"))
     assert [subject["verdict"] for subject in results["subjects"]] == ["pass", "pass"]
 
 
+@pytest.mark.slow
 def test_a_sweep_finds_one_wrong_float32_in_its_shard(check):
     source = """
 import conformance
@@ -122,6 +128,7 @@ def mine(x):
     assert f"{0x08123457:032b}" in str(finding["tables"])
 
 
+@pytest.mark.slow
 def test_a_known_finding_passes_another_fails_and_a_fixed_one_is_flagged(check, accept):
     known = accept(check(TIES))
     same = check(TIES, known=known, seed=1)
@@ -137,6 +144,7 @@ def test_a_known_finding_passes_another_fails_and_a_fixed_one_is_flagged(check, 
     assert fixed["stale_known"] == [{"subject": "mine", "cause": "ties-away", "reason": "later"}]
 
 
+@pytest.mark.slow
 def test_one_unexplained_fault_does_not_cover_for_another(check, accept):
     first = check(spoiled("x.dtype == torch.half"))
     assert causes(first["subjects"][0]) == ["unexplained"]
@@ -146,6 +154,7 @@ def test_one_unexplained_fault_does_not_cover_for_another(check, accept):
     assert exit_code(check(spoiled("x.dtype == torch.half", "x.dtype == torch.bfloat16"), known=known)) == 1
 
 
+@pytest.mark.slow
 def test_fuzzing_fills_a_corpus_that_later_runs_replay(check, tmp_path):
     folder = tmp_path / "corpus"
     assert causes(check(TIES, level="standard", fuzz_seconds=1, corpus_folder=folder)["subjects"][0]) == ["ties-away"]

@@ -58,6 +58,7 @@ def test_special_blocks(capsys, arguments, phrase):
     assert phrase in "\n".join(explain(capsys, *arguments.split()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*mxref.FORMATS, *mxref.ELEMENTS])
 @pytest.mark.parametrize("dtype", ["float64", "float16"])
 def test_every_format_on_awkward_values(capsys, name, dtype):
@@ -92,6 +93,7 @@ def test_every_spelling_of_a_float_reads_back(values, separator):
         assert [value.hex() for value in parsed] == [value.hex() for value in values]
 
 
+@pytest.mark.slow
 @seeded
 @given(st.text("0123456789xXpPeEf.+-^*_nai٣") | st.from_regex(r"(2\^|0x1p|1e)-?[0-9]{1,30}", fullmatch=True))
 def test_any_word_is_a_number_or_an_error(word):
@@ -107,6 +109,7 @@ def test_a_decimal_is_rounded_once():
     assert math.copysign(1, parse_number("−0")) == -1
 
 
+@pytest.mark.slow
 def test_no_torch_is_imported():
     command = [sys.executable, "-X", "importtime", "-m", "conformance", "explain", "mxfp4", "6", "0.25", "1.25"]
     result = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, check=True)

@@ -114,6 +114,7 @@ def test_the_progress_bar_shows_on_a_terminal(tmp_path, capsys, monkeypatch):
     assert "1.6/1.6 kB" in mxcheck(capsys, "inspect", path)[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(1, 1 << 26), (1 << 21, 32)])
 def test_memory_does_not_grow_with_the_tensor(tmp_path, capsys, shape):
     def sparse(name, **arrays):

@@ -141,6 +141,7 @@ def test_a_split_gguf_file(tmp_path):
             found["c"].read()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("swizzled", [False, True])
 @pytest.mark.parametrize("element", [torch.float4_e2m1fn_x2, torch.float8_e4m3fn, "fp6_e3m2", "nvfp4"])
 def test_torchaos_own_files(tmp_path, element, swizzled):

@@ -213,6 +213,7 @@ def shrunk(found, slug):
     return shrinker
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("function", "formats", "keywords", "labels", "causes"), FAULTS)
 def test_a_fault_is_caught_named_and_shrunk(function, formats, keywords, labels, causes):
     found = bench(function, *formats, identify=False, **keywords)
@@ -261,6 +262,7 @@ def test_a_declared_fault_passes_and_hides_no_other():
     assert both.check(DENSE) == {"output-truncated"}
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("garbage", [0, 1, np.nan, np.inf])
 @pytest.mark.parametrize("op", ["gemm", "grouped_gemm"])

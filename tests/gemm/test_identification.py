@@ -12,6 +12,7 @@ def summing_as(model, dtype=np.float32):
     return lambda a, b: mxref.gemm(a, b, dtype, model)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("formats", "dtype", "model"),
     [
@@ -41,6 +42,7 @@ def test_the_result_says_what_the_model_does():
         assert words in notes[0]
 
 
+@pytest.mark.slow
 def test_a_last_bit_that_only_a_model_can_see_is_a_finding():
     def off_on_small_sums(a, b):
         out = mxref.gemm(a, b, accumulator="hopper_16bit")
@@ -55,6 +57,7 @@ def test_a_last_bit_that_only_a_model_can_see_is_a_finding():
     )
 
 
+@pytest.mark.slow
 def test_a_library_may_choose_its_kernel_and_split_by_shape():
     def library(a, b):
         (m, k), n = a.shape, b.shape[0]

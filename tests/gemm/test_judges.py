@@ -63,6 +63,7 @@ SOUND = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("function", "a_format", "b_format", "dtype"), SOUND)
 def test_sound_kernels_pass(function, a_format, b_format, dtype):
     found = bench(lambda a, b: function(a, b).astype(dtype), a_format, b_format, k_multiple=1, max_k=1024)

@@ -36,6 +36,7 @@ def check_both_casts(x, format, axis):
     assert_same_bits(mxgpu.dequantize(actual, x.dtype), mxref.dequantize(expected, NUMPY[x.dtype]))
 
 
+@pytest.mark.slow
 @every_format
 @every_dtype
 @pytest.mark.parametrize("axis", [0, 1])
@@ -44,6 +45,7 @@ def test_quantize_every_pattern(format, dtype, axis, device):
     assert_quantized(mxgpu.quantize(to_torch(x, device), format, axis), mxref.quantize(x, format, axis))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", MX_FORMATS)
 @pytest.mark.parametrize("rule", ["even", "round_up", "ceil", 1.75])
 def test_every_amax_under_each_rule(format, rule, device):
@@ -77,6 +79,7 @@ def test_dequantize_every_code_with_every_scale(format, dtype, axis, device):
     assert_same_bits(mxgpu.dequantize(to_kernels(mx, device), dtype), mxref.dequantize(mx, NUMPY[dtype]))
 
 
+@pytest.mark.slow
 def test_nvfp4_quotients_beside_every_tie(device):
     """Each matrix has its own tensor scale, and elements within two float32 steps of a tie times that scale."""
     count, rng = (1 << 16 if device == "cuda" else 64), np.random.default_rng(0)
@@ -102,6 +105,7 @@ def test_nvfp4_dequantize_rounds_once(device):
     assert_same_bits(mxgpu.dequantize(to_kernels(mx, device), torch.bfloat16), once)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", ["mxfp4", "mxfp8_e4m3", "nvfp4"])
 @pytest.mark.parametrize(
     "shape", [(1,), (77,), (3, 1), (5, 33), (2, 35, 66), (2, 3, 17, 4), (0, 32), (3, 0), (0,)], ids=str
@@ -123,6 +127,7 @@ VIEWS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", ["mxfp4", "mxfp8_e5m2"])
 @pytest.mark.parametrize("view", VIEWS)
 @pytest.mark.parametrize("axis", [0, -1])
@@ -130,6 +135,7 @@ def test_views(format, view, axis, device):
     check_both_casts(VIEWS[view](noise((2, 48, 128), device)), format, axis)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("axis", [0, 1])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("format", ["mxfp4", "nvfp4", "mxfp8_e4m3"])
@@ -150,6 +156,7 @@ def test_dequantize_takes_views_of_data_and_scales(device):
     assert_same_bits(mxgpu.dequantize(mxgpu.MXTensor(mx.data.T, mx.scales.T, "mxfp4", axis=0)), whole.T)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", [name for name, layout in mxref.LAYOUTS.items() if layout.holds == "scales"])
 @pytest.mark.parametrize(("format", "axis"), [("mxfp4", -1), ("nvfp4", -1), ("mxfp8_e4m3", -2)])
 def test_scales_written_swizzled(layout, format, axis, device):

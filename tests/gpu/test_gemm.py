@@ -27,6 +27,7 @@ def wide(kind):
     return torch.int32 if kind in ("int8", "uint8") else torch.float32
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("a", "b"), PAIRS)
 def test_every_pair_of_formats(a, b, device):
     check_gemm(operand(a, (37, 352), device), operand(b, (72, 352), device, 1), wide(a))
@@ -56,6 +57,7 @@ CONFIGURED = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("share", range(3))
 @pytest.mark.parametrize(("a", "b", "accumulate"), CONFIGURED)
 def test_every_configuration_equals_its_model(a, b, accumulate, share, device):
@@ -73,6 +75,7 @@ def test_empty_and_ragged_sizes(a, b, m, n, k, device):
     check_gemm(operand(a, (m, k), device), operand(b, (n, k), device, 1), wide(a))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("share", range(4))
 @pytest.mark.parametrize("b", ["mxfp4", "bf16"])
 def test_every_configuration_on_ragged_sizes(b, share, device):
@@ -127,6 +130,7 @@ def test_the_spare_nibble_of_an_odd_k_is_ignored(device):
     assert mxgpu.gemm(a, mxgpu.prepare(weight)).item() == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("share", range(4))
 @pytest.mark.parametrize("other", [5, 255])
 def test_every_code_with_every_scale_byte(other, share, device):

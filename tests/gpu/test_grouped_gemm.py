@@ -9,12 +9,14 @@ from tests.gpu.products import assert_product, check_grouped, operand
 PAIRS = [("bf16", "mxfp4"), ("mxfp8_e4m3", "mxfp8_e5m2"), ("nvfp4", "nvfp4"), ("fp16", "fp16"), ("int8", "uint8")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("a", "b"), PAIRS)
 def test_mixed_empty_and_one_row_groups(a, b, device):
     sizes = [0, 3, 0, 0, 70, 1, 16, 0]
     check_grouped(operand(a, (sum(sizes), 96), device), operand(b, (len(sizes), 72, 96), device, 1), sizes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("share", range(4))
 def test_every_configuration_equals_its_model(share, device):
     sizes = [5, 0, 130, 1]
@@ -54,6 +56,7 @@ def test_offsets_outside_the_rows_touch_nothing_outside_the_result(device):
     assert (frame[:12] == 7).all() and (frame[18:] == 7).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("aligned", [False, True])
 @pytest.mark.parametrize(("a", "b"), PAIRS)
 def test_a_list_of_problems(a, b, aligned, device):

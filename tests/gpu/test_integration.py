@@ -32,6 +32,7 @@ def assert_equal(actual, expected):
     assert all(torch.equal(one, other) for one, other in zip(actual, expected, strict=True))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("program", PROGRAMS)
 def test_under_torch_compile(program, dynamic, device):

@@ -51,18 +51,21 @@ def test_equals_triton_kernels_and_torchao(sample, device):
     same(mxgpu.swizzle(plain, sample.split("/")[0]).cpu().numpy(), SAMPLES[f"{sample}/swizzled"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", mxref.LAYOUTS)
 @pytest.mark.parametrize("axis", [-1, -2])
 def test_batches_along_either_axis(layout, axis, device):
     check(random_tensor(device, 2, 1, 272, 80), layout, axis=axis)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["hopper_value_mma3", "blackwell_scale"])
 @pytest.mark.parametrize("view", VIEWS)
 def test_views(layout, view, device):
     check(VIEWS[view](random_tensor(device, 2, 160, 160)), layout)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", mxref.LAYOUTS)
 @pytest.mark.parametrize("axis", [-1, -2])
 def test_the_blocks_that_a_gpu_gets(layout, axis, device, monkeypatch):
@@ -71,6 +74,7 @@ def test_the_blocks_that_a_gpu_gets(layout, axis, device, monkeypatch):
     check(random_tensor(device, 272, 144), layout, axis=axis)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", mxref.LAYOUTS)
 @pytest.mark.parametrize("axis", [-1, -2])
 def test_groups(layout, axis, device):
@@ -79,6 +83,7 @@ def test_groups(layout, axis, device):
     check(plain if axis == -1 else plain.mT.contiguous(), layout, axis=axis, offsets=offsets)
 
 
+@pytest.mark.slow
 def test_more_groups_than_are_read_at_once(device):
     offsets = torch.tensor([0] * 100 + [3] * 30 + [20, 21], device=device)
     plain = random_tensor(device, 21, 32)
@@ -170,6 +175,7 @@ def test_launches_wait_for_the_current_stream():
         same(restored.cpu().numpy(), nonzero_bytes(256, 32))
 
 
+@pytest.mark.slow
 def test_torch_compile_makes_one_graph(device, monkeypatch):
     monkeypatch.undo()
 

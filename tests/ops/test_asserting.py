@@ -19,6 +19,7 @@ SEEDED = settings(
 SMALL = {"max_rows": 9, "max_k": 160}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", mxref.FORMATS)
 @SEEDED
 @given(data=st.data())

@@ -291,6 +291,7 @@ quantize(
 )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("op", "format", "function", "keywords", "causes", "words", "shape"), BROKEN)
 def test_a_broken_cast(op, format, function, keywords, causes, words, shape):
     found = examine(op, format, function, **keywords).found

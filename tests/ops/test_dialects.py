@@ -71,6 +71,7 @@ def test_any_one_threshold_is_lawful(threshold, dtypes):
         assert checker.judge(case, probe(case)) is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtypes", ["float32", "bfloat16"])
 @pytest.mark.parametrize("order", mxref.NVFP4_ORDERS)
 def test_an_nvfp4_order_is_inferred(order, dtypes):

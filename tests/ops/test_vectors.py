@@ -56,6 +56,7 @@ def mxcheck(monkeypatch, tmp_path, capsys):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("op", "format", "dtype", "level"),
     [
@@ -110,6 +111,7 @@ def test_a_swizzle_is_traced_from_its_vectors():
     assert finding["cause"] == "index-bits-permuted"
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
 def test_the_c_program_in_the_docs(mxcheck):
     page = (HERE.parents[1] / "docs/vectors.md").read_text(encoding="utf-8")

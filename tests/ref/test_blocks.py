@@ -20,6 +20,7 @@ def assert_same_bytes(actual, expected):
     np.testing.assert_array_equal(actual.codes, expected.codes, strict=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", oracle.MX)
 def test_every_code_with_every_scale(format):
     element, unit = oracle.MX[format][:2]
@@ -45,6 +46,7 @@ def test_fp8s_quick_widening_equals_the_table(format):
         assert_same_values(mxref.dequantize(mx), cast(mxref.dequantize(mx, np.float64), np.float32))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rule", [*mxref.SCALE_RULES, 1.75, 1.3])
 @pytest.mark.parametrize("format", oracle.MX)
 def test_scale_on_each_side_of_each_threshold(format, rule):
@@ -58,6 +60,7 @@ def test_scale_on_each_side_of_each_threshold(format, rule):
         assert_matches_oracle(amax[:, None], format, rule)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rounding", mxref.ROUNDINGS)
 @pytest.mark.parametrize("format", oracle.MX)
 def test_ties_under_small_ordinary_and_large_scales(format, rounding):

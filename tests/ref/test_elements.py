@@ -49,6 +49,7 @@ def test_every_code_decodes_as_in_gfloat(element):
     assert_same_values(mxref.decode(codes, element), [gfloat.decode_float(info, code).fval for code in codes.tolist()])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize(("element", "saturate"), MODES)
 def test_every_16_bit_input(element, saturate, dtype):

@@ -24,6 +24,7 @@ def assert_bounded(call):
     return result
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("format", "dtype", "shape", "axis"),
     [

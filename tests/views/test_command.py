@@ -229,6 +229,7 @@ _PART = results(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=150, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
 @given(path=st.sampled_from([path for path in samples.paths(_PART) if 0 < len(path) < 7]), value=samples.JSON)
 def test_any_value_anywhere_is_merged_or_refused(report, path, value):
@@ -240,6 +241,7 @@ def test_any_value_anywhere_is_merged_or_refused(report, path, value):
     assert (code, text.count("\n")) == (2, 1) or report("out")[0] == code == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("theirs", ["reports.py", "reports/__init__.py"])
 def test_a_users_own_reports_module_is_not_in_the_way(tmp_path, theirs):
     save(tmp_path / "reports", results(subject("a")))

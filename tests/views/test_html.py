@@ -89,6 +89,7 @@ _WHOLE = samples.results(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=80, derandomize=True, deadline=None, database=None)
 @given(st.sampled_from(list(samples.paths(_WHOLE))[2:]), samples.JSON)
 def test_any_value_anywhere_still_renders(path, value):
