@@ -8,15 +8,19 @@ from mxref._gemm import error_bound, gemm, grouped_gemm
 from mxref._packing import pack, unpack
 from mxref._quantize import quantize
 from mxref._rounding import round_to
+from mxref._scales import decode_scales, encode_scales
 from mxref._swizzle import padding_mask, swizzle, unswizzle
 from mxref.accumulators import ACCUMULATORS, Accumulator, get_accumulator
 from mxref.formats import (
+    ALL_ELEMENTS,
     ELEMENTS,
     FORMATS,
     NVFP4_ORDERS,
     OPERANDS,
     ROUNDINGS,
     SCALE_RULES,
+    SCALES,
+    WHOLE,
     Element,
     Format,
     get_element,
@@ -28,21 +32,26 @@ from mxref.layouts import LAYOUTS, Layout, get_layout, swizzled_shape
 
 __all__ = [
     "ACCUMULATORS",
+    "ALL_ELEMENTS",
     "ELEMENTS",
     "FORMATS",
     "LAYOUTS",
     "NVFP4_ORDERS",
     "OPERANDS",
     "ROUNDINGS",
+    "SCALES",
     "SCALE_RULES",
+    "WHOLE",
     "Accumulator",
     "Element",
     "Format",
     "Layout",
     "MXArray",
     "decode",
+    "decode_scales",
     "dequantize",
     "encode",
+    "encode_scales",
     "error_bound",
     "from_ml_dtypes",
     "gemm",

@@ -12,6 +12,8 @@ from mxref.formats import ROUNDINGS, Element, _look_up, _named, get_element
 
 # Beyond every element's range, and far inside float64's.
 _HUGE = 2.0**200
+# The widest mantissa whose rounding the top half of a float32 decides.
+TABLE_MANTISSA_BITS = 5
 
 
 def encode(x: ArrayLike, element: str | Element, *, rounding: str = "nearest_even", saturate: bool = True) -> Codes:
@@ -65,6 +67,8 @@ def value_table(element: Element) -> NDArray[np.float32]:
         if element.nonfinite == "ieee":
             values[magnitude == element.max_code + 1] = np.inf
         values = np.where(codes & sign_bit, -values, values)
+        if element.nonfinite == "fnuz":
+            values[sign_bit] = np.nan
     table: NDArray[np.float32] = values.astype(np.float32)
     table.flags.writeable = False
     return table
@@ -74,15 +78,15 @@ def encode_piece(x: Array, element: Element, rounding: str = "nearest_even", sat
     """Encode a small float32 or float64 array. NaN gives 0 where it has no code."""
     if element.is_integer:
         return _encode_integer(x, element, rounding)
-    if x.dtype == np.float32:
+    if x.dtype == np.float32 and element.mantissa_bits <= TABLE_MANTISSA_BITS:
         return _code_table(element, rounding, saturate).take(_table_index(x), mode="wrap")
-    return _encode_float(x, element, rounding, saturate)
+    return _encode_float(x.astype(np.float64, copy=False), element, rounding, saturate)
 
 
 def _encode_integer(x: Array, element: Element, rounding: str) -> Codes:
-    clamped = np.clip(x, -element.max - 1 if element.signed else 0, element.max)
+    clamped = np.clip(x, element.min, element.max)
     clamped[np.isnan(clamped)] = 0
-    codes: Codes = round_to_integer(clamped, rounding).astype(np.int8).view(np.uint8)
+    codes: Codes = round_to_integer(clamped, rounding).astype(np.int16).astype(np.uint8)
     return codes & np.uint8((1 << element.bits) - 1)
 
 
@@ -96,7 +100,10 @@ def _encode_float(x: Array, element: Element, rounding: str, saturate: bool) -> 
     codes = (binade << element.mantissa_bits) + steps
     if not element.has_zero:
         codes = np.maximum(codes - 1, 0)
-        nan |= (x < 0) if saturate else (x <= 0)
+        nan |= (x == 0) & (not saturate)
+    if not element.signed:
+        nan |= x < 0
+        codes[nan] = 0
 
     # As in IEEE 754, a finite value rounded toward zero never overflows.
     inward = {"toward_zero": True, "up": negative, "down": ~negative}.get(rounding, False)
@@ -105,16 +112,15 @@ def _encode_float(x: Array, element: Element, rounding: str, saturate: bool) -> 
         negative &= ~nan
     else:
         codes[nan] = element.nan_code
+    if element.nonfinite == "fnuz":
+        negative &= (codes != 0) & (codes != element.nan_code)
     if element.signed:
         codes += negative << (element.bits - 1)
     return np.asarray(codes, np.uint8)
 
 
 def _table_index(x: NDArray[np.float32]) -> NDArray[np.uint32]:
-    """The top 16 bits, the last of them set if any lower bit is.
-
-    That keeps six exact fraction bits and a sticky bit, more than any float element's rounding looks at.
-    """
+    """The top 16 bits, the last of them set if any lower bit is. That keeps six fraction bits and a sticky bit."""
     bits = x.view(np.uint32)
     index = bits & np.uint32(0xFFFF)
     index += np.uint32(0xFFFF)

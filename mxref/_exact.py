@@ -7,11 +7,14 @@ round. The partial products are added as the digits of long integers.
 import numpy as np
 from numpy.typing import NDArray
 
+from mxref._tiles import tiles
+
 Floats = NDArray[np.float64]
 Integers = NDArray[np.int64]
 
 # Outputs per pass, which bounds the memory that the digits take.
 _CHUNK = 1 << 17
+_IN_CACHE = 1 << 14
 
 
 def exact_product(a: Floats, b: Floats, *, final: bool = False) -> Floats:
@@ -28,7 +31,7 @@ def exact_product(a: Floats, b: Floats, *, final: bool = False) -> Floats:
         width = room // 2
         b_slices = _slices(b, b_top, width)
         result = np.empty((len(a), len(b)))
-        rows = max(64, _CHUNK // len(b))
+        rows = max(1, _CHUNK // len(b))
         for start in range(0, len(a), rows):
             part = slice(start, start + rows)
             digits = _digits(_slices(a[part], a_top[part], width), b_slices)
@@ -55,11 +58,15 @@ def nonfinite_sums(a: Floats, b: Floats) -> Floats | None:
 
 def bit_span(x: Floats) -> tuple[NDArray[np.int32], int]:
     """Per row, the exponent just above its highest bit; and the most bits any row spans down to its lowest one."""
+    top = np.frexp(np.abs(x).max(axis=1, keepdims=True, initial=0.0))[1]
+    return top, max((_widest(x[index], top[index[0]]) for index in tiles(x.shape, _IN_CACHE)), default=0)
+
+
+def _widest(x: Floats, top: NDArray[np.int32]) -> int:
     fraction, exponent = np.frexp(x)
     significand = (fraction * 2.0**53).astype(np.int64)
     lowest = exponent + np.frexp((significand & -significand).astype(np.float64))[1] - 54
-    top = np.frexp(np.abs(x).max(axis=1, keepdims=True, initial=0.0))[1]
-    return top, int(np.where(x != 0, top - lowest, 0).max(initial=0))
+    return int(np.where(x != 0, top - lowest, 0).max())
 
 
 def _slices(x: Floats, top: NDArray[np.int32], width: int) -> list[Floats]:

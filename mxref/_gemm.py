@@ -1,6 +1,8 @@
 """Matrix products: exact, or as an accumulator model forms them, and the bound between the two."""
 
+import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import ml_dtypes
@@ -8,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from mxref._array import MXArray
-from mxref._bounds import is_exact, product_bound
+from mxref._bounds import product_bound
 from mxref._exact import Floats, exact_product
 from mxref._operands import Operand, Stack
 from mxref._rounding import round_to
@@ -16,6 +18,11 @@ from mxref._summation import model_product
 from mxref.accumulators import Accumulator, get_accumulator
 
 _OUTPUTS = tuple(map(np.dtype, (np.float32, ml_dtypes.bfloat16, np.float16, np.int32, np.float64)))
+# The most values of an operand, and the most outputs, that are held in float64 at once.
+_TILE_VALUES = 1 << 21
+_TILE_OUTPUTS = 1 << 20
+
+_TileFunction = Callable[[Operand, Operand, np.dtype[Any], Accumulator], NDArray[Any]]
 
 
 def gemm(
@@ -41,10 +48,15 @@ def error_bound(
 ) -> Floats:
     """Per element, the most by which `gemm` with these arguments can differ from the exact, unrounded product.
 
-    It holds for every order of the terms. It is Inf where an operand is not finite or a sum may overflow.
+    It holds for every order of the terms and of the scales, and unless the accumulator says where scales enter, also
+    for operands that are dequantized first. It is Inf where an operand is not finite or a sum may overflow.
     """
     dtype, model = _output_dtype(out_dtype), get_accumulator(accumulator)
-    return _batched(product_bound, Stack(a, "a", model), Stack(b, "b", model), dtype, np.dtype(np.float64))
+    left, right = Stack(a, "a", model), Stack(b, "b", model)
+    bound = _batched(product_bound, left, right, dtype, np.dtype(np.float64))
+    if model.scales is None and (left.scales_enter, right.scales_enter) != ("operands", "operands"):
+        np.maximum(bound, error_bound(a, b, dtype, replace(model, scales="operands")), out=bound)
+    return bound
 
 
 def grouped_gemm(
@@ -65,18 +77,12 @@ def grouped_gemm(
     edges = _checked_offsets(offsets, rows=left.shape[0], groups=right.shape[0])
     result = np.zeros((left.shape[0], right.shape[1]), dtype)
     for group in range(right.shape[0]):
-        rows = slice(edges[group], edges[group + 1])
-        if result[rows].size:
-            result[rows] = _product(left.matrix(rows=rows), right.matrix((group,)), dtype, model)
+        _fill(result, range(edges[group], edges[group + 1]), _product, left, right, (group,), dtype)
     return result
 
 
 def _batched(
-    function: Callable[[Operand, Operand, np.dtype[Any], Accumulator], NDArray[Any]],
-    a: Stack,
-    b: Stack,
-    out_dtype: np.dtype[Any],
-    result_dtype: np.dtype[Any],
+    function: _TileFunction, a: Stack, b: Stack, out_dtype: np.dtype[Any], result_dtype: np.dtype[Any]
 ) -> NDArray[Any]:
     _check_k(a, b)
     try:
@@ -86,15 +92,39 @@ def _batched(
     result = np.zeros((*batch, a.shape[-2], b.shape[-2]), result_dtype)
     if result.size:
         for index in np.ndindex(batch):
-            result[index] = function(a.matrix(index), b.matrix(index), out_dtype, a.model)
+            _fill(result[index], range(a.shape[-2]), function, a, b, index, out_dtype)
     return result
 
 
+def _fill(
+    result: NDArray[Any],
+    rows: range,
+    function: _TileFunction,
+    a: Stack,
+    b: Stack,
+    index: tuple[int, ...],
+    out_dtype: np.dtype[Any],
+) -> None:
+    """Compute these rows of one matrix a tile at a time, so that the working memory does not grow with M or N."""
+    n, k = b.shape[-2:]
+    if not rows or not n:
+        return
+    most = max(1, _TILE_VALUES // max(1, k))
+    height = min(len(rows), most, max(math.isqrt(_TILE_OUTPUTS), _TILE_OUTPUTS // n))
+    width = min(most, _TILE_OUTPUTS // height)
+    for top in rows[::height]:
+        band = slice(top, min(top + height, rows.stop))
+        left = a.matrix(index, band)
+        for start in range(0, n, width):
+            columns = slice(start, start + width)
+            result[band, columns] = function(left, b.matrix(index, columns), out_dtype, a.model)
+
+
 def _product(a: Operand, b: Operand, dtype: np.dtype[Any], model: Accumulator) -> NDArray[Any]:
-    a, b = a.rounded_for(model), b.rounded_for(model)
+    a, b = a.rounded(), b.rounded()
     with np.errstate(all="ignore"):
-        if is_exact(model):
-            # An nvfp4 value has 6 significant bits and a tensor scale 24, so these products are exact.
+        if model.is_exact:
+            # `get_format` refuses a format whose values float64 cannot hold, so these products are exact.
             sums = exact_product(a.values * a.tensor_scale, b.values * b.tensor_scale, final=dtype == np.float64)
         else:
             scale = np.float32(a.tensor_scale * b.tensor_scale)

@@ -7,11 +7,12 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from mxref._array import MXArray
+from mxref._array import MXArray, per_block
 from mxref._dequantize import dequantize
 from mxref._exact import Floats, finite_part
+from mxref._scales import scale_values
 from mxref.accumulators import Accumulator
-from mxref.formats import get_format
+from mxref.formats import SCALES, WHOLE
 
 EXPONENT_RANGE = {"float32": (-126, 127), "float16": (-14, 15)}
 # Fraction bits, exponent range and rounding. A tensor core makes tf32 by ignoring the low bits of a float32.
@@ -19,6 +20,7 @@ _OPERAND_TYPES = {
     "bf16": (7, EXPONENT_RANGE["float32"], "nearest_even"),
     "fp16": (10, EXPONENT_RANGE["float16"], "nearest_even"),
     "tf32": (10, EXPONENT_RANGE["float32"], "toward_zero"),
+    "float32": (23, EXPONENT_RANGE["float32"], "nearest_even"),
 }
 
 
@@ -39,29 +41,53 @@ class Operand:
     """One (rows, K) matrix."""
 
     values: Floats
-    """Without the tensor scale."""
+    """What is multiplied: without the tensor scale, and without `scales`."""
     least_exponents: NDArray[np.int16]
     """Per value, the exponent at which it counts if it is subnormal."""
+    rounds_to: str | None = None
     tensor_scale: float = 1.0
+    scales: NDArray[np.float32] | None = None
+    """(rows, blocks), if the scales multiply sums and not values."""
+    block_size: int = WHOLE
+    """How many values each of `scales` is for."""
 
-    def columns(self, start: int, stop: int) -> "Operand":
-        return replace(self, values=self.values[:, start:stop], least_exponents=self.least_exponents[:, start:stop])
+    def columns(self, which: slice) -> "Operand":
+        """These values alone, with no scales."""
+        return Operand(self.values[:, which], self.least_exponents[:, which])
+
+    def block_scales(self, column: int) -> NDArray[np.float32]:
+        """(rows, 1): what multiplies the sum of the block that holds `column`."""
+        if self.scales is None or self.block_size == WHOLE:
+            return np.ones((len(self.values), 1), np.float32)
+        return self.scales[:, column // self.block_size, None]
+
+    def row_scales(self) -> NDArray[np.float32]:
+        """(rows, 1): what multiplies the finished sum."""
+        if self.scales is None or self.block_size != WHOLE:
+            return np.ones((len(self.values), 1), np.float32)
+        return self.scales
+
+    def scaled_values(self) -> Floats:
+        if self.scales is None:
+            return self.values
+        with np.errstate(invalid="ignore"):
+            return np.asarray(self.values * self.scales[:, np.arange(self.values.shape[1]) // self.block_size])
 
     def exponents(self) -> NDArray[np.int32]:
         own: NDArray[np.int32] = np.frexp(finite_part(self.values))[1] - 1
         return np.asarray(np.maximum(own, self.least_exponents))
 
-    def rounded_for(self, model: Accumulator) -> "Operand":
-        if model.operands is None:
+    def rounded(self) -> "Operand":
+        if self.rounds_to is None:
             return self
-        bits, exponent_range, rounding = _OPERAND_TYPES[model.operands]
+        bits, exponent_range, rounding = _OPERAND_TYPES[self.rounds_to]
         least = np.broadcast_to(np.int16(exponent_range[0]), self.values.shape)
         with np.errstate(all="ignore"):
             return replace(self, values=round_float(self.values, bits, exponent_range, rounding), least_exponents=least)
 
 
 class Stack:
-    """A checked argument of shape (..., rows, K), widened one matrix at a time."""
+    """A checked argument of shape (..., rows, K), widened some rows of one matrix at a time."""
 
     def __init__(self, operand: MXArray | NDArray[Any], argument: str, model: Accumulator) -> None:
         self.argument, self.model = argument, model
@@ -69,10 +95,15 @@ class Stack:
         self.shape: tuple[int, ...] = tuple(self.operand.shape)
         if len(self.shape) < 2:
             raise ValueError(f"{argument}: expected a matrix or a stack of matrices, got shape {self.shape}")
-        if isinstance(operand, MXArray) and operand.axis % len(self.shape) != len(self.shape) - 1:
-            raise ValueError(f"{argument}: expected blocks along K, the last axis, got axis {operand.axis}")
+        self.scales_enter = "operands"
+        if isinstance(operand, MXArray):
+            if operand.axis != len(self.shape) - 1:
+                raise ValueError(f"{argument}: expected blocks along K, the last axis, got axis {operand.axis}")
+            if operand.tensor_scale is not None and operand.tensor_scale.shape[len(self.shape) - 2 :] not in ((), (1,)):
+                raise ValueError(f"{argument}: expected one tensor scale for each matrix, got one for each row")
+            self.scales_enter = model.scales_enter(operand.description)
 
-    def matrix(self, index: tuple[int, ...] = (), rows: slice = slice(None)) -> Operand:
+    def matrix(self, index: tuple[int, ...], rows: slice) -> Operand:
         """The matrix at `index`, a position in a batch shape to which this stack broadcasts."""
         batch = self.shape[:-2]
         index = tuple(i if size > 1 else 0 for i, size in zip(index[len(index) - len(batch) :], batch, strict=True))
@@ -93,22 +124,46 @@ class Stack:
                     f"{self.argument}: holds {x.dtype} values that {self.model} cannot multiply; "
                     "convert it to float32 or narrower, or use the exact accumulator"
                 )
-        return Operand(values, np.broadcast_to(np.int16(least), values.shape))
+        return Operand(values, np.broadcast_to(np.int16(least), values.shape), self.model.operands)
 
     def _block_scaled(self, mx: MXArray, index: tuple[int, ...], rows: slice) -> Operand:
-        format = get_format(mx.format)
-        codes, scales = mx.codes[index][rows], mx.scales[index][rows]
-        values = dequantize(MXArray(codes, scales, format.name), np.float64)
-        least = np.broadcast_to(np.int16(-126), values.shape)
-        if self.model.input_bits == 8 and format.scale.name == "e8m0" and not format.element.is_integer:
-            # The element goes in as it is, and the scale only moves its exponent.
-            per_block = scales.astype(np.int16) + np.int16(1 - format.element.bias - format.scale.bias)
-            least = np.repeat(per_block, format.block_size, axis=1)[:, : values.shape[1]]
+        format, model, codes = mx.description, self.model, mx.codes[index][rows]
+        blocks = np.arange(*rows.indices(self.shape[-2])) // format.block_rows
+        scales, zero_points = (
+            mx.scales[index][blocks],
+            None if mx.zero_points is None else mx.zero_points[index][blocks],
+        )
+        by_row = format if format.block_rows == 1 else replace(format, block_rows=1)
+        is_inside = self.scales_enter == "operands"
+        if is_inside:
+            part = MXArray(codes, scales, by_row, zero_points=zero_points)
+        else:
+            ones = np.ones(scales.shape, np.float32)
+            bare = replace(by_row, scale=SCALES["float32"], has_tensor_scale=False)
+            part = MXArray(codes, ones, bare, zero_points=zero_points)
+
+        least = np.broadcast_to(np.int16(-126), codes.shape)
+        if model.input_bits == 8 and not format.element.is_integer:
+            # The element goes in as it is, and a power of two only moves its exponent.
+            emin = format.element.emin + format.element_exponent
+            if not is_inside:
+                least = np.broadcast_to(np.int16(emin), codes.shape)
+            elif not format.scale.has_zero:
+                moved = scales.astype(np.int16) + np.int16(emin - format.scale.bias)
+                least = moved.repeat(min(format.block_size, codes.shape[1]), axis=1)[:, : codes.shape[1]]
+
+        # No multiplier takes more than a float32, which an element times a wide scale does not fit.
+        is_too_wide = is_inside and format.scale.bits > 8 and not model.is_exact
+        rounds_to = model.operands or ("float32" if is_too_wide else None)
+        operand = Operand(dequantize(part, np.float64), least, rounds_to, self._tensor_scale(mx, index))
+        if is_inside:
+            return operand
+        return replace(operand, scales=scale_values(scales, format.scale), block_size=format.block_size)
+
+    def _tensor_scale(self, mx: MXArray, index: tuple[int, ...]) -> float:
         if mx.tensor_scale is None:
-            return Operand(values, least)
-        per_matrix = np.asarray(mx.tensor_scale)
-        per_matrix = per_matrix.reshape(per_matrix.shape[: len(index)])
-        return Operand(values, least, float(np.broadcast_to(per_matrix, self.shape[:-2])[index]))
+            return 1.0
+        return float(per_block(mx.tensor_scale, (*self.shape[:-2], 1))[index][0])
 
 
 def _is_integer(dtype: np.dtype[Any]) -> bool:

@@ -38,6 +38,7 @@ def _packed_length(length: int, element: Element) -> int:
 def _regroup(source: Codes, axis: int, bits: int, new_bits: int, length: int) -> Codes:
     """Read fields of `bits` along `axis` as a stream of bits, and cut it into `length` fields of `new_bits`."""
     word = math.lcm(bits, new_bits)
+    word_type = np.min_scalar_type((1 << word) - 1)
     count, new_count = word // bits, word // new_bits
     before, after = source.shape[:axis], source.shape[axis + 1 :]
     result = np.empty((*before, length, *after), np.uint8)
@@ -45,7 +46,7 @@ def _regroup(source: Codes, axis: int, bits: int, new_bits: int, length: int) ->
         if (new_bits, after) == (4, ()):
             store_groups(result[new], axis, _nibbles(source[old]))
             continue
-        fields: Array = to_groups(source[old], axis, count).astype(np.uint8 if word == 8 else np.uint32, copy=False)
+        fields: Array = to_groups(source[old], axis, count).astype(word_type, copy=False)
         words = fields[:, 0].copy()
         for position in range(1, count):
             words |= fields[:, position] << (position * bits)

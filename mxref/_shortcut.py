@@ -4,13 +4,13 @@ A float32 shrinks to its top half with a sticky last bit, and dividing by the sc
 field. Blocks near either end of float32's range, where that would not hold, are left to the definitions.
 """
 
-from functools import cache
+from functools import lru_cache
 
 import numpy as np
 
 from mxref._arguments import BFLOAT16, Array, Codes
-from mxref._elements import encode_piece, every_top_half
-from mxref._scales import power_of_two_scales
+from mxref._elements import TABLE_MANTISSA_BITS, encode_piece, every_top_half
+from mxref._scaling import PowerOfTwo, power_of_two_scales
 from mxref._tiles import per_element
 from mxref.formats import SCALE_RULES, Format
 
@@ -33,12 +33,14 @@ class Shortcut:
         self._codes = np.empty(size, np.uint8)
 
     @staticmethod
-    def applies(x: Array, format: Format, threshold: float, rounding: str) -> bool:
+    def applies(x: Array, scaling: PowerOfTwo) -> bool:
         """Whether six fraction bits and a sticky bit decide both the scale and the elements."""
+        format, threshold = scaling.format, scaling.threshold
         return (
             x.itemsize <= 4
-            and not (format.has_tensor_scale or format.element.is_integer)
-            and rounding == "nearest_even"
+            and not format.element.is_integer
+            and format.element.mantissa_bits <= TABLE_MANTISSA_BITS
+            and scaling.rounding == "nearest_even"
             and (threshold * 64 % 1 == 0 or any(threshold == format.threshold(rule) for rule in SCALE_RULES))
         )
 
@@ -80,12 +82,13 @@ def _block_max(blocks: Array, spare: Array) -> Array:
     # NumPy is slow on short rows. Windows that double in width over the flat array stay vectorised.
     windows, width = blocks.reshape(-1), 1
     while width < size:
-        windows, spare = np.maximum(windows[:-width], windows[width:], out=spare[: windows.size - width]), windows
-        width *= 2
+        step = min(width, size - width)
+        windows, spare = np.maximum(windows[:-step], windows[step:], out=spare[: windows.size - step]), windows
+        width += step
     return windows[::size].reshape(count, 1, 1)
 
 
-@cache
+@lru_cache(maxsize=64)
 def _block_tables(format: Format, threshold: float) -> tuple[Codes, Array]:
     """By the top half of a block's amax: its scale, and what to add to its elements (negative: out of reach)."""
     amax = every_top_half()[: 1 << 15]
@@ -96,6 +99,6 @@ def _block_tables(format: Format, threshold: float) -> tuple[Codes, Array]:
     return scales, shifts
 
 
-@cache
+@lru_cache(maxsize=32)
 def _code_table(format: Format) -> Codes:
-    return encode_piece(np.ldexp(every_top_half(), -_HEADROOM), format.element)
+    return encode_piece(np.ldexp(every_top_half(), -_HEADROOM - format.element_exponent), format.element)

@@ -1,6 +1,7 @@
 """Sums of products as an accumulator model forms them, one step at a time."""
 
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -9,18 +10,24 @@ from numpy.typing import NDArray
 from mxref._exact import Floats, bit_span, exact_product, finite_part, nonfinite_sums
 from mxref._operands import EXPONENT_RANGE, Operand, round_float
 from mxref.accumulators import Accumulator
+from mxref.formats import WHOLE
 
 # Products per step and tile: few enough to stay in the cache.
 _TILE_PRODUCTS = 1 << 17
 # The exponent of a zero operand: any sum with it is below every real exponent, and two of them fit int16.
 _ABSENT = -8000
+LANE_GROUP = 32
+
+_Float32s = NDArray[np.float32]
 
 
 def model_product(a: Operand, b: Operand, model: Accumulator) -> Floats:
     """The sums of two matrices' products before tensor scales and the rounding to the output."""
 
     def chain(start: int, stop: int) -> Floats:
-        left, right = a.columns(start, stop), b.columns(start, stop)
+        left, right = a.columns(slice(start, stop)), b.columns(slice(start, stop))
+        if model.lanes == "pairs":
+            left, right = _pairs_first(left), _pairs_first(right)
         if model.terms is None:
             return exact_product(left.values, right.values)
         if model.alignment_bits is None:
@@ -28,10 +35,55 @@ def model_product(a: Operand, b: Operand, model: Accumulator) -> Floats:
         return _aligned_steps(left, right, model, model.terms, model.alignment_bits)
 
     def promoted(start: int, stop: int) -> Floats:
-        return _in_slices(chain, start, stop, model.promote)
+        if not scales_each_block(a, b):
+            return _in_slices(chain, start, stop, model.promote)
+        total = np.zeros((len(a.values), len(b.values)), np.float32)
+        for first, last in scaled_chains(a, b, start, stop, model):
+            x, y = _last_factors(chain(first, last), a.block_scales(first), b.block_scales(first), model)
+            if model.scales == "add":
+                total += x * y
+            else:
+                total = _add_to_odd(total.astype(np.float64), x.astype(np.float64) * y).astype(np.float32)
+        return total.astype(np.float64)
 
     with np.errstate(all="ignore"):
-        return _in_slices(promoted, 0, a.values.shape[1], model.split)
+        sums = _in_slices(promoted, 0, a.values.shape[1], model.split)
+        if scales_last(a, b):
+            x, y = _last_factors(sums, a.row_scales(), b.row_scales(), model)
+            sums = (x * y).astype(np.float64)
+        return sums
+
+
+def scales_each_block(a: Operand, b: Operand) -> bool:
+    return a.block_size != WHOLE or b.block_size != WHOLE
+
+
+def scales_last(a: Operand, b: Operand) -> bool:
+    return any(side.scales is not None and side.block_size == WHOLE for side in (a, b))
+
+
+def scaled_chains(a: Operand, b: Operand, start: int, stop: int, model: Accumulator) -> list[tuple[int, int]]:
+    """A chain ends where either operand's scale changes, and where the model promotes."""
+    edges = {stop, *range(start, stop, model.promote or WHOLE)}
+    for size in (a.block_size, b.block_size):
+        edges.update(range(start + -start % size, stop, size))
+    return list(pairwise(sorted(edges)))
+
+
+def _last_factors(sums: Floats, a: _Float32s, b: _Float32s, model: Accumulator) -> tuple[_Float32s, _Float32s]:
+    """The two sides of the second multiplication that scales `sums`."""
+    narrow = sums.astype(np.float32)
+    if model.scale_order == "product":
+        return narrow, a * b.T
+    return (narrow * a, b.T) if model.scale_order == "a_first" else (narrow * b.T, a)
+
+
+def _pairs_first(operand: Operand) -> Operand:
+    """Filled with zeros to whole groups, and each group's lanes in the order 0, 1, 4, 5, ..., 2, 3, 6, 7, ..."""
+    padding = ((0, 0), (0, -operand.values.shape[1] % LANE_GROUP))
+    values, least = np.pad(operand.values, padding), np.pad(operand.least_exponents, padding)
+    order = np.arange(values.shape[1]).reshape(-1, LANE_GROUP // 4, 2, 2).swapaxes(1, 2).ravel()
+    return Operand(values[:, order], least[:, order])
 
 
 def _in_slices(partial: Callable[[int, int], Floats], start: int, stop: int, length: int | None) -> Floats:
@@ -50,16 +102,19 @@ def _round_sum(sums: Floats, model: Accumulator) -> Floats:
 def _fused_multiply_adds(a: Floats, b: Floats, model: Accumulator) -> Floats:
     sums = np.zeros((len(a), len(b)))
     for left, right in zip(a.T, b.T, strict=True):
-        products = left[:, None] * right
-        total = sums + products
-        # Knuth's two-sum gives what float64 dropped; rounding to odd keeps it for the rounding that follows.
-        part = total - sums
-        dropped = (sums - (total - part)) + (products - part)
-        even = (np.abs(dropped) > 0) & (total.view(np.int64) & 1 == 0)
-        if even.any():
-            total[even] = np.nextafter(total[even], dropped[even] * np.inf)
-        sums = _round_sum(total, model)
+        sums = _round_sum(_add_to_odd(sums, left[:, None] * right), model)
     return sums
+
+
+def _add_to_odd(x: Floats, y: Floats) -> Floats:
+    """Knuth's two-sum gives what float64 drops; rounding to odd keeps it for the rounding that follows."""
+    total = x + y
+    part = total - x
+    dropped = (x - (total - part)) + (y - part)
+    even = (np.abs(dropped) > 0) & (total.view(np.int64) & 1 == 0)
+    if even.any():
+        total[even] = np.nextafter(total[even], dropped[even] * np.inf)
+    return total
 
 
 class _Factors:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal
 
-from mxref.formats import _look_up
+from mxref.formats import WHOLE, Format, _look_up
 
 __all__ = ["ACCUMULATORS", "Accumulator", "get_accumulator"]
 
@@ -13,6 +13,9 @@ _CHOICES: Mapping[str, tuple[object, ...]] = {
     "sum_type": ("float32", "float16"),
     "input_bits": (8, 16, 32),
     "operands": (None, "bf16", "fp16", "tf32"),
+    "scales": (None, "operands", "last", "fma", "add"),
+    "scale_order": ("product", "a_first", "b_first"),
+    "lanes": ("in_order", "pairs"),
 }
 # Within these limits every step of a model is exact in float64.
 _RANGES = {"terms": (1, 256), "alignment_bits": (1, 40), "sum_bits": (1, 23), "zero_exponent": (-300, 0)}
@@ -47,6 +50,14 @@ class Accumulator:
     """K is cut into slices this long, each summed on its own, then added left to right in IEEE float32."""
     measured: bool = field(default=False, compare=False)
     """Whether this project has compared the named model with the hardware, rather than taken it from a publication."""
+    scales: Literal["operands", "last", "fma", "add"] | None = None
+    """Where scales enter. "operands": all before the products. "last": the same, but a row's or a tensor's multiplies
+    the finished sum. "fma" and "add": as "last", but each block's sum is scaled and added to a float32 total, in one
+    rounding or two. None: "fma" for scales wider than a byte unless `operands` is set, and otherwise "operands"."""
+    scale_order: Literal["product", "a_first", "b_first"] = "product"
+    """A sum p is scaled as p·(sa·sb), as (p·sa)·sb, or as (p·sb)·sa."""
+    lanes: Literal["in_order", "pairs"] = "in_order"
+    """With "pairs", of each 32 products those in lanes 0 and 1 of every four come first."""
 
     def __post_init__(self) -> None:
         for key, choices in _CHOICES.items():
@@ -64,6 +75,21 @@ class Accumulator:
             raise ValueError("accumulator: more than one term per step needs alignment_bits")
         if self.sum_type == "float16" and self.sum_bits > 10:
             raise ValueError(f"accumulator: sum_bits is {self.sum_bits}, but a float16 sum has at most 10")
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether nothing is rounded between the operands and the output."""
+        in_one_piece = self.promote is None and self.split is None and self.scales in (None, "operands")
+        return self.terms is None and in_one_piece
+
+    def scales_enter(self, format: Format) -> Literal["operands", "blocks", "last"]:
+        """What the scales of an operand in `format` multiply: its elements, each block's sum, or the finished sum."""
+        inside_by_default = format.scale.bits <= 8 or self.operands is not None or self.is_exact
+        if self.scales == "operands" or (self.scales is None and inside_by_default):
+            return "operands"
+        if format.block_size == WHOLE:
+            return "last"
+        return "operands" if self.scales == "last" else "blocks"
 
     def __str__(self) -> str:
         base = ACCUMULATORS.get(self.name, ACCUMULATORS["hopper_16bit"])
@@ -89,6 +115,7 @@ ACCUMULATORS: Mapping[str, Accumulator] = {
         Accumulator("ada_fp8", 16, 13, 13, input_bits=8, zero_exponent=-132),
         Accumulator("blackwell_16bit", 16, 25),
         Accumulator("blackwell_fp8", 32, 25, input_bits=8),
+        Accumulator("b200_fp8", 16, 25, promote=32, lanes="pairs"),
     )
 }
 

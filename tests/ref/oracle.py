@@ -17,7 +17,12 @@ FLOATS = {
     "e4m3": (4, 3, 7, 448),
     "e5m2": (5, 2, 15, 57344),
 }
-INTEGERS = {"int8": (-128, 127), "int4": (-8, 7), "uint4": (0, 15)}
+# These have one zero, and NaN where -0 would be.
+FNUZ = {"e4m3fnuz": (4, 3, 8, 240), "e5m2fnuz": (5, 2, 16, 57344)}
+# Not built in: the tests describe them to mxref by their fields.
+OWN = {"e1m6": (1, 6, 0, 127 / 32), "e2m2": (2, 2, 1, 7)}
+EVERY_FLOAT = FLOATS | FNUZ | OWN
+INTEGERS = {"int8": (-128, 127), "int4": (-8, 7), "uint4": (0, 15), "uint8": (0, 255)}
 CODE_COUNTS = {
     "e2m1": 16,
     "e2m3": 64,
@@ -28,8 +33,13 @@ CODE_COUNTS = {
     "int8": 256,
     "int4": 16,
     "uint4": 16,
+    "e4m3fnuz": 256,
+    "e5m2fnuz": 256,
+    "e1m6": 256,
+    "e2m2": 32,
+    "uint8": 256,
 }
-NAN_CODES = {"e4m3": 0x7F, "e5m2": 0x7E, "e8m0": 0xFF}
+NAN_CODES = {"e4m3": 0x7F, "e5m2": 0x7E, "e8m0": 0xFF, "e4m3fnuz": 0x80, "e5m2fnuz": 0x80}
 # format: element, what one unit of it counts, emax, fraction bits and significand of the largest value
 MX = {
     "mxfp4": ("e2m1", 1, 2, 1, Fraction(3, 2)),
@@ -57,7 +67,7 @@ def unbounded(code, element):
     """The magnitude a float code would have if no code were set aside for Inf and NaN."""
     if element == "e8m0":
         return power(code - 127)
-    _, mantissa_bits, bias, _ = FLOATS[element]
+    _, mantissa_bits, bias, _ = EVERY_FLOAT[element]
     field, mantissa = divmod(code, 2**mantissa_bits)
     fraction = Fraction(mantissa, 2**mantissa_bits)
     return (1 + fraction) * power(field - bias) if field else fraction * power(1 - bias)
@@ -69,9 +79,11 @@ def decode(code, element):
         return float(code if code <= INTEGERS[element][1] else code - CODE_COUNTS[element])
     if element == "e8m0":
         return math.nan if code == 255 else float(unbounded(code, element))
+    if element in FNUZ and code == 0x80:
+        return math.nan
     negative, rest = divmod(code, CODE_COUNTS[element] // 2)
     magnitude = unbounded(rest, element)
-    if magnitude > FLOATS[element][3]:
+    if magnitude > EVERY_FLOAT[element][3]:
         magnitude = math.inf if (element, rest) == ("e5m2", 0x7C) else math.nan
     return -float(magnitude) if negative else float(magnitude)
 
@@ -80,9 +92,9 @@ def decode(code, element):
 def ladder(element):
     """Every magnitude and the first one out of range, then the midpoints. All are exact as floats."""
     if element in INTEGERS:
-        rungs = [Fraction(n) for n in range(130)]
+        rungs = [Fraction(n) for n in range(258)]
     else:
-        largest = FLOATS[element][3] if element in FLOATS else power(127)
+        largest = EVERY_FLOAT[element][3] if element in EVERY_FLOAT else power(127)
         rungs = [unbounded(0, element)]
         while rungs[-1] <= largest:
             rungs.append(unbounded(len(rungs), element))
@@ -110,16 +122,17 @@ def climb(magnitude, negative, element, rounding):
 def encode(x, element, rounding="nearest_even", saturate=True):
     """`x` is a float, or a Fraction other than zero."""
     negative = math.copysign(1, x) < 0 if isinstance(x, float) else x < 0
-    sign = CODE_COUNTS[element] // 2 if negative and element in FLOATS else 0
+    sign = CODE_COUNTS[element] // 2 if negative and element in EVERY_FLOAT else 0
     if x != x or (element == "e8m0" and (x < 0 or (x == 0 and not saturate))):
-        return NAN_CODES[element] + sign
+        return NAN_CODES[element] | sign
     rung = climb(abs(x), negative, element, rounding)
     if element in INTEGERS:
         lowest, highest = INTEGERS[element]
         return min(max(-rung if negative else rung, lowest), highest) % CODE_COUNTS[element]
     top = len(ladder(element)[0]) - 2
     overflows = abs(x) == math.inf or rounding.startswith("nearest") or goes_outward(rounding, negative)
-    return (rung if overflows and not saturate else min(rung, top)) + sign
+    code = rung if overflows and not saturate else min(rung, top)
+    return 0 if code == 0 and element in FNUZ else code | sign
 
 
 def round_fraction(exact, dtype):

@@ -8,7 +8,7 @@ import mxref
 from tests.ref import oracle
 from tests.ref.inputs import DTYPES, assert_same_values, cast, every_16_bit, ties, with_neighbours
 
-MODES = [(element, True) for element in mxref.ELEMENTS] + [(element, False) for element in oracle.NAN_CODES]
+MODES = [(element, True) for element in mxref.ALL_ELEMENTS] + [(element, False) for element in oracle.NAN_CODES]
 GFLOAT_ROUNDINGS = {
     "nearest_even": gfloat.RoundMode.TiesToEven,
     "nearest_away": gfloat.RoundMode.TiesToAway,
@@ -28,7 +28,7 @@ def numbers(element):
     return np.concatenate([x[~np.isnan(x)], ties(element, np.float32)])
 
 
-@pytest.mark.parametrize("element", mxref.ELEMENTS)
+@pytest.mark.parametrize("element", mxref.ALL_ELEMENTS)
 def test_every_code_decodes_and_encodes_back(element):
     codes = every_code(element)
     values = mxref.decode(codes, element)
@@ -85,7 +85,7 @@ def test_encoding_agrees_with_gfloat(element, saturate, rounding):
     assert_same_values(mxref.decode(mxref.encode(x, element, rounding=rounding, saturate=saturate), element), expected)
 
 
-@pytest.mark.parametrize("element", [*oracle.FLOATS, "e8m0"])
+@pytest.mark.parametrize("element", [*oracle.FLOATS, *oracle.FNUZ, "e8m0"])
 def test_encoding_agrees_with_ml_dtypes(element):
     x = numbers(element)
     if element == "e8m0":
