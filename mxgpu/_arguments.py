@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
-from mxref.formats import Format
+from mxref.formats import ELEMENTS, FORMATS, Element, Format, get_element, get_format
 from mxref.layouts import get_layout
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
@@ -40,6 +40,21 @@ def as_bytes(argument: str, tensor: torch.Tensor) -> torch.Tensor:
     if tensor.dtype.itemsize != 1 or tensor.dtype == torch.bool:
         raise TypeError(f"{argument}: expected torch.uint8 or another one-byte dtype; got {tensor.dtype}")
     return tensor if tensor.dtype == torch.uint8 else tensor.view(torch.uint8)
+
+
+def as_format(format: str) -> Format:
+    """The reference describes more formats than there are kernels for."""
+    found = get_format(format)
+    if FORMATS.get(found.name) != found:
+        raise ValueError(f"format: mxgpu has no kernels for {found.name}; expected one of {', '.join(FORMATS)}")
+    return found
+
+
+def as_element(element: str) -> Element:
+    found = get_element(element)
+    if ELEMENTS.get(found.name) != found:
+        raise ValueError(f"element: mxgpu has no codec for {found.name}; expected one of {', '.join(ELEMENTS)}")
+    return found
 
 
 def as_layout(argument: str, layout: str | None, holds: str) -> str | None:

@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from mxgpu._arguments import FLOATS, as_axis, as_layout, as_tensor_scale, check_dtype, check_tensor
+from mxgpu._arguments import FLOATS, as_axis, as_format, as_layout, as_tensor_scale, check_dtype, check_tensor
 from mxgpu._cast_kernels import dequantize_kernel, finite_amax_kernel, quantize_kernel, tensor_scale_kernel
 from mxgpu._describe import carry_of
 from mxgpu._launch import ceil_div, launch, operation, target_of
@@ -31,7 +31,7 @@ def quantize(
     """
     check_tensor("x", x)
     check_dtype("x", x.dtype, FLOATS)
-    description = get_format(format)
+    description = as_format(format)
     axis = as_axis(axis, x.shape, "x")
     carry = carry_of.fn(format, scale_rule)
     scale_layout = as_layout("scale_layout", scale_layout, "scales")

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
-from mxgpu._arguments import as_axis, as_bytes, as_layout, as_tensor_scale, check_device
+from mxgpu._arguments import as_axis, as_bytes, as_format, as_layout, as_tensor_scale, check_device
 from mxgpu._launch import ceil_div
 from mxgpu._swizzle import swizzle, unswizzle
 from mxref.formats import Format, get_format
@@ -45,7 +45,7 @@ class MXTensor:
         data_layout: str | None = None,
         scale_layout: str | None = None,
     ) -> None:
-        description = get_format(format)
+        description = as_format(format)
         data, scales = as_bytes("data", data), as_bytes("scales", scales)
         check_device("scales", scales, "data", data.device)
         self.format = description.name

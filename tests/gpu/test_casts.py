@@ -202,6 +202,8 @@ def zeros(*shape, dtype=torch.uint8, device="cpu"):
     ("call", "message"),
     [
         (lambda: mxgpu.quantize(torch.zeros(32), "mxfp5"), "format: unknown name 'mxfp5'.*mxfp4"),
+        (lambda: mxgpu.quantize(torch.zeros(32), "e5m2:3x5:float16"), "format: mxgpu has no kernels for e5m2:3x5"),
+        (lambda: mxgpu.MXTensor(zeros(32), zeros(1), "e4m3fnuz:1x32:e8m0"), "format: mxgpu has no kernels"),
         (lambda: mxgpu.quantize(zeros(32, dtype=torch.float64), "mxfp4"), "x: expected torch.float32"),
         (lambda: mxgpu.quantize(np.zeros(32), "mxfp4"), "x: expected a torch.Tensor"),
         (lambda: mxgpu.quantize(torch.zeros(32), "mxfp4", 1), "axis: expected -1 to 0"),
