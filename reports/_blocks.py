@@ -27,12 +27,19 @@ def lines(table: Table, most: int) -> list[Line]:
     for _, equal in groupby(table.rows, key=lambda row: (row.wrong, row.cells, _is_element(row) or row.label)):
         run = list(equal)
         runs += [run] if len(run) > 2 else [[row] for row in run]
-    # Scales explain the elements, so they stay even when they are right.
-    ranked = sorted(range(len(runs)), key=lambda i: (not runs[i][0].wrong) + _is_element(runs[i][0]))
+    ranked = sorted(range(len(runs)), key=lambda i: _rank(runs[i][0]))
     kept = set(ranked[:most])
-    if (wrong := next((i for i, run in enumerate(runs) if run[0].wrong), None)) is not None:
-        kept.add(wrong)
+    first_wrong = next((i for i, run in enumerate(runs) if run[0].wrong), None)
+    if first_wrong is not None:
+        kept.add(first_wrong)
     return [Line(run[0], len(run) - 1, run[-1].label, i not in kept) for i, run in enumerate(runs)]
+
+
+def _rank(row: Row) -> int:
+    """Scales explain the elements, so a right scale counts as much as a wrong element."""
+    if _is_element(row):
+        return 1 if row.wrong else 2
+    return 0 if row.wrong else 1
 
 
 def _is_element(row: Row) -> bool:

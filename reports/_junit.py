@@ -24,7 +24,8 @@ def render_junit(results: Mapping[str, Any]) -> str:
         SubElement(properties, "property", name=name.lower(), value=value)
     suite.extend([*map(_subject, run.subjects), *map(_compilation, run.compile)])
     notices, outcome = _wording.notices(run), _wording.outcome(run)
-    if run.partial or (outcome.tone == "error" and suite.find("testcase/error") is None):
+    has_unreported_error = outcome.tone == "error" and suite.find("testcase/error") is None
+    if run.partial or has_unreported_error:
         case = SubElement(suite, "testcase", classname="mxcheck", name="run")
         SubElement(case, "error", message=notices[0] if run.partial else outcome.detail)
     if notices:

@@ -69,8 +69,10 @@ def _comparison(comparison: Comparison) -> list[str]:
 def _findings(results: Results) -> list[str]:
     parts, room, left_out = [], _FINDINGS_CHARACTERS, 0
     for subject, finding in results.findings:
-        fitting = (text for whole in (True, False) if len(text := _finding(subject, finding, whole)) <= room)
-        if part := next(fitting, None):
+        part = _finding(subject, finding, whole=True)
+        if len(part) > room:
+            part = _finding(subject, finding, whole=False)
+        if len(part) <= room:
             parts.append(part)
             room -= len(part)
         else:

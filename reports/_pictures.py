@@ -54,23 +54,23 @@ def draw_map(picture: MapPicture) -> Map | None:
         down = _wrong_spans(cells, step_down, picture.rows or rows)
         across = _wrong_spans(zip(*cells, strict=True), step_across, picture.columns or columns)
         # A list too long to finish says less than the picture.
-        if spans := [
-            f"{label} {at}"
-            for label, at in ((picture.row_label, down), (picture.column_label, across))
-            if "…" not in at
-        ]:
+        axes = ((picture.row_label, down), (picture.column_label, across))
+        if spans := [f"{label} {at}" for label, at in axes if "…" not in at]:
             said.append(f"Wrong at {'; '.join(spans)}.")
     if (step_down, step_across) != (1, 1):
         said.append(f"A cell covers {step_down} × {step_across} values.")
     if tile:
         said.append(f"Lines mark tiles of {_wording.times(tile)}.")
     # A few cells of a large map are a pixel each, and easy to miss.
-    faint = wrong if len(wrong) <= _MOST_OUTLINED and max(width, len(cells)) > 64 else []
+    is_large = max(width, len(cells)) > 64
+    faint = wrong if is_large and len(wrong) <= _MOST_OUTLINED else []
     ringed = faint if len(faint) <= _MOST_RINGS else []
     tallest = 256 if tile or len(cells) > 128 else 160
+    # In proportion at 600 px wide, unless that makes the rows too thin or too tall.
+    height = max(600 * len(cells) / width, min(10 * len(cells), 160))
     return Map(
         image=_png(cells),
-        height=round(min(max(600 * len(cells) / width, min(10 * len(cells), 160)), 24 * len(cells), tallest)),
+        height=round(min(height, 24 * len(cells), tallest)),
         rows=rows,
         columns=columns,
         row_ticks=_ticks(rows, min(picture.rows or rows, rows)),
@@ -164,7 +164,9 @@ def draw_number_line(picture: NumberLinePicture) -> NumberLine:
     if side:
         stops.append(Stop(50 + 36 * side, picture.actual, expected=False, actual=True))
     x = round(left + (right - left) * min(max(picture.position, 0.0), 1.0), 2)
-    anchor = "middle" if len(picture.input) < 5 or 28 <= x <= 72 else "start" if x < 28 else "end"
+    has_room = len(picture.input) < 5 or 28 <= x <= 72
+    nearer_edge = "start" if x < 28 else "end"
+    anchor = "middle" if has_room else nearer_edge
     return NumberLine(x, anchor, stops, (left, right), caption)
 
 
@@ -211,7 +213,8 @@ def histogram(counts: Sequence[int]) -> str:
     top = math.log(max([*counts, 2]))
     path, height = "M0 9", 0
     for index, number in enumerate(counts):
-        if (level := 2 + round(7 * math.log(number) / top) if number > 0 else 0) != height:
+        level = 2 + round(7 * math.log(number) / top) if number else 0
+        if level != height:
             path += f"H{index}V{9 - level}"
             height = level
     return f"{path}H{len(counts)}V9z"

@@ -127,9 +127,8 @@ class _Printer:
             refusals = _builds.refusals(results.compile, status)
             for refusal in refusals[:_MOST_REASONS]:
                 self.line(f"\n{title}: {refusal.where}", _STYLES[status])
-                for row in filter(
-                    None, (refusal.configs if status == "fail" else "", *refusal.reason.splitlines()[-12:])
-                ):
+                configs = refusal.configs if status == "fail" else ""
+                for row in filter(None, (configs, *refusal.reason.splitlines()[-12:])):
                     self.line(f"  {row}")
             if rest := refusals[_MOST_REASONS:]:
                 self.line(f"\nAnd {_wording.count(len(rest), 'more reason')} in the report.")
@@ -138,6 +137,10 @@ class _Printer:
 def _brief_status(entries: Sequence[Compilation]) -> tuple[str, str]:
     """Short enough for seven targets in 80 columns."""
     status, words = _builds.status(entries)
-    failed = sum(entry.status == "fail" for entry in entries)
-    brief = {"fail": f"{failed} FAIL", "ok": words.removesuffix(" compiled").replace("compiled", "ok")}
-    return brief.get(status, words and "n/a"), _STYLES[status]
+    if status == "fail":
+        words = f"{sum(entry.status == 'fail' for entry in entries)} FAIL"
+    elif status == "ok":
+        words = words.removesuffix(" compiled").replace("compiled", "ok")
+    elif entries:
+        words = "n/a"
+    return words, _STYLES[status]

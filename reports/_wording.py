@@ -78,7 +78,12 @@ def where_it_ran(results: Results) -> str:
     if not found:
         return ""
     on_gpu = [where.kind == "gpu" for where in found.values()]
-    caveat = "" if all(on_gpu) else " Not every result is from a GPU." if any(on_gpu) else " No result is from a GPU."
+    if all(on_gpu):
+        caveat = ""
+    elif any(on_gpu):
+        caveat = " Not every result is from a GPU."
+    else:
+        caveat = " No result is from a GPU."
     return f"Ran on {'; '.join(found)}.{caveat}"
 
 
@@ -156,13 +161,17 @@ def facts(finding: FindingRecord) -> list[tuple[str, str]]:
 def pattern(finding: FindingRecord) -> list[str]:
     """Sentences on the case that first failed, before it was shrunk."""
     wrong = f"{finding.mismatches:,} of {finding.compared:,}" if finding.compared else f"{finding.mismatches:,}"
-    if not finding.mismatches or any(" are wrong" in text or text.startswith(wrong) for text in finding.pattern):
+    is_counted_already = any(" are wrong" in text or text.startswith(wrong) for text in finding.pattern)
+    if is_counted_already or not finding.mismatches:
         return finding.pattern
     return [f"Wrong values: {wrong}.", *finding.pattern]
 
 
 def facts_and_pattern(finding: FindingRecord) -> list[tuple[str, str]]:
-    return facts(finding) + [("Pattern", " ".join(pattern(finding)))] * bool(pattern(finding))
+    stated = facts(finding)
+    if sentences := pattern(finding):
+        stated.append(("Pattern", " ".join(sentences)))
+    return stated
 
 
 def log(finding: FindingRecord) -> str:
@@ -175,6 +184,7 @@ def libraries(results: Results) -> dict[str, str]:
 
 def environment(results: Results) -> list[tuple[str, str]]:
     run, machine = results.run, results.environment
+    packages = machine.packages | libraries(results)
     stated = [
         ("Command", run.command),
         ("Level", run.level),
@@ -183,10 +193,7 @@ def environment(results: Results) -> list[tuple[str, str]]:
         ("Started", run.started),
         ("Took", duration(run.seconds)),
         ("Devices", ", ".join(machine.devices)),
-        (
-            "Packages",
-            ", ".join(f"{name} {version}" for name, version in (machine.packages | libraries(results)).items()),
-        ),
+        ("Packages", ", ".join(f"{name} {version}" for name, version in packages.items())),
         ("Python", machine.python),
         ("Platform", machine.platform),
         ("mxcheck", results.version),

@@ -51,7 +51,8 @@ def find_jobs(worker: Worker, targets: Sequence[Target], settings: Settings) -> 
     jobs: dict[tuple[str, str], Job] = {}
     for target in targets:
         offered = {listed.subject.name: listed for listed in worker.load(target).subjects}
-        if not offered and not target.is_file and os.path.isdir(target.location):
+        is_folder = not target.is_file and os.path.isdir(target.location)
+        if is_folder and not offered:
             raise InputError(f"{target.text} is a folder; name the Python files in it that hold subjects")
         if not offered:
             raise InputError(f"{target.text} has no subjects; mark a function with @conformance.subject(...)")
@@ -111,7 +112,8 @@ class Runner:
         lanes = settings.jobs or max(gpus, min(cores, _LANES_A_DEVICE * max(gpus, 1)))
         lanes = lanes if isinstance(self._worker, ForkedWorker) else 1
         jobs = list(subjects)
-        if settings.level == "exhaustive" and (parts := min(lanes, gpus or lanes) // len(jobs)) > 1:
+        parts = min(lanes, gpus or lanes) // len(jobs)
+        if settings.level == "exhaustive" and parts > 1:
             jobs = [replace(job, shard=shard) for job in jobs for shard in job.shard.split(parts)]
         lanes = min(lanes, len(jobs))
         if settings.fuzz_seconds is not None:
@@ -125,7 +127,8 @@ class Runner:
             return
         for index, job in enumerate(jobs):
             tell = functools.partial(self._progress.tell, index)
-            yield index, (outcome := do_job(job, self._worker, self._settings, self._interrupts, tell))
+            outcome = do_job(job, self._worker, self._settings, self._interrupts, tell)
+            yield index, outcome
             if outcome.halts:
                 return
 

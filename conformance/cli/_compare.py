@@ -64,9 +64,8 @@ def _print(result: "Comparison") -> None:
     from conformance.checkpoints._findings import counted
 
     listed = [outcome for outcome in result.outcomes if outcome.format or outcome.verdict != "pass"]
-    print(
-        *table([("tensor", "format", "shape", "largest error", "relative RMS error", ""), *map(_row, listed)]), sep="\n"
-    )
+    heading = ("tensor", "format", "shape", "largest error", "relative RMS error", "")
+    print(*table([heading, *map(_row, listed)]), sep="\n")
     output.print_findings((outcome.name, outcome.findings) for outcome in listed)
     verdicts = Counter(outcome.verdict for outcome in result.outcomes)
     passed = Counter((bool(outcome.format), outcome.detail) for outcome in result.outcomes if outcome.verdict == "pass")
@@ -84,11 +83,13 @@ def _print(result: "Comparison") -> None:
         print(f"No: findings in {verdicts['fail']:,} of {counted(verdicts['fail'] + verdicts['pass'], 'tensor')}.")
     else:
         relation = "is a bit-exact quantization of" if result.dialects else "matches"
-        print(f"Yes: {'as far as checked, ' * bool(verdicts['unchecked'])}the second checkpoint {relation} the first.")
+        caveat = "as far as checked, " if verdicts["unchecked"] else ""
+        print(f"Yes: {caveat}the second checkpoint {relation} the first.")
 
 
 def _row(outcome: "Outcome") -> tuple[str, ...]:
     errors = ("-" if error is None else f"{error:.4g}" for error in (outcome.largest_error, outcome.relative_error))
     detail = f"not checked: {outcome.detail}" if outcome.verdict == "unchecked" else outcome.detail
-    detail += f" ({outcome.arrangement})" if outcome.arrangement else ""
+    if outcome.arrangement:
+        detail += f" ({outcome.arrangement})"
     return outcome.name, outcome.format or outcome.dtype, output.shape_text(outcome.shape), *errors, detail

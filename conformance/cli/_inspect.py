@@ -29,13 +29,13 @@ def inspect(
 
     wanted = output.selector(only)
     tensors = [tensor for name, tensor in open_checkpoint(checkpoint).items() if wanted(name)]
-    scaled, others = [tensor for tensor in tensors if tensor.format], Counter(t.dtype for t in tensors if not t.format)
+    scaled = [tensor for tensor in tensors if tensor.format]
+    others = Counter(tensor.dtype for tensor in tensors if not tensor.format)
     other_types = ", ".join(f"{count:,} {dtype}" for dtype, count in others.most_common())
     if not scaled:
         among = " among those that --only selects" if only else ""
-        raise InputError(
-            f"{checkpoint} has no MX tensor{among}, so nothing was checked" + f" (it has {other_types})" * bool(others)
-        )
+        instead = f" (it has {other_types})" if others else ""
+        raise InputError(f"{checkpoint} has no MX tensor{among}, so nothing was checked{instead}")
     with output.progress_bar("Reading", sum(tensor.nbytes for tensor in scaled)) as advance:
         audits = [audit(tensor, advance) for tensor in scaled]
     faulty = sum(bool(one.findings) for one in audits)

@@ -40,7 +40,8 @@ def _inside(folder: Path, name: str) -> Path | None:
     """Results come from other people, so they must not get a file from elsewhere copied into what is published."""
     try:
         path = Path(os.path.realpath(folder / name))
-        return path if path.is_relative_to(folder.resolve()) and path.suffix == ".npz" and path.is_file() else None
+        is_own_case = path.is_relative_to(folder.resolve()) and path.suffix == ".npz" and path.is_file()
+        return path if is_own_case else None
     except (OSError, ValueError):
         return None
 

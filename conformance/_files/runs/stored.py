@@ -43,7 +43,8 @@ def load_runs(paths: Iterable[Path]) -> list[StoredRun]:
     """A folder without results stands for the runs just inside it, which is how CI hands back its artifacts."""
     runs: list[StoredRun] = []
     for path in paths:
-        inside = [] if os.path.exists(path / RESULTS) or not os.path.isdir(path) else sorted(path.glob(f"*/{RESULTS}"))
+        may_hold_runs = os.path.isdir(path) and not os.path.exists(path / RESULTS)
+        inside = sorted(path.glob(f"*/{RESULTS}")) if may_hold_runs else []
         runs += map(load_run, inside or [path])
     return runs
 
@@ -60,7 +61,8 @@ def load_run(path: Path) -> StoredRun:
     if not text.strip():
         raise InputError(f"{path} is empty")
     raw = parse_json(text, path)
-    if not isinstance(raw, dict) or "schema" not in raw or not {"subjects", "compile"} & raw.keys():
+    is_a_run = isinstance(raw, dict) and "schema" in raw and ("subjects" in raw or "compile" in raw)
+    if not is_a_run:
         raise InputError(f'{path} is not the result of a run: it lacks "schema" or "subjects"')
     if type(raw["schema"]) is not int or raw["schema"] != SCHEMA:
         raise InputError(f"{path} has schema {raw['schema']!r:.60}, and this mxcheck reads schema {SCHEMA}")
