@@ -28,11 +28,12 @@ from mxref.formats import (
     get_operand,
     get_scale_rule,
 )
-from mxref.layouts import LAYOUTS, Layout, get_layout, swizzled_shape
+from mxref.layouts import ALL_LAYOUTS, LAYOUTS, Layout, get_layout, swizzled_shape
 
 __all__ = [
     "ACCUMULATORS",
     "ALL_ELEMENTS",
+    "ALL_LAYOUTS",
     "ELEMENTS",
     "FORMATS",
     "LAYOUTS",

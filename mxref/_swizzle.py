@@ -1,14 +1,19 @@
-"""Moves bytes into and out of a layout, by reordering the axes that its digits describe."""
+"""Moves items into and out of a layout, by reordering the axes that its digits describe."""
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from mxref.layouts import Digit, Layout, _Geometry, _geometry
+from mxref._arguments import BFLOAT16, Array, as_codes
+from mxref._packing import pack, unpack
+from mxref.formats import ELEMENTS
+from mxref.layouts import Digit, Layout, _Geometry, _geometry, get_layout
 
 _Bytes = NDArray[np.uint8]
+_NIBBLE = ELEMENTS["uint4"]
 
 
 def swizzle(
@@ -18,20 +23,26 @@ def swizzle(
     axis: int = -1,
     pad_to: int | Sequence[int] = 1,
     offsets: ArrayLike | None = None,
-) -> _Bytes:
-    """Rearrange plain bytes into `layout`, padding with zeros. Leading axes are batches.
+) -> Array:
+    """Rearrange plain bytes, or float scales, into `layout`, padded to whole tiles. Leading axes are batches.
 
     Blocks run along `axis`, one of the last two. `pad_to` pads both to a multiple of it as well as to whole tiles.
     `offsets`, from 0 to the number of rows, cuts the rows into groups that each start on a new tile.
     """
-    plain = _as_bytes(data)
+    layout = get_layout(layout)
+    plain = _as_items(data, layout)
     geometry, places = _plan(layout, plain.shape, axis, pad_to, offsets)
-    padded = np.zeros((*geometry.batch, geometry.padded_rows, geometry.padded_columns), np.uint8)
+    padded = np.full((*geometry.batch, geometry.padded_rows, geometry.padded_columns), layout.padding, plain.dtype)
     padded[..., places, : geometry.columns] = plain.mT if geometry.transposed else plain
+    if layout.item_bits == 4:
+        nibbles = unpack(padded, _NIBBLE) if layout.splits_bytes else as_codes(padded, _NIBBLE, "data")
+        padded = (nibbles + layout.addend % 16) & 15
     sizes, order = _digit_axes(geometry)
     moved = padded.reshape(sizes).transpose(order).ravel()
-    if geometry.layout.word_bits:
-        moved = _move_bits(moved, range(32), geometry.layout.word_bits)
+    if layout.item_bits == 4:
+        moved = pack(moved, _NIBBLE)
+    if layout.word_bits:
+        moved = _move_bits(moved, range(32), layout.word_bits)
     moved = moved.reshape(geometry.stored_shape)
     return np.ascontiguousarray(moved.mT) if geometry.transposes_back else moved
 
@@ -44,17 +55,22 @@ def unswizzle(
     axis: int = -1,
     pad_to: int | Sequence[int] = 1,
     offsets: ArrayLike | None = None,
-) -> _Bytes:
+) -> Array:
     """Undo `swizzle`. `shape` is the plain shape; the keywords are those it was swizzled with."""
-    swizzled = _as_bytes(data)
+    layout = get_layout(layout)
+    swizzled = _as_items(data, layout)
     geometry, places = _plan(layout, shape, axis, pad_to, offsets)
     geometry.check_swizzled(swizzled.shape)
     swizzled = swizzled.reshape(geometry.shape)
     moved = (swizzled.mT if geometry.transposes_back else swizzled).flatten()
-    if geometry.layout.word_bits:
-        moved = _move_bits(moved, geometry.layout.word_bits, range(32))
+    if layout.word_bits:
+        moved = _move_bits(moved, layout.word_bits, range(32))
+    if layout.item_bits == 4:
+        moved = (unpack(moved, _NIBBLE) + -layout.addend % 16) & 15
     sizes, order = _digit_axes(geometry)
     padded = moved.reshape([sizes[i] for i in order]).transpose(np.argsort(order))
+    if layout.splits_bytes:
+        padded = pack(padded.ravel(), _NIBBLE)
     padded = padded.reshape(*geometry.batch, geometry.padded_rows, geometry.padded_columns)
     plain = padded[..., places, : geometry.columns]
     return np.ascontiguousarray(plain.mT if geometry.transposed else plain)
@@ -68,16 +84,20 @@ def padding_mask(
     pad_to: int | Sequence[int] = 1,
     offsets: ArrayLike | None = None,
 ) -> NDArray[np.bool_]:
-    """True for each swizzled byte that holds no bit of a plain array of this shape."""
+    """True for each swizzled byte or scale that holds no bit of a plain array of this shape."""
+    layout = replace(get_layout(layout), padding=0, addend=0)
     _plan(layout, shape, axis, pad_to, offsets)
-    ones = np.full(shape, 0xFF, np.uint8)
+    ones = np.full(shape, 0x0F if layout.item_bits == 4 and not layout.splits_bytes else 0xFF, np.uint8)
     return np.logical_not(swizzle(ones, layout, axis=axis, pad_to=pad_to, offsets=offsets))
 
 
-def _as_bytes(data: ArrayLike) -> _Bytes:
+def _as_items(data: ArrayLike, layout: Layout) -> Array:
     array = np.asarray(data)
+    if layout.item_bits is None and array.dtype in (np.float32, BFLOAT16, np.float16):
+        return array
     if array.dtype.itemsize != 1 or array.dtype == np.bool_:
-        raise TypeError(f"data: a layout moves bytes, so expected uint8 or another one-byte dtype, got {array.dtype}")
+        floats = "" if layout.item_bits else "float32, bfloat16, float16, "
+        raise TypeError(f"data: {layout.name} takes {floats}uint8 or another one-byte dtype, got {array.dtype}")
     return array.view(np.uint8)
 
 
@@ -104,12 +124,14 @@ def _digit_axes(geometry: _Geometry) -> tuple[list[int], list[int]]:
     """A shape that gives each digit of the padded array an axis, and the order of those axes in the result."""
     layout = geometry.layout
     height, width = layout.tile
-    # Batches follow one another as whole rows of tiles do.
-    tile_row = Digit("r", height, math.prod(geometry.batch) * geometry.padded_rows // height)
-    tile_column = Digit("c", width, geometry.padded_columns // width)
-    result = [tile_row, *layout.row_digits, tile_column, *layout.column_digits]
+    major = Digit("r", height, geometry.padded_rows // height)
+    minor = Digit("c", width * (2 if layout.splits_bytes else 1), geometry.padded_columns // width)
+    if layout.by_columns:
+        major, minor = minor, major
+    result = [major, *layout.row_digits, minor, *layout.column_digits]
     plain = sorted(range(len(result)), key=lambda i: (result[i].axis == "c", -result[i].step))
-    return [result[i].size for i in plain], [plain.index(i) for i in range(len(result))]
+    sizes = [math.prod(geometry.batch), *(result[i].size for i in plain)]
+    return sizes, [0, *(1 + plain.index(i) for i in range(len(result)))]
 
 
 def _move_bits(data: _Bytes, sources: Sequence[int], destinations: Sequence[int]) -> _Bytes:

@@ -6,13 +6,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from mxref.formats import _look_up
+from mxref.formats import Format, _look_up
 
-__all__ = ["LAYOUTS", "Digit", "Layout", "get_layout", "swizzled_shape"]
+__all__ = ["ALL_LAYOUTS", "LAYOUTS", "Digit", "Layout", "get_layout", "swizzled_shape"]
 
 
 class Digit(NamedTuple):
-    """`index // step % size`, of a plain byte's row index (axis "r") or column index ("c")."""
+    """`index // step % size`, of a plain item's row index (axis "r") or column index ("c")."""
 
     axis: Literal["r", "c"]
     step: int
@@ -21,29 +21,78 @@ class Digit(NamedTuple):
 
 @dataclass(frozen=True)
 class Layout:
-    """Where each byte of a (rows, columns) array goes. Blocks run along the columns.
+    """Where each item of a (rows, columns) array goes. Blocks run along the columns.
 
-    The digits cut up the position inside a tile, and are listed most significant first. A byte's row in the result is
+    The digits cut up the position inside a tile, and are listed most significant first. An item's row in the result is
     its tile's row followed by `row_digits`; its column is its tile's column followed by `column_digits`. Afterwards bit
     i of each little-endian 32-bit word moves to bit `word_bits[i]`. A `flat` layout's result has one axis.
     """
 
     name: str
-    holds: Literal["scales", "e2m1"]
+    holds: str
+    """One of "scales", "zero_points", "data" of any element, "4bit" data, or the name of the one element."""
     row_digits: tuple[Digit, ...]
     column_digits: tuple[Digit, ...]
     word_bits: tuple[int, ...] | None = None
     flat: bool = False
+    by_columns: bool = False
+    """A tile's row and column change places in the result, so that tiles follow one another down the columns."""
+    item_bits: Literal[4, 8] | None = 8
+    """What the digits count. 4: nibbles, low first; plain data has two to a byte and zero points one. None: whole
+    scales, of any dtype."""
+    padding: int = 0
+    """The plain byte that fills whole tiles."""
+    addend: int = 0
+    """Added to each nibble as it is stored, modulo 16."""
 
     def __post_init__(self) -> None:
+        # A record that was built from lists must still be hashable.
+        for key in ("row_digits", "column_digits"):
+            object.__setattr__(self, key, tuple([Digit(*digit) for digit in getattr(self, key)]))
+        if self.word_bits is not None:
+            object.__setattr__(self, "word_bits", tuple(self.word_bits))
+        if flaw := self._flaw():
+            raise ValueError(f"layout {self.name}: {flaw}")
+
+    def _flaw(self) -> str | None:
+        if any([digit.axis not in ("r", "c") for digit in self.digits]):
+            return 'the axis of a digit is "r" or "c"'
         for axis in "rc":
             reached = 1
             for _, step, size in sorted(digit for digit in self.digits if digit.axis == axis):
                 if step != reached or size < 1 or size & (size - 1):
-                    raise ValueError(f"layout {self.name}: the digits of {axis} must be adjoining powers of two")
+                    return f"the digits of {axis} must be adjoining powers of two"
                 reached *= size
         if self.word_bits is not None and (sorted(self.word_bits) != list(range(32)) or self.run < 4):
-            raise ValueError(f"layout {self.name}: word_bits must reorder the 32 bits of whole words")
+            return "word_bits must reorder the 32 bits of whole words"
+        if self.item_bits not in (4, 8, None):
+            return f"item_bits is 4, 8 or None; got {self.item_bits!r}"
+        if self.item_bits == 4 and 0 in (self.run, self.tile[1]):
+            return "a tile of nibbles must take whole bytes, both plain and swizzled"
+        if self.item_bits is None and (self.word_bits or self.padding):
+            return "word_bits and padding need items of a known size"
+        if self.addend and self.item_bits != 4:
+            return "only nibbles take an addend"
+        most = 15 if self.item_bits == 4 and not self.splits_bytes else 255
+        return None if 0 <= self.padding <= most else f"padding is from 0 to {most}; got {self.padding}"
+
+    def takes(self, format: Format) -> bool:
+        """Whether an array in `format` has the part that this layout holds."""
+        if self.holds == "scales":
+            return self.item_bits is None or format.scale.bits <= self.item_bits
+        if self.holds == "zero_points":
+            return format.has_zero_point and format.element.bits <= (self.item_bits or 8)
+        return self.holds in ("data", f"{format.element.bits}bit", format.element.name)
+
+    @property
+    def splits_bytes(self) -> bool:
+        """Whether each plain byte is two items."""
+        return self.item_bits == 4 and self.holds != "zero_points"
+
+    @property
+    def is_simple(self) -> bool:
+        """Whether it moves bytes, padded with zeros, in tiles that follow one another along the rows."""
+        return self.item_bits == 8 and not self.by_columns and not self.padding
 
     @property
     def digits(self) -> tuple[Digit, ...]:
@@ -54,7 +103,7 @@ class Layout:
         """The plain rows and columns of one tile."""
         return (
             math.prod([digit.size for digit in self.digits if digit.axis == "r"]),
-            math.prod([digit.size for digit in self.digits if digit.axis == "c"]),
+            math.prod([digit.size for digit in self.digits if digit.axis == "c"]) // (2 if self.splits_bytes else 1),
         )
 
     @property
@@ -64,8 +113,8 @@ class Layout:
 
     @property
     def run(self) -> int:
-        """How many adjacent bytes a tile takes in each of those rows."""
-        return math.prod([digit.size for digit in self.column_digits])
+        """How many adjacent bytes, or whole scales, a tile takes in each of those rows."""
+        return math.prod([digit.size for digit in self.column_digits]) // (2 if self.item_bits == 4 else 1)
 
 
 def _r(step: int, size: int) -> Digit:
@@ -105,8 +154,48 @@ LAYOUTS: Mapping[str, Layout] = {
 }
 
 
+def _packed_words(name: str, holds: str, *nibbles: Digit, bands: tuple[Digit, ...] = (), addend: int = 0) -> Layout:
+    return Layout(name, holds, bands, nibbles, by_columns=True, item_bits=4, addend=addend)
+
+
+def _column_major(name: str, *digits: Digit) -> Layout:
+    return Layout(name, "scales", (), digits, by_columns=True, item_bits=None)
+
+
+_TRTLLM_16, _TRTLLM_32 = (_r(1, 2), _r(2, 8)), (_r(1, 4), _r(4, 8))
+_EVEN_ROWS_FIRST = (_r(1, 2), _r(2, 4))
+
+# Programs loop over LAYOUTS and hand each to a kernel, so it keeps to those that every package takes.
+ALL_LAYOUTS: Mapping[str, Layout] = {
+    layout.name: layout
+    for layout in (
+        *LAYOUTS.values(),
+        Layout("flashinfer_8x4_scale", "scales", (), (_r(1, 8), _c(1, 4)), flat=True),
+        Layout("deepgemm_ue8m0_scale", "scales", (), (_r(1, 4), _c(1, 4)), by_columns=True),
+        _column_major("column_major_scale"),
+        _column_major("deepgemm_float_scale", _r(1, 4)),
+        Layout("scaled_mm_tile_scale", "scales", (), (_c(1, 4),), item_bits=None),
+        Layout("aiter_value", "data", (), (_r(1, 16), _c(1, 16)), flat=True),
+        Layout("aiter_scale", "scales", (_r(32, 8),), LAYOUTS["cdna4_scale"].column_digits, flat=True),
+        Layout("aiter_gfx1250_scale", "scales", (), (_r(1, 32), _c(1, 4)), flat=True, padding=0x7F),
+        Layout("trtllm_value_16", "data", _TRTLLM_16, ()),
+        Layout("trtllm_value_32", "data", _TRTLLM_32, ()),
+        Layout("trtllm_scale_16", "scales", (), (_r(16, 2), *_TRTLLM_16, _r(32, 4), _c(1, 4)), flat=True),
+        Layout("trtllm_scale_32", "scales", (), (*_TRTLLM_32, _r(32, 4), _c(1, 4)), flat=True),
+        _packed_words("gptq_value", "4bit", _c(1, 8)),
+        _packed_words("gptq_v1_zeros", "zero_points", _r(1, 8), addend=-1),
+        _packed_words("gptq_v2_zeros", "zero_points", _r(1, 8)),
+        _packed_words("awq_value", "4bit", *_EVEN_ROWS_FIRST, bands=(_c(1, 2),)),
+        _packed_words("awq_zeros", "zero_points", *_EVEN_ROWS_FIRST),
+        _packed_words("marlin_value", "4bit", _r(1, 8), _c(2, 4), _r(16, 4), _c(1, 2), _r(8, 2), _c(8, 2)),
+        _column_major("marlin_scale", _r(1, 8), _r(8, 8)),
+        _column_major("marlin_fp4_scale", _r(1, 8), _r(32, 2), _r(8, 2), _r(16, 2)),
+    )
+}
+
+
 def get_layout(layout: str | Layout) -> Layout:
-    return layout if isinstance(layout, Layout) else _look_up(layout, LAYOUTS, "layout")
+    return layout if isinstance(layout, Layout) else _look_up(layout, ALL_LAYOUTS, "layout")
 
 
 class _Geometry(NamedTuple):
@@ -124,11 +213,12 @@ class _Geometry(NamedTuple):
     @property
     def stored_shape(self) -> tuple[int, ...]:
         """The result's shape before it is transposed back."""
-        if self.layout.flat:
-            return (*self.batch, self.padded_rows * self.padded_columns)
         tile_rows, tile_columns = self.layout.tile
-        height = self.padded_rows // tile_rows * self.layout.bands
-        return (*self.batch, height, self.padded_columns // tile_columns * self.layout.run)
+        down, across = self.padded_rows // tile_rows, self.padded_columns // tile_columns
+        if self.layout.by_columns:
+            down, across = across, down
+        height, width = down * self.layout.bands, across * self.layout.run
+        return (*self.batch, height * width) if self.layout.flat else (*self.batch, height, width)
 
     @property
     def transposes_back(self) -> bool:

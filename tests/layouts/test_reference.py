@@ -1,5 +1,6 @@
 """The reference layouts against other libraries' bytes, and against formulas written out independently."""
 
+import pickle
 from itertools import pairwise
 from pathlib import Path
 
@@ -72,9 +73,9 @@ def test_every_bit_goes_where_the_formula_says(layout):
     same(mxref.swizzle(plain, layout).ravel(), expected)
 
 
-@pytest.mark.parametrize("layout", mxref.LAYOUTS)
+@pytest.mark.parametrize("layout", mxref.ALL_LAYOUTS)
 def test_batches_and_the_other_axis(layout):
-    plain = nonzero_bytes(2, 3, 37, 9)
+    plain = nonzero_bytes(2, 3, 37, 9) & (15 if layout.endswith("zeros") else 255)
     each = np.array([[mxref.swizzle(matrix, layout) for matrix in batch] for batch in plain])
     same(mxref.swizzle(plain, layout), each)
     across = mxref.swizzle(plain.mT, layout, axis=2)
@@ -107,7 +108,7 @@ def test_padding_mask():
     assert np.flatnonzero(~mxref.padding_mask("hopper_value_mma3", (1, 1))).tolist() == [0, 1, 2, 3]
 
 
-@pytest.mark.parametrize("layout", mxref.LAYOUTS)
+@pytest.mark.parametrize("layout", mxref.ALL_LAYOUTS)
 @pytest.mark.parametrize("shape", [(0, 4), (4, 0), (0, 4, 4)])
 def test_empty(layout, shape):
     swizzled = mxref.swizzle(np.zeros(shape, np.uint8), layout)
@@ -134,8 +135,130 @@ def test_any_one_byte_dtype_is_moved_as_bytes():
         (lambda: mxref.unswizzle(nonzero_bytes(256, 1), "cdna4_scale", (4, 4)), r"data: expected shape \(1, 256\)"),
         (lambda: mxref.padding_mask("cdna4_scale", (4, -1)), "shape:"),
         (lambda: Layout("gap", "scales", (), (Digit("r", 2, 2),)), "adjoining"),
+        (lambda: Layout("f", "scales", (), (Digit("k", 1, 2),)), "axis of a digit"),
+        (lambda: Layout("f", "4bit", (), (Digit("r", 1, 2),), item_bits=4), "whole bytes"),
+        (lambda: Layout("f", "scales", (), (), padding=256), "padding is from 0 to 255"),
+        (lambda: Layout("f", "scales", (), (), item_bits=None, padding=1), "known size"),
+        (lambda: Layout("f", "scales", (), (), addend=1), "only nibbles"),
+        (lambda: mxref.swizzle(np.zeros((4, 4), np.float32), "cdna4_scale"), "data: .*float32"),
+        (lambda: mxref.swizzle(np.full((4, 4), 16, np.uint8), "awq_zeros"), "data: .*0 to 15"),
     ],
 )
 def test_bad_input_names_its_cause(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+def trtllm_row(r, block):
+    return r // block * block + r % (block // 8) * 8 + r % block // (block // 8)
+
+
+def marlin_scale(n, j, height, _):
+    return j * height + n // 64 * 64 + n % 8 * 8 + n // 8 % 8
+
+
+def low_bits_exchanged(offset):
+    return offset & ~3 | offset >> 1 & 1 | offset << 1 & 2
+
+
+def marlin_value(n, k, height, _):
+    word = (k // 16 * (height // 64) + n // 64) * 128 + n % 8 * 16 + k % 8 // 2 * 4 + n // 16 % 4
+    return word * 8 + k % 2 * 4 + n // 8 % 2 * 2 + k // 8 % 2
+
+
+def awq(n, k, height, _):
+    return k * height + n // 8 * 8 + np.argsort([0, 2, 4, 6, 1, 3, 5, 7])[n % 8]
+
+
+BLACKWELL = OFFSET_OF["blackwell_scale"]
+# The multiples that rows and columns are padded to, and the offset of item (r, c) in an array padded to h × w.
+LIBRARIES = {
+    "flashinfer_8x4_scale": (8, 4, lambda r, c, h, w: (r // 8 * (w // 4) + c // 4) * 32 + r % 8 * 4 + c % 4),
+    "deepgemm_ue8m0_scale": (4, 4, lambda r, c, h, w: (c // 4 * h + r) * 4 + c % 4),
+    "column_major_scale": (1, 1, lambda r, c, h, w: c * h + r),
+    "deepgemm_float_scale": (4, 1, lambda r, c, h, w: c * h + r),
+    "scaled_mm_tile_scale": (1, 4, lambda r, c, h, w: r * w + c),
+    "aiter_value": (16, 16, lambda r, c, h, w: (r // 16 * (w // 16) + c // 16) * 256 + r % 16 * 16 + c % 16),
+    "aiter_scale": (256, 8, lambda r, c, h, w: OFFSET_OF["cdna4_scale"](r, c, w)),
+    "aiter_gfx1250_scale": (32, 4, lambda r, c, h, w: (r // 32 * (w // 4) + c // 4) * 128 + r % 32 * 4 + c % 4),
+    "trtllm_value_16": (16, 1, lambda r, c, h, w: trtllm_row(r, 16) * w + c),
+    "trtllm_value_32": (32, 1, lambda r, c, h, w: trtllm_row(r, 32) * w + c),
+    "trtllm_scale_16": (128, 4, lambda r, c, h, w: BLACKWELL(trtllm_row(r, 16), c, w)),
+    "trtllm_scale_32": (128, 4, lambda r, c, h, w: BLACKWELL(trtllm_row(r, 32), c, w)),
+    "marlin_scale": (64, 1, marlin_scale),
+    "marlin_fp4_scale": (64, 1, lambda *place: low_bits_exchanged(marlin_scale(*place))),
+}
+# The same in nibbles, and the shape in 32-bit words that the library gives a 128 × 32 array of them.
+NIBBLES = {
+    "gptq_value": (1, 8, lambda n, k, h, w: (k // 8 * h + n) * 8 + k % 8, (4, 128)),
+    "gptq_v1_zeros": (8, 1, lambda n, j, h, w: j * h + n, (32, 16)),
+    "gptq_v2_zeros": (8, 1, lambda n, j, h, w: j * h + n, (32, 16)),
+    "awq_value": (8, 2, awq, (32, 16)),
+    "awq_zeros": (8, 1, awq, (32, 16)),
+    "marlin_value": (64, 16, marlin_value, (2, 256)),
+}
+
+
+def placed(plain, rows, columns, offset, padding=0):
+    height, width = -(-plain.shape[0] // rows) * rows, -(-plain.shape[1] // columns) * columns
+    expected = np.full(height * width, padding, plain.dtype)
+    expected[offset(*np.indices(plain.shape), height, width)] = plain
+    return expected
+
+
+def test_every_layout_has_a_formula():
+    assert set(mxref.ALL_LAYOUTS) == {*OFFSET_OF, *LIBRARIES, *NIBBLES}
+
+
+@pytest.mark.parametrize("layout", LIBRARIES)
+def test_other_libraries_bytes_and_scales_go_where_their_formulas_say(layout):
+    takes_floats = mxref.get_layout(layout).item_bits is None
+    for dtype in (np.uint8, np.float32, ml_dtypes.bfloat16, np.float16) if takes_floats else (np.uint8,):
+        plain = nonzero_bytes(301, 37).astype(dtype)
+        swizzled = mxref.swizzle(plain, layout)
+        same(swizzled.ravel(), placed(plain, *LIBRARIES[layout], padding=0x7F if "gfx1250" in layout else 0))
+        same(mxref.unswizzle(swizzled, layout, plain.shape), plain)
+        same(mxref.padding_mask(layout, plain.shape).ravel(), placed(plain, *LIBRARIES[layout]) == 0)
+
+
+@pytest.mark.parametrize("layout", NIBBLES)
+@pytest.mark.parametrize("shape", [(128, 32), (133, 38)])
+def test_nibbles_go_where_their_formulas_say(layout, shape):
+    *formula, words = NIBBLES[layout]
+    codes = nonzero_bytes(*shape) & 15
+    plain = codes if layout.endswith("zeros") else codes[:, ::2] | codes[:, 1::2] << 4
+    expected = (placed(codes, *formula) - np.uint8(layout == "gptq_v1_zeros")) & 15
+    swizzled = mxref.swizzle(plain, layout)
+    same(swizzled.ravel(), expected[::2] | expected[1::2] << 4)
+    same(mxref.unswizzle(swizzled, layout, plain.shape), plain)
+    used = placed(np.ones(shape, bool), *formula).reshape(-1, 2).any(axis=1)
+    same(mxref.padding_mask(layout, plain.shape).ravel(), ~used)
+    if shape == (128, 32):
+        assert swizzled.view("<i4").shape == words
+
+
+def test_groups_in_column_order_are_padded_within_each_column():
+    plain = np.float32([[1, 2], [3, 4], [5, 6]])
+    swizzled = mxref.swizzle(plain, "deepgemm_float_scale", offsets=[0, 1, 3])
+    assert swizzled.tolist() == [[1, 0, 0, 0, 3, 5, 0, 0], [2, 0, 0, 0, 4, 6, 0, 0]]
+    same(mxref.unswizzle(swizzled, "deepgemm_float_scale", (3, 2), offsets=[0, 1, 3]), plain)
+
+
+def test_a_users_layout_is_a_value_whatever_its_name():
+    layout = Layout("blackwell_scale", "scales", [], [("c", 1, 2), ("r", 1, 2)])
+    assert {layout: 1}[pickle.loads(pickle.dumps(layout))]
+    assert mxref.swizzle(np.uint8([[1, 2], [3, 4]]), layout).tolist() == [[1, 3, 2, 4]]
+
+
+@pytest.mark.parametrize(
+    ("layout", "takes", "lacks"),
+    [
+        ("blackwell_scale", "nvfp4", "e4m3:1x128:float32"),
+        ("hopper_value_mma3", "nvfp4", "int4:1x32:float16"),
+        ("marlin_value", "mxfp4", "mxfp8"),
+        ("awq_zeros", "uint4:1x128:float16:zero_point", "int4:1x128:float16"),
+        ("awq_zeros", "int4:1x128:float16:zero_point", "int8:row:float32:zero_point"),
+    ],
+)
+def test_a_layout_says_which_formats_it_takes(layout, takes, lacks):
+    assert [mxref.get_layout(layout).takes(mxref.get_format(name)) for name in (takes, lacks)] == [True, False]
