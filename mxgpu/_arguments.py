@@ -61,6 +61,8 @@ def as_layout(argument: str, layout: str | None, holds: str) -> str | None:
     if layout is None:
         return None
     found = get_layout(layout)
+    if not found.is_simple:
+        raise ValueError(f"{argument}: mxgpu has no kernel for {found.name}")
     if found.holds != holds:
         raise ValueError(f"{argument}: expected a layout of {holds}; {found.name} holds {found.holds}")
     return found.name

@@ -85,6 +85,8 @@ def _count_groups(offsets: torch.Tensor | None, data: torch.Tensor) -> int | Non
 
 def _to_text(layout: Layout) -> str:
     """An operation's arguments cannot be records, so a layout crosses into one as its name or as a Python literal."""
+    if not layout.is_simple:
+        raise ValueError(f"layout: mxgpu has no kernel for {layout.name}; mxref.swizzle takes it")
     if LAYOUTS.get(layout.name) is layout:
         return layout.name
     digits = [

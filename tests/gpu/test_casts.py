@@ -213,6 +213,11 @@ def zeros(*shape, dtype=torch.uint8, device="cpu"):
         (lambda: mxgpu.quantize(torch.zeros(32), "mxfp4", tensor_scale=2.0), "tensor_scale: expected None"),
         (lambda: mxgpu.quantize(torch.zeros(32), "nvfp4", tensor_scale=0.0), "tensor_scale: expected a positive"),
         (lambda: mxgpu.quantize(torch.zeros(2, 32), "mxfp4", scale_layout="hopper_value_mma3"), "scale_layout: exp"),
+        (
+            lambda: mxgpu.quantize(torch.zeros(2, 32), "mxfp4", scale_layout="marlin_scale"),
+            "scale_layout: mxgpu has no",
+        ),
+        (lambda: mxgpu.swizzle(zeros(2, 32), "aiter_gfx1250_scale"), "layout: mxgpu has no kernel"),
         (lambda: mxgpu.MXTensor(zeros(2, 16), zeros(2, 2), "mxfp4"), r"scales: expected shape \(2, 1\)"),
         (lambda: mxgpu.MXTensor(torch.zeros(2, 16), zeros(2, 1), "mxfp4"), "data: expected torch.uint8"),
         (lambda: mxgpu.MXTensor(zeros(2, 16), zeros(2, 1, device="meta"), "mxfp4"), "scales: expected the device"),
