@@ -74,6 +74,22 @@ def test_block_scaled_operands_equal_mmasim():
     assert_same(mxref.gemm(a, b, accumulator="blackwell_fp8"), sums)
 
 
+@pytest.mark.parametrize("dtype", [E4M3, E5M2])
+def test_b200_fp8_is_two_fp16_instructions_from_zero_and_a_float32_addition(dtype):
+    rng, instruction = np.random.default_rng(0), sim.MMA("Blackwell", "m16n8k16.f32.f16.f16.f32")
+    a, b = (spread(rng, (rows, 80), dtype, *RANGES[dtype][0][0]) for rows in (24, 20))
+    x, y = (torch.nn.functional.pad(to_torch(side).half(), (0, 16)) for side in (a, b))
+    total = torch.zeros(24, 20)
+    for start in range(0, 96, 32):
+        part = torch.zeros(24, 20)
+        for lanes in ((0, 1), (2, 3)):
+            step = [k for k in range(start, start + 32) if k % 4 in lanes]
+            part = instruction(x[:, step], y[:, step].T, part)
+        total += part
+    assert_same(mxref.gemm(a, b, accumulator="b200_fp8"), total)
+    assert (mxref.gemm(a, b, accumulator="b200_fp8,lanes=in_order") != total.numpy()).any()
+
+
 def test_float32_is_a_chain_of_fused_multiply_adds():
     rng = np.random.default_rng(0)
     a, b = spread(rng, (6, 20), np.float32, -20, 20), spread(rng, (6, 20), np.float32, -20, 20)
@@ -121,7 +137,16 @@ def test_tiles_of_a_wide_product_agree_with_narrow_ones():
     assert_same(whole[5:, 1020:1030], mxref.gemm(a[5:], b[1020:1030], accumulator="hopper_16bit"))
 
 
-@pytest.mark.parametrize("text", ["exact", "hopper_fp8,promote=128", "hopper_16bit,terms=4,operands=bf16,split=64"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "exact",
+        "hopper_fp8,promote=128",
+        "hopper_16bit,terms=4,operands=bf16,split=64",
+        "hopper_fp8,promote=128,scales=fma,scale_order=a_first",
+        "b200_fp8,promote=none,lanes=in_order",
+    ],
+)
 def test_text_round_trips(text):
     assert str(mxref.get_accumulator(text.upper().replace(",", ", "))) == text
 
@@ -129,7 +154,7 @@ def test_text_round_trips(text):
 @pytest.mark.parametrize(
     "text",
     ["volta", "float32,split", "float32,split=0", "float32,split=x", "float32,colour=1", "float32,terms=4",
-     "exact,operands=e4m3", "hopper_fp16,sum_bits=20", "float32,split=1,split=2", None],
+     "exact,operands=e4m3", "hopper_fp16,sum_bits=20", "float32,split=1,split=2", "exact,scales=first", None],
 )  # fmt: skip
 def test_bad_accumulators_are_refused(text):
     with pytest.raises(ValueError, match=r"^accumulator: "):

@@ -28,12 +28,6 @@ def rounded_to_tf32(x):
     return ((x.view(np.uint32) + 0x1000) & 0xFFFFE000).view(np.float32)
 
 
-def pairs_apart(x):
-    """Hopper runs an FP8 mma.sync as two fp16 ones, each on two lanes of every four."""
-    k = np.arange(x.shape[1])
-    return x[:, np.argsort(k // 32 * 2 + k // 2 % 2, kind="stable")]
-
-
 UNITS = ("wgmma", "mma.sync", "cuBLAS")
 MODELS = {
     **{f"{unit} {name}": ("hopper_16bit", as_given) for unit in UNITS for name in ("bf16", "fp16")},
@@ -43,7 +37,7 @@ MODELS = {
     **dict.fromkeys(("wgmma e4m3", "wgmma e5m2", "wgmma e4m3 e5m2", "cuBLAS e4m3 fast"), ("hopper_fp8", as_given)),
     **{f"wgmma e4m3 promoted at {n}": (f"hopper_fp8,promote={n}", as_given) for n in (32, 128)},
     "cuBLAS e4m3": ("hopper_fp8,promote=128", as_given),
-    "mma.sync e4m3": ("hopper_16bit", pairs_apart),
+    "mma.sync e4m3": ("hopper_16bit,lanes=pairs", as_given),
 }
 
 
