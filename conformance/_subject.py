@@ -1,45 +1,18 @@
-"""The `subject` decorator and the record of what it declares."""
+"""The `subject` decorator."""
 
 import contextlib
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from conformance._core.case import VIEWS
-from conformance._core.operation import Checker
-from conformance._ops import canonical_operation, checker_class
+from conformance._core.keywords import flag, positive
+from conformance._core.subject import DTYPES, Described, Subject, dtype_name
+from conformance._operations import operation_of
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-
-DTYPES = ("float32", "bfloat16", "float16")
-_DTYPE_SPELLINGS = {
-    "fp32": "float32", "f32": "float32", "float": "float32", "bf16": "bfloat16",
-    "fp16": "float16", "f16": "float16", "half": "float16",
-}  # fmt: skip
-_COMMON_KEYWORDS = ("name", "device", "dtypes", "k_multiple", "strided", "finite", "library", "timeout")
-
-
-@dataclass(frozen=True)
-class Subject:
-    """Everything declared about a function, as plain data. The function itself stays in the worker."""
-
-    op: str
-    formats: tuple[str, ...]
-    name: str = ""
-    device: str | None = None
-    dtypes: tuple[str, ...] = DTYPES
-    k_multiple: int = 0
-    views: tuple[str, ...] = tuple(VIEWS)
-    finite: bool = False
-    library: str | None = None
-    timeout: float | None = None
-    # The operation's own keywords: dialect choices, accumulator, layouts, size limits. Absent means undeclared.
-    options: Mapping[str, Any] = field(default_factory=dict)
-
-    def checker(self) -> Checker:
-        return checker_class(self.op)(self)
 
 
 @dataclass(frozen=True)
@@ -71,7 +44,7 @@ def is_collecting() -> bool:
 
 def subject(
     op: str,
-    *formats: str,
+    *formats: Described,
     name: str | None = None,
     device: object = None,
     dtypes: object = DTYPES,
@@ -86,7 +59,7 @@ def subject(
 
     Args:
         op: encode, decode, quantize, dequantize, swizzle, gemm or grouped_gemm.
-        formats: The element, format or layout; two formats for a GEMM.
+        formats: The element, format or layout, by its name or as a value from `mxref`; two formats for a GEMM.
         name: The name in results. The default is the function's.
         device: Where the operands live. The default is CUDA if present, else the CPU.
         dtypes: The floating-point dtypes that the function takes or returns, as names or torch dtypes.
@@ -99,47 +72,42 @@ def subject(
     """
     if callable(op):
         raise TypeError('subject needs arguments, as in @conformance.subject("quantize", "mxfp4")')
-    op = canonical_operation(op)
-    checker = checker_class(op)
-    for keyword in options:
-        if keyword not in checker.keywords:
-            known = ", ".join((*_COMMON_KEYWORDS, *checker.keywords))
-            raise TypeError(f"{keyword}: not a keyword of {op} subjects; expected one of {known}")
     for keyword, text in (("name", name), ("library", library)):
         if text is not None and not (isinstance(text, str) and text):
             raise ValueError(f"{keyword}: expected a non-empty string, got {text!r}")
-    if k_multiple is not None and (type(k_multiple) is not int or k_multiple < 1):
-        raise ValueError(f"k_multiple: expected a positive integer, got {k_multiple!r}")
     if timeout is not None and not (isinstance(timeout, int | float) and 0 < timeout < 1e6):
         raise ValueError(f"timeout: expected a positive number of seconds, got {timeout!r}")
-    if not isinstance(finite, bool):
-        raise ValueError(f"finite: expected True or False, got {finite!r}")
-    declared = checker.declare(
+    operation = operation_of(
         Subject(
             op,
             formats,
             device=_device(device),
             dtypes=_dtypes(dtypes),
-            k_multiple=k_multiple or 0,
+            k_multiple=0 if k_multiple is None else positive("k_multiple", k_multiple),
             views=_views(strided),
-            finite=finite,
+            finite=flag("finite", finite),
             library=library,
             timeout=timeout,
-            options={keyword: value for keyword, value in options.items() if value is not None},
+            options=options,
         )
     )
 
     def register(function: _Function) -> _Function:
         if not callable(function):
             raise TypeError(f"subject: expected a function to decorate, got {function!r}")
-        named = replace(declared, name=name or getattr(function, "__name__", type(function).__name__))
+        named = replace(operation.subject, name=name or getattr(function, "__name__", type(function).__name__))
         if _collectors:
-            _collectors[-1].append(
-                Registration(named, function, checker.instrument(function, options), _running_modules())
-            )
+            _collectors[-1].append(Registration(named, function, operation.wrap(function), _running_modules()))
         return function
 
     return register
+
+
+def declare(op: str, formats: Sequence[Described], keywords: Mapping[str, Any]) -> Subject:
+    """What the decorator makes of these arguments."""
+    with collecting() as registrations:
+        subject(op, *formats, **keywords)(declare)
+    return registrations[0].subject
 
 
 def _running_modules() -> tuple[str, ...]:
@@ -158,15 +126,6 @@ def _device(device: object) -> str | None:
     text = str(device).strip().lower()
     if not re.fullmatch(r"cpu|cuda(:\d+)?", text):
         raise ValueError(f"device: expected 'cpu', 'cuda' or 'cuda:N', got {device!r}")
-    return text
-
-
-def dtype_name(dtype: object, argument: str = "dtypes") -> str:
-    """The canonical name of float32, bfloat16 or float16, given as text or as a torch or NumPy dtype."""
-    text = str(getattr(dtype, "__name__", dtype)).strip().lower().removeprefix("torch.")
-    text = _DTYPE_SPELLINGS.get(text, text)
-    if text not in DTYPES:
-        raise ValueError(f"{argument}: unknown dtype {dtype!r}; expected one of {', '.join(DTYPES)}")
     return text
 
 

@@ -3,31 +3,66 @@
 Each gives NumPy arrays, or torch tensors if `device` is set. Use `conformance.assert_conforms` on the result.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 from hypothesis import strategies as st
 
-from conformance._casts import codes as _codes
-from conformance._casts import floats as _floats
-from conformance._casts import options, recipes
-from conformance._casts.checker import CastChecker
-from conformance._casts.kinds import Kind
-from conformance._core.case import Array, Case
-from conformance._diagnosis.at_hand import declare
-from conformance._subject import DTYPES
+from conformance._core.arguments import inputs_of
+from conformance._core.case import Array
+from conformance._core.keywords import one_of
+from conformance._core.kind import Kind
+from conformance._core.picking import Pick, pick_size, strategy
+from conformance._core.subject import DTYPES, Described
+from conformance._diagnosis.referee import Referee
+from conformance._operations import operation_of
+from conformance._stages.dequantize import codes as _codes
+from conformance._stages.quantize import floats as _floats
+from conformance._subject import declare
 
-__all__ = ["CODE_CLASSES", "FLOAT_CLASSES", "codes", "floats", "quantized", "shapes"]
+__all__ = ["CODE_CLASSES", "FLOAT_CLASSES", "cases", "codes", "floats", "quantized", "shapes"]
 
 FLOAT_CLASSES: tuple[str, ...] = _floats.VALUE_CLASSES
 CODE_CLASSES: tuple[str, ...] = _codes.VALUE_CLASSES
 
 
+def cases(
+    op: str,
+    *formats: Described,
+    classes: Iterable[str] | None = None,
+    max_rows: int = 64,
+    max_k: int = 512,
+    device: object = None,
+    **keywords: Any,
+) -> st.SearchStrategy[tuple[Any, ...]]:
+    """The `inputs` of `assert_conforms` for any operation: what a subject gets, and then any tensor scales.
+
+    Args:
+        op: The operation, as for `subject`.
+        formats: Its element, format or layout; two formats for a GEMM.
+        classes: The classes of values to draw from, a few at a time. The default is all that the operation has.
+        max_rows: The most rows, which for a GEMM limits M and N.
+        max_k: The longest row.
+        device: Where to make torch tensors. Without it, they are NumPy arrays.
+        keywords: As for `subject`, such as `dtypes`, `finite`, `k_multiple` or a layout.
+    """
+    dimensions = [dimension.name for dimension in operation_of(declare(op, formats, keywords)).signature.dimensions]
+    limits = {f"max_{name}": max_rows for name in ("rows", "m", "n") if name in dimensions}
+    referee = Referee(declare(op, formats, {**limits, "max_k": max_k, **keywords}))
+    names, convert = _class_names(classes, referee.cases.classes), _converter(device)
+
+    def inputs(pick: Pick) -> tuple[Any, ...]:
+        case = referee.cases.drawn(pick, names, up_to_limits=True)
+        return tuple(None if array is None else convert(array) for array in inputs_of(referee.signature, case))
+
+    return strategy(inputs)
+
+
 def shapes(*, k_multiple: int = 32, max_rows: int = 64, max_k: int = 512) -> st.SearchStrategy[tuple[int, int]]:
     """(rows, k), with many sizes at and beside the powers of two where tiles end."""
     declare("encode", ["e4m3"], {"k_multiple": k_multiple, "max_rows": max_rows, "max_k": max_k})
-    return st.tuples(recipes.sizes(max_rows), recipes.sizes(max_k // k_multiple).map(lambda n: n * k_multiple))
+    return strategy(lambda pick: (pick_size(pick, max_rows), pick_size(pick, max_k // k_multiple) * k_multiple))
 
 
 def floats(
@@ -45,15 +80,9 @@ def floats(
 
     For nvfp4 it gives (x, tensor_scale), since ties lie where they do only under that scale.
     """
-    kind = Kind.named(format)
-    keywords = {"dtypes": dtypes, "finite": finite, "k_multiple": k_multiple}
-    drawn = _cases("quantize" if kind.format else "encode", kind.name, classes, max_rows, max_k, keywords)
-    convert = _converter(device)
-
-    def operands(case: Case) -> Any:
-        return tuple(map(convert, case.arrays.values())) if kind.is_nvfp4 else convert(case.arrays["x"])
-
-    return drawn.map(operands)
+    op = "quantize" if Kind.named(format).scaled else "encode"
+    sizes: dict[str, Any] = {"k_multiple": k_multiple, "max_rows": max_rows, "max_k": max_k}
+    return cases(op, format, classes=classes, device=device, dtypes=dtypes, finite=finite, **sizes).map(_lone_or_all)
 
 
 def quantized(
@@ -70,37 +99,28 @@ def quantized(
 
     For nvfp4 it gives (data, scales, tensor_scale).
     """
-    drawn = _cases("dequantize", format, classes, max_rows, max_k, {"finite": finite, "k_multiple": k_multiple})
-    kind, convert = Kind.named(format), _converter(device)
-
-    def operands(case: Case) -> tuple[Any, ...]:
-        return tuple(convert(kind.pack(array) if name == "codes" else array) for name, array in case.arrays.items())
-
-    return drawn.map(operands)
+    sizes: dict[str, Any] = {"k_multiple": k_multiple, "max_rows": max_rows, "max_k": max_k}
+    return cases("dequantize", format, classes=classes, device=device, finite=finite, **sizes)
 
 
 def codes(
     element: str, *, finite: bool = False, max_rows: int = 64, max_k: int = 512, device: object = None
 ) -> st.SearchStrategy[Any]:
     """Matrices of an element's codes, one per byte."""
-    convert = _converter(device)
-    drawn = _cases("decode", element, None, max_rows, max_k, {"finite": finite})
-    return drawn.map(lambda case: convert(case.arrays["codes"]))
+    return cases("decode", element, max_rows=max_rows, max_k=max_k, device=device, finite=finite).map(_lone_or_all)
 
 
-def _cases(
-    op: str, format: str, classes: Iterable[str] | None, max_rows: int, max_k: int, keywords: dict[str, Any]
-) -> st.SearchStrategy[Case]:
-    checker = declare(op, [format], {**keywords, "max_rows": max_rows, "max_k": max_k}).checker()
-    assert isinstance(checker, CastChecker)
-    names = checker.cases.classes
-    if classes is not None:
-        names = tuple(
-            options.one_of("classes", name, names) for name in ([classes] if isinstance(classes, str) else classes)
-        )
-        if not names:
-            raise ValueError(f"classes: expected at least one of {', '.join(checker.cases.classes)}")
-    return recipes.drawn_cases(checker.cases, list(dict.fromkeys(names)), max_rows, max_k)
+def _lone_or_all(inputs: tuple[Any, ...]) -> Any:
+    return inputs[0] if len(inputs) == 1 else inputs
+
+
+def _class_names(classes: Iterable[str] | None, known: tuple[str, ...]) -> Sequence[str]:
+    if classes is None:
+        return known
+    names = [one_of("classes", name, known) for name in ([classes] if isinstance(classes, str) else classes)]
+    if not names:
+        raise ValueError(f"classes: expected at least one of {', '.join(known)}")
+    return list(dict.fromkeys(names))
 
 
 def _converter(device: Any) -> Callable[[Array], Any]:

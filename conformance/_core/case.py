@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -82,6 +82,20 @@ class Call:
     @property
     def operands(self) -> list[Operand]:
         return [value for value in (*self.args, *self.kwargs.values()) if isinstance(value, Operand)]
+
+
+class Poison(NamedTuple):
+    """The byte that surrounds the operands, and the byte that fresh allocations hold."""
+
+    guard: int
+    fill: int
+
+
+# 0xFF is NaN in every type that has one. A maximum can drop NaN, so the other byte is huge and finite in all of them.
+NAN_POISON = Poison(0xFF, 0xFF)
+HUGE_POISON = Poison(0x7B, 0x7B)
+# For a sanitizer, which guard zones would blind: every tensor is an allocation of exactly its own size.
+NO_POISON = Poison(-1, -1)
 
 
 def bits_of(array: Array) -> Array:

@@ -1,7 +1,7 @@
 """Numbers, users' text and tables as plain text."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 import numpy as np
 
@@ -30,6 +30,15 @@ def runs_text(values: Iterable[int]) -> str:
     ordered = np.asarray(list(values))
     runs = np.split(ordered, np.flatnonzero(np.diff(ordered) != 1) + 1)
     return ", ".join(f"{run[0]} to {run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs)
+
+
+def numbered(noun: str, values: Collection[int]) -> str:
+    """Such as "lane 3" or "lanes 0 to 3"."""
+    return f"{noun if len(values) == 1 else noun + 's'} {runs_text(values)}"
+
+
+def first_few(items: Sequence[str], most: int = 4) -> str:
+    return ", ".join([*items[:most], "and so on"] if len(items) > most else items)
 
 
 def table(rows: Sequence[Sequence[object]], indent: str = "") -> list[str]:

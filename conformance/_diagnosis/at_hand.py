@@ -1,12 +1,12 @@
 """Judges and diagnoses results that are already at hand, where there is no subject to call again."""
 
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from conformance._core.case import Case, Outputs
-from conformance._core.operation import Cause, Checker, Evidence, Mismatch
-from conformance._subject import Subject, collecting, subject
+from conformance._core.causes import Cause
+from conformance._core.judgement import Evidence, Mismatch
+from conformance._diagnosis.judge import Calls
+from conformance._diagnosis.referee import Referee
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,15 +19,7 @@ class Discrepancy:
     evidence: Evidence
 
 
-def declare(op: str, formats: Sequence[str], keywords: Mapping[str, Any]) -> Subject:
-    """What the decorator makes of these arguments."""
-    with collecting() as registrations:
-        subject(op, *formats, **keywords)(declare)
-    return registrations[0].subject
-
-
-def verify(checker: Checker, results: Sequence[tuple[Case, Outputs]]) -> list[Discrepancy]:
-    from conformance._casts.checker import CastChecker
+def verify(referee: Referee, results: Calls) -> list[Discrepancy]:
 
     def contents(case: Case) -> tuple[object, ...]:
         return tuple((name, array.shape, array.tobytes()) for name, array in sorted(case.arrays.items()))
@@ -35,13 +27,13 @@ def verify(checker: Checker, results: Sequence[tuple[Case, Outputs]]) -> list[Di
     def probe(wanted: Case) -> Outputs | None:
         return next((outputs for case, outputs in results if contents(case) == contents(wanted)), None)
 
-    if isinstance(checker, CastChecker):
-        checker.calibrate_on(results)
+    referee.calibrate_on(results)
     found: dict[str, Discrepancy] = {}
     for index, (case, outputs) in enumerate(results):
-        mismatch = checker.judge(case, outputs)
-        for cause in checker.diagnose(case, outputs, mismatch, probe) if mismatch else ():
-            if mismatch and cause.slug not in found:
-                evidence = checker.evidence(case, outputs, mismatch, cause)
-                found[cause.slug] = Discrepancy(cause, index, mismatch, evidence)
+        if mismatch := referee.judge(case, outputs).mismatch:
+            for each in referee.causes(case, mismatch, probe):
+                if each.slug not in found:
+                    found[each.slug] = Discrepancy(
+                        each, index, mismatch, referee.evidence(case, outputs, mismatch, each)
+                    )
     return list(found.values())

@@ -6,13 +6,15 @@ import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
-from conformance._core.case import Array, Case, Outputs, bits_of
-from conformance._core.operation import Checker, Mismatch, Sweep
+from conformance._core.case import NAN_POISON, Array, Case, Outputs, Poison, bits_of
+from conformance._core.judgement import Judgement, Mismatch
+from conformance._diagnosis.referee import Referee
 from conformance._worker.client import Worker
-from conformance._worker.messages import NAN_POISON, Poison, Reply
+from conformance._worker.messages import Reply, Sweep
 
 # A call that is seen to be compiling gets longer than any of these.
 _FIRST_CALL_SECONDS = 30.0
@@ -31,7 +33,7 @@ class WorkerLostError(Exception):
 class Attempt:
     """One call of the subject."""
 
-    checker: Checker
+    referee: Referee
     case: Case
     poison: Poison
     reply: Reply
@@ -50,8 +52,12 @@ class Attempt:
         return self.ran and not self.returned
 
     @cached_property
+    def judgement(self) -> Judgement[Any] | None:
+        return self.referee.judge(self.case, self.reply.outputs) if self.returned else None
+
+    @property
     def mismatch(self) -> Mismatch | None:
-        return self.checker.judge(self.case, self.reply.outputs) if self.returned else None
+        return self.judgement.mismatch if self.judgement else None
 
     @property
     def wrong(self) -> bool:
@@ -75,12 +81,12 @@ def _same(first: Array, second: Array) -> bool:
 
 
 class Caller:
-    def __init__(self, worker: Worker, checker: Checker, timeout: float | None) -> None:
+    def __init__(self, worker: Worker, referee: Referee, timeout: float | None) -> None:
         self.worker = worker
-        self.checker = checker
+        self.referee = referee
         self.ran_on: Mapping[str, str] | None = None
-        self._name = checker.subject.name
-        self._timeout = timeout or checker.subject.timeout
+        self._name = referee.subject.name
+        self._timeout = timeout or referee.subject.timeout
         self._slowest = 0.0
         self._largest = 0
         self._seconds_per_work = 0.0
@@ -90,7 +96,7 @@ class Caller:
     def run(self, case: Case, poison: Poison = NAN_POISON) -> Attempt:
         if self._name not in self.worker.served and self._warm_up is not None and self._impatient:
             self._call(self._warm_up, poison)
-        attempt = Attempt(self.checker, case, poison, self._call(case, poison))
+        attempt = Attempt(self.referee, case, poison, self._call(case, poison))
         if attempt.returned and self._warm_up is None:
             self._warm_up = case
         return attempt
@@ -117,7 +123,7 @@ class Caller:
 
     def _call(self, case: Case, poison: Poison) -> Reply:
         first = self._name not in self.worker.served
-        call = self.checker.call(case)
+        call = self.referee.signature.call(case)
         started = time.monotonic()
         reply = self.worker.run("call", self._name, call, case.views, poison, seconds=self._limit(case, first))
         if reply.kind == "returned" and not first:
@@ -140,7 +146,7 @@ class Caller:
         return self._seconds_per_work * self._work(case) if self._largest >= _TELLING_WORK else 0.0
 
     def _work(self, case: Case) -> int:
-        return math.prod(axis.size for axis in self.checker.axes(case)) or 1
+        return math.prod(self.referee.signature.shape(case)) or 1
 
     def _note(self, reply: Reply) -> Reply:
         if reply.kind == "crash" and not self.worker.isolated:

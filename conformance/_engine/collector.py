@@ -4,8 +4,8 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
-from conformance._core.case import Case, Outputs
-from conformance._core.operation import UNEXPLAINED, Cause
+from conformance._core.case import NAN_POISON, Case, Outputs, Poison
+from conformance._core.causes import OF_CALLS, UNEXPLAINED, Cause
 from conformance._engine import causes
 from conformance._engine.caller import Attempt, Caller
 from conformance._engine.findings import Finding
@@ -14,7 +14,6 @@ from conformance._engine.tally import Tally, badness
 from conformance._engine.triage import FLAKY_CALLS, Failure, decoy, other_poison, repeats, triage
 from conformance._files.known import Known
 from conformance._files.saved import SavedCase, digest, output_digest
-from conformance._worker.messages import NAN_POISON, Poison
 
 _MOST_FINDINGS = 12
 _HOPELESS_CASES = 8
@@ -35,7 +34,7 @@ class Collector:
         self.stale: list[Known] = []
         self.returned = 0
         self.strides_are_sound = True
-        self._checker = caller.checker
+        self._referee = caller.referee
         self._effort = effort
         self._known = known
         self._tell = tell
@@ -47,11 +46,12 @@ class Collector:
 
     # One case
 
-    def check(self, case: Case, poison: Poison) -> None:
+    def check(self, case: Case, poison: Poison) -> Attempt:
         attempt = self.call(case, poison)
         self.count(attempt)
         twice = self._is_worth_a_twin(attempt) and "far" not in case.views.values()
         self.settle(attempt, self.call(case, other_poison(poison)) if twice else None)
+        return attempt
 
     def call(self, case: Case, poison: Poison = NAN_POISON) -> Attempt:
         started, restarts = time.monotonic(), not self.caller.worker.served
@@ -120,7 +120,7 @@ class Collector:
     def _diagnosed(self, attempt: Attempt) -> set[str]:
         if attempt.mismatch is None:
             return set()
-        found = self._checker.diagnose(attempt.case, attempt.reply.outputs, attempt.mismatch, self.caller.probe)
+        found = self._referee.causes(attempt.case, attempt.mismatch, self.caller.probe)
         return {cause.slug for cause in found}
 
     def probe(self, case: Case) -> Outputs | None:
@@ -128,7 +128,7 @@ class Collector:
         if sum(attempt.reply.kind in causes.LETHAL_SLUGS for attempt in self._deferred) >= _MOST_LETHAL_PROBES:
             return None
         attempt = self.call(case)
-        if self._is_worth_a_twin(attempt) and attempt.differs(again := self.call(case)):
+        if attempt.returned and attempt.differs(again := self.call(case)):
             attempt = attempt if again.differs(self.call(case)) else again
             self._deferred.append(attempt)
         elif attempt.broke:
@@ -145,7 +145,7 @@ class Collector:
                 self.add(Failure(causes.NONDETERMINISTIC, attempt, flaky=True))
 
     def wiring_failure(self, attempt: Attempt) -> Failure | None:
-        hint = self._checker.wiring(attempt.case, attempt.reply.outputs) if attempt.returned else None
+        hint = self._referee.miswired(attempt.case, attempt.reply.outputs) if attempt.returned else None
         if hint is None:
             return None
         # Values that come from poison or from a race can look like any mistake in the wiring.
@@ -190,10 +190,10 @@ class Collector:
         return {slug for slug, count in before.items() if badness(attempt) > count}
 
     def _failures_of(self, saved: SavedCase) -> list[Failure]:
-        if not saved.is_admitted(self._checker):
+        if not saved.is_admitted(self._referee.operation):
             self.tally.refusals["the subject no longer admits a saved case"] += 1
             return []
-        if saved.flaky and (other := decoy(self._checker, saved.case)):
+        if saved.flaky and (other := decoy(self._referee, saved.case)):
             self.caller.run(other, saved.poison)
         attempt = self.call(saved.case, saved.poison)
         hint = self.wiring_failure(attempt) if saved.wiring else None
@@ -207,7 +207,7 @@ class Collector:
             return failures
         # On one small input several explanations may fit, and the diagnosis may now prefer another.
         if shown := self._shows(attempt, saved):
-            return [shown] + [failure for failure in failures if failure.cause.slug in causes.ENGINE_SLUGS]
+            return [shown] + [failure for failure in failures if failure.cause.slug in OF_CALLS]
         for again in repeats(self.caller, saved.case, saved.poison, 3 * FLAKY_CALLS if saved.flaky else 0):
             if again.differs(attempt):
                 return [*failures, Failure(causes.NONDETERMINISTIC, attempt if attempt.wrong else again, flaky=True)]
@@ -217,10 +217,10 @@ class Collector:
 
     def _shows(self, attempt: Attempt, saved: SavedCase) -> Failure | None:
         cause, mismatch = Cause(saved.cause, saved.summary, saved.rule), attempt.mismatch
-        if mismatch is None or saved.wiring or cause.slug in causes.ENGINE_SLUGS:
+        if mismatch is None or saved.wiring or cause.slug in OF_CALLS:
             return None
         outputs = attempt.reply.outputs
-        shown = output_digest(outputs) == saved.output or self._checker.shows(
-            attempt.case, outputs, mismatch, cause, self.caller.probe
+        shown = output_digest(outputs) == saved.output or self._referee.shows(
+            attempt.case, mismatch, cause, self.caller.probe
         )
         return Failure(cause, attempt) if shown else None

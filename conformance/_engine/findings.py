@@ -5,12 +5,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from conformance._core.case import Case
-from conformance._core.operation import Evidence
+from conformance._core.judgement import Evidence
 from conformance._core.results import FindingRecord, MapPicture, Rate
 from conformance._engine import causes
 from conformance._engine.caller import Attempt, Caller
 from conformance._engine.reproducer import write_script
-from conformance._engine.shrinking import Shrinker, neighbours, shape_of
+from conformance._engine.shrinking import Shrinker, neighbours
 from conformance._engine.triage import FLAKY_CALLS, Failure, failure_rate, reproduce, restated
 from conformance._files.runs.cases import replay_command
 from conformance._files.saved import SavedCase, output_digest
@@ -52,7 +52,7 @@ class Finding:
         with caller.impatient(self.slug == "timeout"):
             lethal = self.first.attempt.reply.kind in causes.LETHAL_SLUGS
             shrinker = Shrinker(
-                caller.checker, self.first.attempt.case, fails, max(seconds, _LETHAL_SECONDS * lethal), lethal
+                caller.referee, self.first.attempt.case, fails, max(seconds, _LETHAL_SECONDS * lethal), lethal
             )
             shrinker.shrink_shape()
             if not shrinker.finished:
@@ -64,8 +64,8 @@ class Finding:
                 shrinker.shrink_values()
 
     def _try_neighbours(self, caller: Caller, case: Case) -> None:
-        for other in neighbours(caller.checker, case):
-            attempt, shape = caller.run(other, self.first.attempt.poison), shape_of(caller.checker, other)
+        for other in neighbours(caller.referee, case):
+            attempt, shape = caller.run(other, self.first.attempt.poison), caller.referee.signature.shape(other)
             if attempt.returned and not (attempt.wrong or attempt.reply.changed or attempt.reply.overrun):
                 if shape not in self.passing_shapes:
                     self.passing_shapes.append(shape)
@@ -103,7 +103,7 @@ class Finding:
         attempt = self.failure.attempt
         return SavedCase(
             case=attempt.case,
-            subject=caller.checker.subject,
+            subject=caller.referee.subject,
             target=target.text,
             location=target.location,
             cause=self.slug,
@@ -113,7 +113,7 @@ class Finding:
             wiring=self.failure.wiring,
             poison=attempt.poison,
             flaky=self.failure.flaky,
-            state=caller.checker.state(),
+            state=caller.referee.state(),
             footprint=footprint if self.slug in causes.VAGUE_SLUGS and not self.failure.flaky else {},
         )
 
@@ -139,8 +139,8 @@ class Finding:
             rate=Rate(*self.rate) if self.rate else None,
             mismatches=int(mismatch.wrong) if mismatch else 0,
             compared=int(mismatch.compared) if mismatch else 0,
-            shape=shape_of(attempt.checker, attempt.case),
-            axes=[axis.name for axis in attempt.checker.axes(attempt.case)],
+            shape=attempt.referee.signature.shape(attempt.case),
+            axes=[axis.label for axis in attempt.referee.signature.axes(attempt.case)],
             passing_shapes=self.passing_shapes,
             log=attempt.reply.log[-6000:] or None,
             tables=list(small.tables),
@@ -150,7 +150,7 @@ class Finding:
     def _evidence(self, attempt: Attempt) -> Evidence:
         outputs = attempt.reply.outputs if attempt.returned else None
         try:
-            return attempt.checker.evidence(attempt.case, outputs, attempt.mismatch, self.failure.cause)
+            return attempt.referee.evidence(attempt.case, outputs, attempt.mismatch, self.failure.cause)
         except Exception as error:
             # The finding and its case stand without their tables.
             return Evidence(pattern=[f"mxcheck itself failed to describe this case: {error!r}."])

@@ -6,14 +6,20 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from conformance._core.errors import InputError
+from conformance._core.operation import Level
 from conformance._core.results import Library, Place, StaleEntry, SubjectRecord, Verdict
+from conformance._core.subject import Subject
+from conformance._diagnosis.referee import Referee
 from conformance._engine.caller import Caller, WorkerLostError
 from conformance._engine.interrupts import Interrupts
 from conformance._engine.schedule import Schedule, SweepError
 from conformance._engine.settings import Settings, Shard
 from conformance._files.saved import SavedCase
+from conformance._operations import operation_of
+from conformance._sweeps import is_swept
 from conformance._worker.client import Worker
 from conformance._worker.messages import Listed
 from conformance._worker.targets import Target
@@ -42,7 +48,7 @@ class Outcome:
 def blank_record(job: Job, verdict: Verdict, reason: str | None) -> SubjectRecord:
     subject = job.listed.subject
     library = Library(subject.library, job.listed.library_version or "") if subject.library else None
-    formats = list(subject.formats)
+    formats = list(subject.format_names)
     return SubjectRecord(
         subject.name, job.target.text, subject.op, formats, verdict, reason, seconds=0.0, library=library
     )
@@ -55,7 +61,7 @@ def do_job(
         return Outcome(blank_record(job, "unsupported", f"it needs {job.listed.subject.device}, which is not here"))
     started, inherited = time.monotonic(), worker.isolated and bool(worker.served)
     try:
-        caller = Caller(worker, job.listed.subject.checker(), settings.timeout)
+        caller = Caller(worker, _referee_of(job.listed.subject, settings.level), settings.timeout)
         schedule = Schedule(caller, settings, job.shard, tell)
         trouble, halts = _examine(job, schedule, interrupts)
         has_vanished = any(finding.vanished for finding in schedule.collector.findings.values())
@@ -73,11 +79,17 @@ def do_job(
     return Outcome(record, stale, halts)
 
 
+def _referee_of(subject: Subject, level: Level) -> Referee:
+    # A sweep holds every value that more cases could, in a fraction of their time.
+    return Referee(subject, "standard" if level == "exhaustive" and is_swept(operation_of(subject)) else level)
+
+
 def _examine(job: Job, schedule: Schedule, interrupts: Interrupts) -> tuple[str | None, bool]:
     """What kept the schedule from its end, if anything, and whether that also ends the run."""
     trouble = None
     try:
-        with interrupts.allowed(), np.errstate(all="ignore"):
+        # The products are small, and idle BLAS threads would spin on the cores that the subject needs.
+        with interrupts.allowed(), np.errstate(all="ignore"), threadpool_limits(1, "blas"):
             schedule.caller.worker.load(job.target)
             if job.saved is not None:
                 schedule.run_saved(job.saved)
@@ -116,7 +128,7 @@ def _record(job: Job, schedule: Schedule, settings: Settings, trouble: str | Non
         record = blank_record(job, "pass", None)
     else:
         record = blank_record(job, "unsupported", refusal or "no case ran here")
-    notes = [*caller.checker.notes, *schedule.notes]
+    notes = [*caller.referee.notes(), *schedule.notes]
     if refusal and tally.cases:
         notes.append(f"{tally.refusals.total()} cases were unsupported, as in: {refusal}")
     for finding in findings:
@@ -125,7 +137,7 @@ def _record(job: Job, schedule: Schedule, settings: Settings, trouble: str | Non
         if settings.corpus_folder is not None and finding.known is None:
             saved.save(settings.corpus_folder)
     if tally.cases and schedule.calibrated:
-        record.dialect = dict(caller.checker.dialect())
+        record.dialect = dict(caller.referee.describe())
     if tally.cases or caller.ran_on:
         record.ran_on = Place(**(caller.ran_on or caller.worker.place(job.listed.device)))
     record.cases, record.unsupported_cases, record.swept = tally.cases, tally.refusals.total(), tally.swept

@@ -5,6 +5,7 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
+from conformance._core.case import NO_POISON
 from conformance._core.errors import InputError
 from conformance._core.results import Results
 from conformance._engine.interrupts import Interrupts
@@ -12,8 +13,8 @@ from conformance._engine.jobs import Job
 from conformance._engine.runner import Runner, find_jobs
 from conformance._engine.settings import Settings
 from conformance._files.saved import SavedCase
+from conformance._operations import operation_of
 from conformance._worker.client import ForkedWorker, LocalWorker, Worker, WrappedWorker
-from conformance._worker.messages import NO_POISON
 from conformance._worker.targets import Target, parse_target
 
 _SANITIZER_FOUND = 86
@@ -44,7 +45,7 @@ def _job(worker: Worker, saved: SavedCase, target: Target, settings: Settings) -
     alike = [job for job in jobs if saved.fits(replace(job.listed.subject, name=saved.subject.name))]
     named = [job for job in alike if saved.fits(job.listed.subject)] or (alike if target.pick else [])
     if len(named) != 1:
-        wanted = " ".join((saved.subject.op, *saved.subject.formats))
+        wanted = " ".join((saved.subject.op, *saved.subject.format_names))
         raise InputError(
             f"{target.text} has no {wanted} subject named {target.pick or saved.subject.name!r}; "
             "choose one with --target FILE.py:NAME"
@@ -63,8 +64,6 @@ def sanitize(saved: SavedCase, target: Target, settings: Settings, tool: str) ->
         listed = _job(worker, saved, target, settings).listed
         if listed.device in (None, "cpu"):
             raise InputError(f"--sanitize needs a subject that runs on a GPU, and {listed.subject.name} does not here")
-        checker = listed.subject.checker()
-        checker.restore(saved.state)
-        arguments = checker.call(saved.case), saved.case.views, NO_POISON
+        arguments = operation_of(listed.subject).signature.call(saved.case), saved.case.views, NO_POISON
         worker.run("call", listed.subject.name, *arguments, seconds=settings.timeout or _SANITIZER_SECONDS)
     return _SANITIZER_FOUND in worker.exit_codes

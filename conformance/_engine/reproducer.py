@@ -9,7 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from conformance._core.case import Argument, Array, DType, Operand, bits_of
-from conformance._core.operation import Expected
+from conformance._core.judgement import Expected
+from conformance._core.signature import SIZES_KEYWORD
 from conformance._engine import causes
 from conformance._engine.triage import Failure
 from conformance._worker.geometry import geometry
@@ -86,7 +87,7 @@ _STRAY_STORES = """for memory, view, poison in placed:
 
 def write_script(failure: Failure, target: Target, listed: Listed, expected: Sequence[Expected | None]) -> str:
     """The script fails while the fault is there, and otherwise prints "ok"."""
-    call = failure.attempt.checker.call(failure.attempt.case)
+    call = failure.attempt.referee.signature.call(failure.attempt.case)
     inputs = [f"{_variable(operand)} = {_tensor(operand.array)}" for operand in call.operands]
     body = "\n".join([*inputs, "", _call_function(failure), _assertions(failure, expected), 'print("ok")'])
     helpers = {"Poisoned(": _ALLOCATIONS, "check(": _COMPARE, "as_bytes(": _BYTES, "unpack(": _UNPACK}
@@ -121,7 +122,7 @@ def _loading(target: Target, listed: Listed) -> str:
 
 def _call_function(failure: Failure) -> str:
     case, slug = failure.attempt.case, failure.cause.slug
-    call = failure.attempt.checker.call(case)
+    call = failure.attempt.referee.signature.call(case)
     stray = slug == "out-of-bounds-write"
 
     def argument(value: Argument) -> str:
@@ -144,8 +145,8 @@ def _call_function(failure: Failure) -> str:
             return f"place({moved}, {where.strides}, {where.offset}, {where.length}, poison)"
         return moved
 
-    # A private keyword is for the checker's wrapper, and the script calls the function bare.
-    keywords = (f"{key}={argument(value)}" for key, value in call.kwargs.items() if not key.startswith("_"))
+    # That keyword is for the worker's wrapper, and the script calls the function bare.
+    keywords = (f"{key}={argument(value)}" for key, value in call.kwargs.items() if key != SIZES_KEYWORD)
     arguments = [*map(argument, call.args), *keywords]
     lines = [
         f"def call(poison=0x{failure.attempt.poison.guard:02X}):",

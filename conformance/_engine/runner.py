@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import importlib
 import os
 import time
 from collections.abc import Generator, Mapping, Sequence
@@ -41,8 +40,6 @@ def run(targets: Sequence[Target], settings: Settings, progress: Progress | None
     """Check the targets' subjects, write results.json and return it. After Ctrl-C it is marked incomplete."""
     worker = LocalWorker() if settings.in_process else ForkedWorker()
     with Interrupts().handled() as interrupts, contextlib.closing(worker):
-        # While the worker imports torch, and once for all lanes.
-        importlib.import_module("hypothesis.strategies")
         return Runner(worker, settings, interrupts, progress).of_targets(targets)
 
 

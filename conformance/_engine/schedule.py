@@ -5,19 +5,20 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
-from conformance._core.case import Case
-from conformance._core.operation import Sweep
+from conformance._core.case import HUGE_POISON, NAN_POISON, Case
+from conformance._core.picking import seeded
 from conformance._engine import causes
-from conformance._engine.caller import Caller
+from conformance._engine.caller import Attempt, Caller
 from conformance._engine.collector import Collector, StopError
+from conformance._engine.fuzzing import search
 from conformance._engine.settings import Settings, Shard
-from conformance._engine.sources import drawn_cases, enlarged, generator, viewed_cases
+from conformance._engine.sources import drawn_case, enlarged, generator, viewed_cases
 from conformance._engine.triage import Failure, repeats
 from conformance._files.saved import SavedCase
-from conformance._sweeps import is_swept, plan
-from conformance._worker.messages import HUGE_POISON, NAN_POISON
+from conformance._sweeps import obstacle, plan
+from conformance._worker.messages import Sweep
 
-_FUZZ_BATCH = 25
+_FUZZ_BATCH = 100
 _DAMAGING = {"out-of-bounds-write", *causes.LETHAL_SLUGS, *causes.VIEW_SLUGS}
 
 
@@ -28,16 +29,13 @@ class SweepError(Exception):
 class Schedule:
     def __init__(self, caller: Caller, settings: Settings, shard: Shard, tell: Callable[[str], None]) -> None:
         self._sweeps = settings.level == "exhaustive"
-        if self._sweeps and is_swept(caller.checker.subject):
-            # The sweep holds every value that more cases could, in a fraction of their time.
-            settings = replace(settings, level="standard")
-        known = [entry for entry in settings.known if entry.covers(caller.checker.subject)]
+        settings = replace(settings, level=caller.referee.level)
+        known = [entry for entry in settings.known if entry.covers(caller.referee.subject)]
         self.caller = caller
         self.collector = Collector(caller, settings.effort, known, tell)
         self.notes: list[str] = []
         self.calibrated = False
-        self._checker = caller.checker
-        self._checker.level = settings.level
+        self._referee = caller.referee
         self._settings = settings
         self._effort = settings.effort
         self._shard = shard
@@ -47,9 +45,9 @@ class Schedule:
 
     def run(self, fuzz_until: float | None = None) -> None:
         try:
-            self._start()
+            self.start()
             for saved in self._settings.corpus:
-                if saved.fits(self._checker.subject) and self._shard.owns(next(self._numbers)):
+                if saved.fits(self._referee.subject) and self._shard.owns(next(self._numbers)):
                     self.collector.replay(saved)
             if fuzz_until is None:
                 self._check_level()
@@ -67,7 +65,7 @@ class Schedule:
         """Only one saved case, unshrunk, in the dialect that the subject has now."""
         self.collector = Collector(self.caller, replace(self._effort, shrink_seconds=0), [], self._tell)
         if not saved.wiring:
-            self._checker.calibrate(self.collector.probe)
+            self._referee.calibrate(self.collector.probe)
             self.calibrated = True
         self.collector.replay(saved)
 
@@ -83,83 +81,89 @@ class Schedule:
         if self.collector.findings.keys() & _DAMAGING:
             self.caller.worker.replace()
 
-    def _start(self) -> None:
-        collector, attempts = self.collector, []
-        for case in self._checker.wiring_cases():
-            attempts.append(attempt := collector.call(replace(case, label=case.label or "the wiring case")))
-            if hint := collector.wiring_failure(attempt):
-                collector.count(attempt, judged=False)
-                collector.replay_known()
-                collector.add(hint)
-                raise StopError("No other case ran, because the wiring would fail them all.")
+    def start(self) -> None:
+        """Check the wiring, settle the dialect and replay the known findings."""
+        collector = self.collector
+        first = collector.call(replace(self._referee.cases.wiring(), label="the wiring case"))
+        if hint := collector.wiring_failure(first):
+            collector.count(first, judged=False)
+            collector.replay_known()
+            collector.add(hint)
+            raise StopError("No other case ran, because the wiring would fail them all.")
         self._tell("inferring the dialect")
-        self._checker.calibrate(collector.probe)
+        self._referee.calibrate(collector.probe)
         self.calibrated = collector.returned > 0
         collector.replay_known()
-        for attempt in attempts:
-            if self._shard.owns(next(self._numbers)):
-                collector.count(attempt)
-            collector.settle(attempt)
+        if self._shard.owns(next(self._numbers)):
+            collector.count(first)
+        collector.settle(first)
         collector.settle_probes()
 
     def _check_level(self) -> None:
-        level, seed, checker = self._settings.level, self._settings.seed, self._checker
-        self._check_all(checker.directed(level, generator(seed, checker, "directed")))
+        level, seed, referee = self._settings.level, self._settings.seed, self._referee
+        self._check_all(referee.cases.directed(generator(seed, referee, "directed")))
         for name, tensor in self._settings.data.items():
-            cases = checker.from_data(tensor, level, generator(seed, checker, name))
+            cases = referee.cases.from_data(tensor, generator(seed, referee, name))
             self._check_all(replace(case, label=f"data: {name}") for case in cases)
         self._check_all(self._viewed(self._effort.view_rounds, "views"))
-        self._check_all(drawn_cases(checker, level, checker.examples[level], generator(seed, checker, "drawn")))
+        pick = seeded(generator(seed, referee, "drawn"))
+        self._check_all(drawn_case(referee, pick) for _ in range(referee.cases.draws[level]))
         self._look_for_races("races")
         if self._sweeps:
-            for sweep in plan(checker):
+            if reason := obstacle(referee.operation):
+                self.notes.append(f"not swept: {reason}")
+            for sweep in plan(referee):
                 self._sweep(sweep)
 
     def _fuzz(self, until: float) -> None:
-        seed, checker = self._settings.seed, self._checker
+        seed, referee = self._settings.seed, self._referee
         directed = itertools.chain.from_iterable(
-            checker.directed("standard", generator(seed, checker, f"directed {lap}")) for lap in itertools.count()
+            referee.cases.directed(generator(seed, referee, f"directed {lap}")) for lap in itertools.count()
         )
         for lap in itertools.count():
-            drawn = drawn_cases(checker, "standard", _FUZZ_BATCH, generator(seed, checker, f"drawn {lap}"))
-            viewed = self._viewed(2, f"views {lap}") if lap % 8 == 0 else ()
-            for case in itertools.chain(itertools.islice(directed, _FUZZ_BATCH), drawn, viewed):
-                self._check_all([case])
+            viewed = self._viewed(2, f"views {lap}") if lap % 2 == 0 else ()
+            for case in itertools.chain(itertools.islice(directed, _FUZZ_BATCH), viewed):
+                self._check(case)
                 if time.monotonic() > until:
                     return
-            if not self.collector.returned and lap == 8:
+            search(referee, self._check, int(generator(seed, referee, f"drawn {lap}").integers(2**63)), until)
+            if time.monotonic() > until or (not self.collector.returned and lap == 2):
                 return
 
     def _viewed(self, rounds: int, purpose: str) -> Iterator[Case]:
-        rng = generator(self._settings.seed, self._checker, purpose)
-        for view in self._checker.subject.views:
-            yield from viewed_cases(self._checker, view, rounds, rng)
+        rng = generator(self._settings.seed, self._referee, purpose)
+        for view in self._referee.subject.views:
+            yield from viewed_cases(self._referee, view, rounds, rng)
 
     def _check_all(self, cases: Iterable[Case]) -> None:
         for case in cases:
-            number = next(self._numbers)
-            if not self._shard.owns(number):
-                continue
-            if self.caller.least_seconds(case) > self._effort.case_seconds:
-                self._too_slow += 1
-            # A kernel that ignores strides fails a far view too, and that says nothing about its offsets.
-            elif self.collector.strides_are_sound or "far" not in case.views.values():
-                # A shard must not be left with one of the two poisons only.
-                turn = number // self._shard.count % 3 == 2
-                self.collector.check(case, HUGE_POISON if turn else NAN_POISON)
+            self._check(case)
+
+    def _check(self, case: Case) -> Attempt | None:
+        number = next(self._numbers)
+        # A kernel that ignores strides fails a far view too, and that says nothing about its offsets.
+        is_pointless = "far" in case.views.values() and not self.collector.strides_are_sound
+        if is_pointless or not self._shard.owns(number):
+            return None
+        if self.caller.least_seconds(case) > self._effort.case_seconds:
+            self._too_slow += 1
+            return None
+        # A shard must not be left with one of the two poisons only.
+        turn = number // self._shard.count % 3 == 2
+        return self.collector.check(case, HUGE_POISON if turn else NAN_POISON)
 
     def _look_for_races(self, purpose: str) -> None:
         if not self.collector.returned or causes.NONDETERMINISTIC.slug in self.collector.findings:
             return
         self._tell("repeating calls")
-        rng = generator(self._settings.seed, self._checker, purpose)
+        rng = generator(self._settings.seed, self._referee, purpose)
         least, most = (-(-count // self._shard.count) for count in self._effort.repeats)
         deadline, calls = time.monotonic() + self._effort.repeat_seconds, 0
         while calls < least or (calls < most and time.monotonic() < deadline):
-            case = replace(self._checker.ordinary(rng), label="repeated calls")
+            case = replace(self._referee.cases.ordinary(rng), label="repeated calls")
             # A race between a GPU's programs needs many of them.
             crowded = not calls and self._effort.twin_elements and (self.caller.ran_on or {}).get("kind") == "gpu"
-            first = self.collector.call(enlarged(self._checker, case) if crowded else case)
+            first = self.collector.call(enlarged(self._referee, case) if crowded else case)
             calls += 1 if first.returned else 25
             for again in repeats(self.caller, first.case, NAN_POISON, min(least, 25) if first.returned else 0):
                 calls += 1

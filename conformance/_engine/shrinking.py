@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from conformance._core.case import Case
-from conformance._core.operation import Axis, Checker
+from conformance._core.signature import Axis
+from conformance._diagnosis.referee import Referee
 
 _MOST_ATTEMPTS = 1500
 _SMALL_SIZES = 8
@@ -16,12 +17,12 @@ class Shrinker:
     """Keeps the smallest case for which `fails` holds. It stops trying when its time or its attempts are spent."""
 
     def __init__(
-        self, checker: Checker, case: Case, fails: Callable[[Case], bool], seconds: float, lethal: bool
+        self, referee: Referee, case: Case, fails: Callable[[Case], bool], seconds: float, lethal: bool
     ) -> None:
         self._lethal = lethal
         self.case = case
         self.finished = True
-        self._checker = checker
+        self._referee = referee
         self._fails = fails
         self._deadline = time.monotonic() + seconds
         self._attempts = 0
@@ -32,7 +33,7 @@ class Shrinker:
         before = None
         while before is not self.case:
             before = self.case
-            axes = self._checker.axes(self.case)
+            axes = self._referee.signature.axes(self.case)
             # The longest first, which makes every later call cheaper.
             for index in sorted(range(len(axes)), key=lambda index: -axes[index].size):
                 while any(map(self._accept, self._crops(index))):
@@ -40,9 +41,10 @@ class Shrinker:
 
     def shrink_values(self) -> None:
         """Where cropping loses the failure, neutral values may still stand in for most of what is left."""
-        for axis in self._checker.axes(self.case):
-            self._zero(axis, 0, axis.size)
-        while any(map(self._accept, self._checker.simpler(self.case))):
+        if self._referee.cases.shrinks_to_zeros:
+            for axis in self._referee.signature.axes(self.case):
+                self._zero(axis, 0, axis.size)
+        while any(map(self._accept, self._referee.cases.simpler(self.case))):
             pass
 
     def _accept(self, candidate: Case | None) -> bool:
@@ -59,16 +61,16 @@ class Shrinker:
 
     def _crops(self, index: int) -> Iterator[Case | None]:
         case = self.case
-        axis = self._checker.axes(case)[index]
+        axis = self._referee.signature.axes(case)[index]
         windows = list(_windows(axis))
         # Where a failure costs a new worker and a pass next to nothing, the smallest come first.
         for start, stop in sorted(windows, key=lambda run: run[1] - run[0]) if self._lethal else windows:
             if not self.finished:
                 return
-            yield self._checker.take(case, axis.name, np.arange(start, stop))
+            yield self._referee.signature.take(case, axis.name, np.arange(start, stop))
 
     def _zero(self, axis: Axis, start: int, stop: int) -> None:
-        candidate = self._checker.zero(self.case, axis.name, start, stop) if self.finished else None
+        candidate = self._referee.signature.zero(self.case, axis.name, start, stop) if self.finished else None
         if candidate is not None and not self._accept(candidate) and stop - start > 1:
             middle = (start + stop) // 2
             self._zero(axis, middle, stop)
@@ -92,16 +94,12 @@ def _windows(axis: Axis) -> Iterator[tuple[int, int]]:
             yield start * axis.step, min(stop * axis.step, axis.size)
 
 
-def shape_of(checker: Checker, case: Case) -> list[int]:
-    return [int(axis.size) for axis in checker.axes(case)]
-
-
-def neighbours(checker: Checker, case: Case) -> Iterator[Case]:
+def neighbours(referee: Referee, case: Case) -> Iterator[Case]:
     """The case one step smaller and one step larger along each axis, and at the next sizes that fill common tiles."""
-    for axis in checker.axes(case):
+    for axis in referee.signature.axes(case):
         below = (axis.size - 1) // axis.step * axis.step
         above = (axis.size // axis.step + 1) * axis.step
         whole_tiles = -(-(1 << above.bit_length()) // axis.step) * axis.step
         for size in (below, above, whole_tiles):
-            if size and axis.size and (other := checker.take(case, axis.name, np.arange(size) % axis.size)):
+            if size and axis.size and (other := referee.signature.take(case, axis.name, np.arange(size) % axis.size)):
                 yield other

@@ -1,6 +1,5 @@
-"""The cases that the engine adds or draws for any operation: views, and examples from a Hypothesis strategy."""
+"""The cases that the engine adds or draws for any operation: views, repeats and random ones."""
 
-import contextlib
 import zlib
 from collections.abc import Iterator
 from dataclasses import replace
@@ -8,28 +7,29 @@ from dataclasses import replace
 import numpy as np
 
 from conformance._core.case import Case
-from conformance._core.operation import Checker, Level
+from conformance._core.picking import Pick
+from conformance._diagnosis.referee import Referee
 
-_BATCH = 50
 
-
-def generator(seed: int, checker: Checker, purpose: str) -> np.random.Generator:
+def generator(seed: int, referee: Referee, purpose: str) -> np.random.Generator:
     """A stream that depends only on the seed and the kind of subject, so that any run can be repeated in part."""
-    subject = checker.subject
+    subject = referee.subject
     return np.random.default_rng(
-        [abs(seed), seed < 0, zlib.crc32(repr((subject.op, subject.formats, purpose)).encode())]
+        [abs(seed), seed < 0, zlib.crc32(repr((subject.op, subject.format_names, purpose)).encode())]
     )
 
 
-def viewable(checker: Checker, case: Case) -> list[str]:
-    return [operand.name for operand in checker.call(case).operands if operand.viewable and operand.array.ndim]
+def viewable(referee: Referee, case: Case) -> list[str]:
+    return [
+        operand.name for operand in referee.signature.call(case).operands if operand.viewable and operand.array.ndim
+    ]
 
 
-def viewed_cases(checker: Checker, view: str, rounds: int, rng: np.random.Generator) -> Iterator[Case]:
+def viewed_cases(referee: Referee, view: str, rounds: int, rng: np.random.Generator) -> Iterator[Case]:
     """Ordinary cases with every operand under the view, and then with each operand alone under it."""
     for number in range(rounds):
-        case = replace(_tall(checker, rng) if view == "far" else checker.ordinary(rng), label=f"view: {view}")
-        names = viewable(checker, case)
+        case = replace(_tall(referee, rng) if view == "far" else referee.cases.ordinary(rng), label=f"view: {view}")
+        names = viewable(referee, case)
         singly = [[name] for name in names]
         # Far operands take gigabytes of a GPU's memory, so they come one at a time.
         groups = singly[: 1 if rounds == 1 else None] if view == "far" else singly if number == 1 else [names]
@@ -37,78 +37,32 @@ def viewed_cases(checker: Checker, view: str, rounds: int, rng: np.random.Genera
             yield from (case.with_views(dict.fromkeys(group, view)) for group in groups if group)
 
 
-def _tall(checker: Checker, rng: np.random.Generator) -> Case:
+def _tall(referee: Referee, rng: np.random.Generator) -> Case:
     """A case with three rows or more if one comes up: with two, the stride alone needs 64 bits, and gets them."""
     for _ in range(8):
-        case = checker.ordinary(rng)
-        if all(len(part.array) > 2 for part in checker.call(case).operands if part.viewable and part.array.ndim):
+        case = referee.cases.ordinary(rng)
+        if all(
+            len(part.array) > 2 for part in referee.signature.call(case).operands if part.viewable and part.array.ndim
+        ):
             break
     return case
 
 
-def enlarged(checker: Checker, case: Case) -> Case:
+def enlarged(referee: Referee, case: Case) -> Case:
     """The case repeated along each axis, as far as the subject admits, to about a million elements."""
     for _ in range(10):
-        for axis in checker.axes(case):
+        for axis in referee.signature.axes(case):
             if case.size < 2**19 and axis.size:
                 size = axis.size + -(-axis.size // axis.step) * axis.step
-                case = checker.take(case, axis.name, np.arange(size) % axis.size) or case
+                case = referee.signature.take(case, axis.name, np.arange(size) % axis.size) or case
     return case
 
 
-def drawn_cases(checker: Checker, level: Level, count: int, rng: np.random.Generator) -> Iterator[Case]:
-    """Cases from the checker's strategy, a third of them under random views."""
-    views = [view for view in checker.subject.views if view != "far"]
-    for start in range(0, count, _BATCH):
-        for case in _draw(checker, level, min(_BATCH, count - start), int(rng.integers(2**63))):
-            if views and not case.views and rng.random() < 1 / 3:
-                names = [name for name in viewable(checker, case) if rng.random() < 0.7]
-                case = case.with_views({name: views[rng.integers(len(views))] for name in names})
-            yield replace(case, label=case.label or "drawn at random")
-
-
-def _draw(checker: Checker, level: Level, count: int, seed: int) -> list[Case]:
-    import hypothesis
-
-    cases: list[Case] = []
-
-    # Every setting is explicit, or the user's profile and Hypothesis's own profile for CI would change the cases.
-    @hypothesis.seed(seed)
-    @hypothesis.settings(
-        max_examples=count + 1,
-        phases=[hypothesis.Phase.generate],
-        database=None,
-        deadline=None,
-        derandomize=False,
-        suppress_health_check=list(hypothesis.HealthCheck),
-        verbosity=hypothesis.Verbosity.quiet,
-        backend="hypothesis",
-    )
-    @hypothesis.given(checker.strategy(level))
-    def collect(case: Case) -> None:
-        cases.append(case)
-
-    with _without_local_constants():
-        collect()
-    # The first example is always the simplest, whatever the seed.
-    return cases[1:] or cases
-
-
-@contextlib.contextmanager
-def _without_local_constants() -> Iterator[None]:
-    """Hypothesis also draws literals from whichever modules are loaded, so a seed alone would not fix the cases.
-
-    It has no setting for this. It also caches those literals in the current folder.
-    """
-    from hypothesis.internal.conjecture import providers
-
-    if not all(hasattr(providers, name) for name in ("_get_local_constants", "Constants", "CONSTANTS_CACHE")):
-        yield
-        return
-    names = vars(providers)
-    saved = {name: names[name] for name in ("_get_local_constants", "CONSTANTS_CACHE")}
-    names.update(_get_local_constants=names["Constants"], CONSTANTS_CACHE={})
-    try:
-        yield
-    finally:
-        names.update(saved)
+def drawn_case(referee: Referee, pick: Pick) -> Case:
+    """A random case. A third of them are under random views."""
+    case = replace(referee.cases.drawn(pick, referee.cases.classes), label="drawn at random")
+    views = [view for view in referee.subject.views if view != "far"]
+    is_viewed = pick((False, False, True))
+    if not (views and is_viewed):
+        return case
+    return case.with_views({name: pick(views) for name in viewable(referee, case) if pick((False, True, True))})

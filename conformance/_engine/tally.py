@@ -2,10 +2,9 @@
 
 from collections import Counter
 
-from conformance._core.operation import Coverage
+from conformance._core.judgement import Coverage
 from conformance._core.results import MOST_SHAPES, CoverageRecord
 from conformance._engine.caller import Attempt
-from conformance._engine.shrinking import shape_of
 from conformance._files.saved import digest
 
 _MOST_FOOTPRINT = 4000
@@ -35,10 +34,14 @@ class Tally:
             self.refusals[attempt.reply.message] += 1
         else:
             self.cases += 1
-            attempt.checker.cover(attempt.case, self._coverage)
+            attempt.referee.cover(attempt.case, self._coverage)
+            if judged and attempt.judgement:
+                self._coverage.add_classes(
+                    {f"outputs judged: {by}": n for by, n in attempt.judgement.judged_by.items()}
+                )
             self._views.update(set(attempt.case.views.values()) or ["contiguous"])
             if len(self._shapes) < MOST_SHAPES:
-                self._shapes[tuple(shape_of(attempt.checker, attempt.case))] = None
+                self._shapes[tuple(attempt.referee.signature.shape(attempt.case))] = None
             if judged and len(self.footprint) < _MOST_FOOTPRINT:
                 self.footprint[digest(attempt.case)] = badness(attempt)
 

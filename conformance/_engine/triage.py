@@ -4,11 +4,11 @@ import random
 from collections.abc import Container, Iterator
 from dataclasses import dataclass, replace
 
-from conformance._core.case import Case
-from conformance._core.operation import Cause, Checker
+from conformance._core.case import HUGE_POISON, NAN_POISON, Case, Poison
+from conformance._core.causes import Cause
+from conformance._diagnosis.referee import Referee
 from conformance._engine import causes
 from conformance._engine.caller import Attempt, Caller
-from conformance._worker.messages import HUGE_POISON, NAN_POISON, Poison
 
 # Calls that must agree before a failure counts as steady, and calls that may be needed to see an unsteady one again.
 _STEADY_CALLS = 6
@@ -79,7 +79,7 @@ def _wrong_values(caller: Caller, attempt: Attempt, twin: Attempt | None, found:
         suspected = [causes.view_cause(attempt.case.views, crashed=False) if attempt.mismatch else causes.READS_OUTSIDE]
     elif agree:
         assert attempt.mismatch is not None
-        suspected = list(caller.checker.diagnose(attempt.case, attempt.reply.outputs, attempt.mismatch, caller.probe))
+        suspected = caller.referee.causes(attempt.case, attempt.mismatch, caller.probe)
     else:
         pairs = ((causes.UNWRITTEN, _refilled(attempt.poison)), (causes.READS_OUTSIDE, _reguarded(attempt.poison)))
         suspected = [cause for cause, poison in pairs if attempt.differs(caller.run(attempt.case, poison))]
@@ -111,7 +111,7 @@ def _reguarded(poison: Poison) -> Poison:
 
 def repeats(caller: Caller, case: Case, poison: Poison, count: int) -> Iterator[Attempt]:
     """`count` calls on a case, with other values of the same shape in between, so that anything stale is wrong."""
-    other = decoy(caller.checker, case)
+    other = decoy(caller.referee, case)
     order = random.Random(count)
     for number in range(count):
         if other is not None and (number == 0 or order.random() < 0.4):
@@ -119,9 +119,9 @@ def repeats(caller: Caller, case: Case, poison: Poison, count: int) -> Iterator[
         yield caller.run(case, poison)
 
 
-def decoy(checker: Checker, case: Case) -> Case | None:
+def decoy(referee: Referee, case: Case) -> Case | None:
     """Other values in the same shape."""
-    zeroed = (checker.zero(case, axis.name, 0, axis.size) for axis in checker.axes(case))
+    zeroed = (referee.signature.zero(case, axis.name, 0, axis.size) for axis in referee.signature.axes(case))
     return next(filter(None, zeroed), None)
 
 
@@ -186,12 +186,12 @@ def _shows(caller: Caller, failure: Failure, attempt: Attempt) -> bool:
         # While shrinking, stay with cases that are also visibly wrong, if the first one was.
         return (attempt.wrong or not failure.attempt.wrong) and attempt.differs(caller.run(case, poison))
     if failure.wiring:
-        hint = caller.checker.wiring(case, reply.outputs)
+        hint = caller.referee.miswired(case, reply.outputs)
         return hint is not None and hint.slug == slug
     if case is failure.attempt.case and not attempt.differs(failure.attempt):
         return True
     mismatch = attempt.mismatch
-    return mismatch is not None and caller.checker.shows(case, reply.outputs, mismatch, failure.cause, caller.probe)
+    return mismatch is not None and caller.referee.shows(case, mismatch, failure.cause, caller.probe)
 
 
 def _error_type(message: str) -> str:

@@ -2,16 +2,16 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
 import mxref
-from conformance._casts import nvfp4
-from conformance._casts.kinds import Kind, grid_of, values_of
-from conformance._casts.model import Trial
 from conformance._core.case import Array
+from conformance._core.kind import Kind
+from conformance._core.numbers import grid_of, values_of
 from conformance._core.text import number_text, table
+from conformance._stages.scalings import orders
 
 _INDENT = "   "
 
@@ -36,10 +36,10 @@ def explanation(question: Question, x: Array) -> Iterator[str]:
         f"{kind.name}: blocks of {kind.block} {kind.element.name} elements, up to {_split(kind.max)}, "
         f"share one {kind.scale.name} scale."
     )
-    choices = mxref.NVFP4_ORDERS if kind.is_nvfp4 else dict.fromkeys((*mxref.SCALE_RULES, question.scale_rule))
+    choices = mxref.NVFP4_ORDERS if kind.has_tensor_scale else dict.fromkeys((*mxref.SCALE_RULES, question.scale_rule))
     results = {choice: _quantized(question, x, choice) for choice in choices}
-    chosen = question.nvfp4_order if kind.is_nvfp4 else question.scale_rule
-    if kind.is_nvfp4:
+    chosen = question.nvfp4_order if kind.has_tensor_scale else question.scale_rule
+    if kind.has_tensor_scale:
         yield _tensor_scale(question, results[chosen])
     for start in range(0, len(x), kind.block):
         span = slice(start, start + kind.block)
@@ -47,14 +47,14 @@ def explanation(question: Question, x: Array) -> Iterator[str]:
             yield f"\nBlock {start // kind.block}: values {start} to {start + len(x[span]) - 1}"
         blocks = {choice: _block_of(mx, span) for choice, mx in results.items()}
         yield from _steps(kind, x[span], blocks[chosen], chosen)
-        yield f"\nThe {'orders of float32 steps' if kind.is_nvfp4 else 'scale rules'} on this block:"
-        heading = ("order", "block scale, element") if kind.is_nvfp4 else ("rule", "doubles the scale")
+        yield f"\nThe {'orders of float32 steps' if kind.has_tensor_scale else 'scale rules'} on this block:"
+        heading = ("order", "block scale, element") if kind.has_tensor_scale else ("rule", "doubles the scale")
         rows = [_outcome(kind, x[span], mx, choice) for choice, mx in blocks.items()]
         yield from table([(*heading, "scale byte", "largest error", "values"), *rows], _INDENT)
 
 
 def _quantized(question: Question, x: Array, choice: str | float) -> mxref.MXArray:
-    if question.kind.is_nvfp4:
+    if question.kind.has_tensor_scale:
         return mxref.quantize(
             x, "nvfp4", -1, question.scale_rule, tensor_scale=question.tensor_scale, nvfp4_order=str(choice)
         )
@@ -67,11 +67,10 @@ def _block_of(mx: mxref.MXArray, span: slice) -> mxref.MXArray:
     return mxref.MXArray(mx.codes[span], scale, mx.format, tensor_scale=multiplier, tensor_divisor=mx.tensor_divisor)
 
 
-def _factors(mx: mxref.MXArray) -> nvfp4.Factors:
+def _factors(mx: mxref.MXArray) -> orders.Factors:
     stored = mx.tensor_scale if mx.tensor_divisor is None else mx.tensor_divisor
     assert stored is not None
-    trial = Trial(Kind.named(mx.format), stored.dtype, mx.codes, mx.scales, mx.codes, 0, stored.item())
-    return nvfp4.factors(replace(trial, divides=mx.tensor_divisor is not None))
+    return orders.factors(Kind.named(mx.format), stored.item(), mx.tensor_divisor is not None)
 
 
 def _tensor_scale(question: Question, mx: mxref.MXArray) -> str:
@@ -91,12 +90,12 @@ def _steps(kind: Kind, x: Array, mx: mxref.MXArray, choice: str | float) -> Iter
         yield f"2. A block that holds NaN or Inf gets the NaN scale: {stored}."
         yield "3. Every code is 0, and the whole block reads back as NaN."
         return
-    if kind.is_nvfp4:
-        steps, factors = nvfp4.QUANTIZE_ORDERS[str(choice)], _factors(mx)
-        wanted = nvfp4.SCALE_STEPS[steps["scale_step"]](np.array(amax, np.float32), factors)
+    if kind.has_tensor_scale:
+        steps, factors = orders.QUANTIZE_ORDERS[str(choice)], _factors(mx)
+        wanted = orders.SCALE_STEPS[steps["scale_step"]](np.array(amax, np.float32), factors)
         least = f" (in this order: {steps['least_scale']})" if mxref.encode(wanted, kind.scale) != byte else ""
         how = f"Call it a. {steps['scale_step']} = {number_text(float(wanted))}, rounded to e4m3{least}"
-        quotients = nvfp4.ELEMENT_STEPS[steps["element_step"]](
+        quotients = orders.ELEMENT_STEPS[steps["element_step"]](
             x.astype(np.float32), np.asarray(scale, np.float32), factors
         )
         quotients, division = np.where((x == 0) | (scale == 0), np.copysign(0, x), quotients), steps["element_step"]
@@ -104,7 +103,9 @@ def _steps(kind: Kind, x: Array, mx: mxref.MXArray, choice: str | float) -> Iter
         how, quotients, division = _exponent(kind, float(amax), choice), x.astype(np.float64) / scale, "input / scale"
     yield f"2. {how if amax else 'The block is all zero'}: {stored}."
     yield f"3. Each quotient, {division}, is rounded once to the nearest element:"
-    yield from _elements(kind, x, quotients, mx.codes, mxref.dequantize(mx, np.float64 if kind.is_mx else np.float32))
+    yield from _elements(
+        kind, x, quotients, mx.codes, mxref.dequantize(mx, np.float32 if kind.has_tensor_scale else np.float64)
+    )
     packing = ", least significant bits first" if kind.element.bits < 8 else ""
     yield f"4. The elements' bytes{packing}: {mxref.pack(mx.codes, kind.element).tobytes().hex(' ')}"
 
@@ -151,8 +152,8 @@ def _remark(kind: Kind, quotient: float, element: float) -> str:
 
 def _outcome(kind: Kind, x: Array, mx: mxref.MXArray, choice: str | float) -> tuple[object, ...]:
     assert kind.format is not None
-    if kind.is_nvfp4:
-        steps = nvfp4.QUANTIZE_ORDERS[str(choice)]
+    if kind.has_tensor_scale:
+        steps = orders.QUANTIZE_ORDERS[str(choice)]
         rule = f"{steps['scale_step']}, {steps['element_step']}"
     elif (threshold := kind.format.threshold(choice)) == 2:
         rule = "never"
@@ -160,7 +161,7 @@ def _outcome(kind: Kind, x: Array, mx: mxref.MXArray, choice: str | float) -> tu
         rule = f"above {number_text(math.nextafter(threshold, 0))} × 2^n"
     else:
         rule = f"from {number_text(threshold)} × 2^n"
-    values = mxref.dequantize(mx, np.float64 if kind.is_mx else np.float32).astype(np.float64)
+    values = mxref.dequantize(mx, np.float32 if kind.has_tensor_scale else np.float64).astype(np.float64)
     error = np.abs(values - x.astype(np.float64)).max()
     return choice, rule, mx.scales[0], f"{error:.6g}", " ".join(map(number_text, values))
 

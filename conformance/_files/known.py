@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from conformance._core.errors import InputError
+from conformance._core.subject import Subject
 from conformance._files.io import read_text
 from conformance._files.saved import SavedCase, load_case
-from conformance._subject import Subject
 
 DEFAULT_FILE = "mxcheck-known.toml"
 SCHEMA = 1

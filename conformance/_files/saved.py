@@ -13,16 +13,18 @@ from pathlib import Path
 from typing import Any
 
 import ml_dtypes
+import msgspec
 import numpy as np
 
-from conformance._core.case import VIEWS, Array, Case, Outputs, bits_of
+import mxref
+from conformance._core.case import NAN_POISON, VIEWS, Array, Case, Outputs, Poison, bits_of
 from conformance._core.errors import InputError
-from conformance._core.operation import Checker
+from conformance._core.operation import Operation
+from conformance._core.subject import DTYPES, Subject
+from conformance._diagnosis.referee import Referee
 from conformance._files.io import parse_json, read_bytes, write_atomic
 from conformance._files.npy import read_npy
-from conformance._ops import checker_class
-from conformance._subject import DTYPES, Subject
-from conformance._worker.messages import NAN_POISON, Poison
+from conformance._operations import operation_of
 
 SCHEMA = 1
 _HEADER = "mxcheck"
@@ -55,17 +57,15 @@ class SavedCase:
         """Whether the case was saved for this subject."""
         return (self.subject.name, self.subject.op, self.subject.formats) == (subject.name, subject.op, subject.formats)
 
-    def is_admitted(self, checker: Checker) -> bool:
+    def is_admitted(self, operation: Operation) -> bool:
         """False if the subject has since declared that it does not take such a case."""
-        case, then, now = self.case, self.subject, checker.subject
+        case, then, now = self.case, self.subject, operation.subject
         used = {array.dtype.name for array in case.arrays.values()} | set(map(str, case.params.values()))
         if not set(case.views.values()) <= set(now.views) or used & (set(then.dtypes) - set(now.dtypes)):
             return False
         if now.finite and not then.finite and not all(np.isfinite(array).all() for array in case.arrays.values()):
             return False
-        return (then.k_multiple, then.options) == (now.k_multiple, now.options) or all(
-            checker.take(case, axis.name, np.arange(axis.size)) for axis in checker.axes(case) if axis.size
-        )
+        return operation.signature.admits(case)
 
     def save(self, folder: Path) -> Path:
         """Write the case under a name that depends only on its input, subject and cause."""
@@ -97,7 +97,7 @@ class SavedCase:
                 np.lib.format.write_array(member, array, allow_pickle=False)
                 # A bare ZipInfo has a fixed date, so the same case gives the same bytes.
                 archive.writestr(zipfile.ZipInfo(f"{name}.npy"), member.getvalue(), zipfile.ZIP_DEFLATED)
-        identity = repr((digest(self.case), self.target, self.subject.name, self.subject.formats, self.cause))
+        identity = repr((digest(self.case), self.target, self.subject.name, self.subject.format_names, self.cause))
         path = folder / f"{hashlib.sha256(identity.encode()).hexdigest()[:12]}.npz"
         write_atomic(path, content.getvalue())
         return path
@@ -146,10 +146,9 @@ def load_case(path: str | os.PathLike[str]) -> SavedCase:
             raise ValueError(f"it has schema {header['schema']!r}, and this version of mxcheck reads schema {SCHEMA}")
         saved = _from_header(header, arrays)
         # Arrays that do not fit each other or the subject fail here, not halfway through a run.
-        checker = saved.subject.checker()
-        checker.restore(saved.state)
-        checker.call(saved.case)
-        checker.axes(saved.case)
+        referee = Referee(saved.subject)
+        referee.restore(saved.state)
+        referee.signature.call(saved.case)
     except KeyError as error:
         raise InputError(f"{path} is not a saved case: it lacks {error}") from error
     except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RuntimeError) as error:
@@ -183,8 +182,9 @@ def _from_header(header: Mapping[str, Any], arrays: Mapping[str, Array]) -> Save
     fields: Any = {
         key: tuple(value) if isinstance(value, list) else value for key, value in typed("subject", dict).items()
     }
-    subject = Subject(**fields)
-    subject = replace(checker_class(subject.op).declare(subject), name=str(subject.name))
+    fields["formats"] = tuple(map(_described, fields["formats"]))
+    fields["options"] = {keyword: _described(value) for keyword, value in fields["options"].items()}
+    subject = replace(operation_of(Subject(**fields)).subject, name=str(fields["name"]))
     views, poison, footprint = typed("views", dict), Poison(*typed("poison", list)), typed("footprint", dict)
     if not set(views.values()) <= set(VIEWS) or not set(subject.dtypes) <= set(DTYPES):
         raise ValueError("it names an unknown view or dtype")
@@ -199,3 +199,12 @@ def _from_header(header: Mapping[str, Any], arrays: Mapping[str, Array]) -> Save
     kinds = dict.fromkeys(("target", "location", "cause", "summary", "rule", "output"), str)
     plain = {name: typed(name, kind) for name, kind in {**kinds, "flaky": bool, "wiring": bool, "state": dict}.items()}
     return SavedCase(case, subject, poison=poison, footprint=footprint, **plain)
+
+
+def _described(value: Any) -> Any:
+    """A user's own layout, format or element is saved as its fields."""
+    if not isinstance(value, dict):
+        return value
+    return msgspec.convert(
+        value, mxref.Layout if "holds" in value else mxref.Format if "element" in value else mxref.Element
+    )

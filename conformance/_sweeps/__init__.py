@@ -1,5 +1,5 @@
 """The exhaustive level: every float32 bit pattern through an encoder or a quantizer."""
 
-from conformance._sweeps.plans import is_swept, plan
+from conformance._sweeps.plans import is_swept, obstacle, plan
 
-__all__ = ["is_swept", "plan"]
+__all__ = ["is_swept", "obstacle", "plan"]

@@ -7,15 +7,14 @@ judged against `mxref`.
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
 from conformance._core.case import Case, Operand, Outputs
-from conformance._core.operation import Checker
-from conformance._subject import Subject
+from conformance._core.signature import Signature
+from conformance._diagnosis.referee import Referee
 from conformance._sweeps.spans import INFINITY, SIGN, Span
 from conformance._worker.tensors import to_array
 
@@ -31,58 +30,42 @@ _CASES_A_CHUNK = 3
 _CUTS = np.array([1, *range(INFINITY - (1 << 23), INFINITY, 1 << 15)])
 
 
-@dataclass(frozen=True)
-class _Sizes:
-    """The matrices that a subject admits."""
-
-    block: int
-    k_multiple: int
-    row_multiple: int
-    max_k: int
-    max_rows: int
-
-    @classmethod
-    def of(cls, subject: Subject, block: int) -> "_Sizes":
-        options = subject.options
-        limits = (options.get("row_multiple", 1), options.get("max_k", _WIDTH), options.get("max_rows", SIGN))
-        return cls(block, math.lcm(block, subject.k_multiple), *limits)
-
-    def shape(self, blocks: int, width: int) -> tuple[int, int]:
-        """The least rows of about `width` that hold these blocks, or as many as the subject takes."""
-        k = max(min(width, self.max_k) // self.k_multiple, 1) * self.k_multiple
-        rows = math.ceil(blocks * self.block / k / self.row_multiple)
-        return min(rows, self.max_rows // self.row_multiple) * self.row_multiple, k
+def _shape(signature: Signature, blocks: int, block: int, width: int) -> tuple[int, int]:
+    """The least rows of about `width` that hold these blocks, or as many as the subject takes."""
+    step = math.lcm(block, signature.steps["k"])
+    k = max(min(width, signature.dimension("k").limit) // step, 1) * step
+    return signature.dimension("rows").fit(math.ceil(blocks * block / k)), k
 
 
 def sweep(function: Callable[..., Any], device: str, params: Mapping[str, Any], chunk: int) -> tuple[int, list[Case]]:
     """How many patterns were checked, and a few small cases that hold wrong ones."""
-    checker: Checker = params["subject"].checker()
-    checker.restore(params["state"])
-    span, template, sizes = params["spans"][chunk], params["template"], _Sizes.of(checker.subject, params["block"])
+    referee = Referee(params["subject"])
+    referee.restore(params["state"])
+    span, template, block = params["spans"][chunk], params["template"], params["block"]
     keywords = {
         name: torch.tensor(value.array, device=device) if isinstance(value, Operand) else value
-        for name, value in checker.call(template).kwargs.items()
+        for name, value in referee.signature.call(template).kwargs.items()
     }
 
     def call(x: torch.Tensor) -> Sequence[Any]:
         result = function(x, **keywords)
         return result if isinstance(result, tuple | list) else (result,)
 
-    rows, k = sizes.shape(min(span.blocks, _elements_a_call(device) // sizes.block), _WIDTH)
-    count = rows * k // sizes.block
+    rows, k = _shape(referee.signature, min(span.blocks, _elements_a_call(device) // block), block, _WIDTH)
+    count = rows * k // block
     failing: list[Case] = []
     for first in range(0, span.blocks, count):
-        x = _fill(span, torch.arange(first, first + count, dtype=torch.int32, device=device), sizes.block)
+        x = _fill(span, torch.arange(first, first + count, dtype=torch.int32, device=device), block)
         parts = [_per_block(part, count) for part in call(x.view(rows, k))]
-        for ends, shape in _batches(_run_ends(parts, span, first), sizes):
+        for ends, shape in _batches(_run_ends(parts, span, first), referee.signature, block):
             if len(failing) == _CASES_A_CHUNK:
                 return span.patterns, failing
             # Made again, in case the subject wrote over its input.
-            small = _fill(span, ends.cpu().int() + first, sizes.block).view(shape)
+            small = _fill(span, ends.cpu().int() + first, block).view(shape)
             case = template.with_arrays(x=small.numpy())
-            if checker.judge(case, _matrices((part[ends] for part in parts), shape[0])) is None:
+            if referee.judge(case, _matrices((part[ends] for part in parts), shape[0])).mismatch is None:
                 continue
-            if checker.judge(case, _matrices(call(small.to(device, copy=True)), shape[0])) is None:
+            if referee.judge(case, _matrices(call(small.to(device, copy=True)), shape[0])).mismatch is None:
                 raise RuntimeError(
                     f"a {rows} × {k} input of the magnitudes from 0x{span.start:08X} gave wrong results, but the same"
                     " blocks are right in a small one: the fault depends on the size, the position or the call"
@@ -131,10 +114,10 @@ def _run_ends(parts: list[torch.Tensor], span: Span, first: int) -> torch.Tensor
     return ends
 
 
-def _batches(ends: torch.Tensor, sizes: _Sizes) -> Iterator[tuple[torch.Tensor, tuple[int, int]]]:
+def _batches(ends: torch.Tensor, signature: Signature, block: int) -> Iterator[tuple[torch.Tensor, tuple[int, int]]]:
     """The blocks, a narrow matrix at a time. The last block repeats to fill the last matrix."""
     while len(ends):
-        rows, k = sizes.shape(min(len(ends), _BLOCKS_A_CASE), sizes.block)
-        count = rows * k // sizes.block
+        rows, k = _shape(signature, min(len(ends), _BLOCKS_A_CASE), block, block)
+        count = rows * k // block
         yield ends[torch.arange(count, device=ends.device).clamp_(max=len(ends) - 1)], (rows, k)
         ends = ends[count:]

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from conformance._core.case import NAN_POISON, Poison
 from conformance._worker.geometry import guard_bytes
-from conformance._worker.messages import NAN_POISON, Poison
 
 _UNWRITTEN = {torch.empty, torch.empty_like, torch.empty_strided, torch.Tensor.new_empty}
 _WRITTEN = {torch.zeros, torch.zeros_like, torch.full, torch.full_like, torch.Tensor.new_zeros, torch.Tensor.new_full}

@@ -2,24 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 from conformance._core.case import Case, Outputs
-from conformance._subject import Subject
-
-
-class Poison(NamedTuple):
-    """The byte that surrounds the operands, and the byte that fresh allocations hold."""
-
-    guard: int
-    fill: int
-
-
-# 0xFF is NaN in every type that has one. A maximum can drop NaN, so the other byte is huge and finite in all of them.
-NAN_POISON = Poison(0xFF, 0xFF)
-HUGE_POISON = Poison(0x7B, 0x7B)
-# For a sanitizer, which guard zones would blind: every tensor is an allocation of exactly its own size.
-NO_POISON = Poison(-1, -1)
+from conformance._core.subject import Subject
 
 
 @dataclass(frozen=True)
@@ -58,3 +44,18 @@ class Reply:
     # From a sweep: how many inputs it compared, and the suspect ones.
     compared: int = 0
     suspects: tuple[Case, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Sweep:
+    """Inputs too many to send, which the worker makes and compares on the device, one chunk a request.
+
+    `function` is "module:name". The worker imports it and calls `function(subject_function, device, params, chunk)` for
+    each chunk in `range(chunks)` that falls to this shard. It returns the number of inputs it compared and a few small
+    `Case`s that hold the suspect ones; those are then judged, shrunk and diagnosed like any other case.
+    """
+
+    label: str
+    function: str
+    params: Mapping[str, Any]
+    chunks: int

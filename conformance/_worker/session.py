@@ -14,12 +14,11 @@ from typing import Any
 
 import torch
 
-from conformance._core.case import Argument, Call, DType, Operand
-from conformance._core.operation import Sweep
+from conformance._core.case import NO_POISON, Argument, Call, DType, Operand, Poison
 from conformance._subject import Registration
 from conformance._worker.allocations import GuardedAllocations, poisoned_allocator
 from conformance._worker.loading import load_target
-from conformance._worker.messages import NO_POISON, Listed, Listing, Poison, Reply
+from conformance._worker.messages import Listed, Listing, Reply, Sweep
 from conformance._worker.operands import BareOperand, GuardedOperand, NoRoomError
 from conformance._worker.targets import Target
 from conformance._worker.tensors import to_outputs

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 import mxref
-from conformance._casts.kinds import in_blocks, values_of
 from conformance._core.case import Array
+from conformance._core.numbers import in_blocks, values_of
 from conformance.checkpoints._findings import (
     Advance,
     Finding,

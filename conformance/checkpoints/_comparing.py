@@ -3,16 +3,18 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from conformance._casts.kinds import Kind
-from conformance._casts.model import Dialect, Trial
 from conformance._core.errors import InputError
+from conformance._core.kind import Kind
+from conformance._diagnosis.casts.inference import CastDialect
+from conformance._diagnosis.casts.judge import CastJudge
+from conformance._stages.cast.trial import Trial
 from conformance.checkpoints import _names
 from conformance.checkpoints._containers import FLOAT_DTYPES
-from conformance.checkpoints._diagnosis import Diagnosis
-from conformance.checkpoints._dialect import describe, infer, wrong_count
+from conformance.checkpoints._diagnosis import TensorDiagnosis
+from conformance.checkpoints._dialect import describe, judge_of
 from conformance.checkpoints._equality import likeness
 from conformance.checkpoints._findings import Advance, Finding, malformed
-from conformance.checkpoints._judging import Judgement, judge, sample
+from conformance.checkpoints._judging import Assessment, assess, sample
 from conformance.checkpoints._tensor import Tensor
 from conformance.checkpoints._views import Error, Pair, is_customary, line_up
 
@@ -138,37 +140,39 @@ def _comparable(first: Tensor | None, second: Tensor | None, may_transpose: bool
 class _Pass:
     """One reading of all the tensors of a format."""
 
-    dialect: Dialect
+    dialect: CastDialect
     results: list[tuple[list[Finding], Error]] = field(default_factory=list)
-    whole: Judgement = field(default_factory=Judgement)
+    whole: Assessment = field(default_factory=Assessment)
 
 
 def _judge_all(kind: Kind, group: Sequence[tuple[Outcome, Pair]], advance: Advance) -> dict[str, str]:
     """Infer a dialect from a sample and check everything. If what fails points to a better one, start over."""
     pairs = [pair for _, pair in group]
     trials: list[Trial] = [trial for pair in pairs[:: -(-len(pairs) // _WITNESSES)] for trial in sample(pair)]
-    passes = [_read_all(pairs, infer(trials) if trials else Dialect(), advance)]
+    judge = judge_of(kind)
+    inference = judge.inference
+    passes = [_read_all(pairs, judge, inference.settled(trials), advance)]
     while (last := passes[-1]).whole.failures and len(passes) < _MOST_PASSES:
         trials += last.whole.witnesses
-        better = infer(trials)
-        if 2 * wrong_count(trials, better) >= wrong_count(trials, last.dialect) or any(
-            p.dialect == better for p in passes
-        ):
+        better = inference.settled(trials)
+        # Half, lest a dialect be picked for happening to hide a few cases of a fault.
+        is_much_better = 2 * inference.wrong(trials, better.choices) < inference.wrong(trials, last.dialect.choices)
+        if not is_much_better or any(tried.dialect.choices == better.choices for tried in passes):
             break
-        passes.append(_read_all(pairs, better, advance))
+        passes.append(_read_all(pairs, judge, better, advance))
     best = min(passes, key=lambda one: one.whole.wrong.count)
     for (outcome, _), (findings, error) in zip(group, best.results, strict=True):
         outcome.settle(findings, "bit-exact", error)
-    return describe(kind, best.dialect, best.whole.witnesses)
+    return describe(judge, best.dialect.choices, best.whole.witnesses)
 
 
-def _read_all(pairs: Sequence[Pair], dialect: Dialect, advance: Advance) -> _Pass:
-    result, diagnosis = _Pass(dialect), Diagnosis(dialect)
+def _read_all(pairs: Sequence[Pair], judge: CastJudge, dialect: CastDialect, advance: Advance) -> _Pass:
+    result, diagnosis = _Pass(dialect), TensorDiagnosis(judge, dialect)
     for pair in pairs:
-        judgement = judge(pair, dialect, advance)
-        result.results.append((diagnosis.findings(pair, judgement), judgement.error))
-        result.whole.wrong.count += judgement.wrong.count
-        result.whole.failures += judgement.failures[: _WITNESSES - len(result.whole.failures)]
-        for side, edge in judgement.edges.items():
+        assessment = assess(pair, dialect.choices, advance)
+        result.results.append((diagnosis.findings(pair, assessment), assessment.error))
+        result.whole.wrong.count += assessment.wrong.count
+        result.whole.failures += assessment.failures[: _WITNESSES - len(result.whole.failures)]
+        for side, edge in assessment.edges.items():
             result.whole.note_edge(side, *edge)
     return result

@@ -7,11 +7,13 @@ from dataclasses import dataclass, field
 import numpy as np
 
 import mxref
-from conformance._casts.kinds import Kind, values_of
-from conformance._casts.model import Dialect, Trial, Verdict
-from conformance._casts.narrowing import narrow
 from conformance._core.case import Array
+from conformance._core.kind import Kind
+from conformance._core.numbers import values_of
 from conformance._core.text import number_text
+from conformance._stages.cast.trial import Choices, Comparison, Trial
+from conformance._stages.quantize.model import narrow
+from conformance._stages.scalings import scaling_of
 from conformance.checkpoints._dialect import Blocks, bumps
 from conformance.checkpoints._findings import Advance, Finding, Tally, bad_tensor_scale, share_of_bytes
 from conformance.checkpoints._tensor import stored_factors
@@ -23,7 +25,7 @@ _SAMPLE_TRIALS = 4
 
 
 @dataclass
-class Judgement:
+class Assessment:
     """`wrong` counts blocks. `elements` leaves out those of blocks with a wrong scale."""
 
     error: Error = field(default_factory=Error)
@@ -58,16 +60,16 @@ def sample(pair: Pair) -> list[Trial]:
     return []
 
 
-def judge(pair: Pair, dialect: Dialect, advance: Advance) -> Judgement:
-    result = Judgement()
+def assess(pair: Pair, choices: Choices, advance: Advance) -> Assessment:
+    result = Assessment()
     for row, column, x, mx in pair.pieces():
         blocks = _blocks(x, mx)
         result.error.add(values(x), values(mx))
         if bad := bad_tensor_scale(stored_factors(blocks.mx)):
             result.bad_factor = result.bad_factor or bad
         else:
-            _judge_piece(blocks, dialect, row, column, result)
-            if blocks.kind.is_mx:
+            _judge_piece(blocks, choices, row, column, result)
+            if scaling_of(blocks.kind).is_exact:
                 _note_edges(blocks, result)
         advance(share_of_bytes(pair.second.tensor, blocks.x.size))
     return result
@@ -83,20 +85,20 @@ def _spread(count: int) -> Array:
     return np.sort(np.random.default_rng(0).choice(count, min(count, _SAMPLE_BLOCKS), replace=False))
 
 
-def _judge_piece(blocks: Blocks, dialect: Dialect, row: int, column: int, result: Judgement) -> None:
-    rows, columns = np.nonzero(blocks.suspects(dialect))
+def _judge_piece(blocks: Blocks, choices: Choices, row: int, column: int, result: Assessment) -> None:
+    rows, columns = np.nonzero(blocks.suspects(choices))
     wrong, examples = np.zeros(blocks.mx.scales.shape, bool), []
     for at, trial in blocks.trials(rows, columns):
-        verdict = narrow(trial, dialect)
-        if not (failed := np.flatnonzero(verdict.wrong.any(axis=-1))).size:
+        comparison = narrow(trial, choices)
+        if not (failed := np.flatnonzero(comparison.wrong.any(axis=-1))).size:
             continue
         wrong[rows[at[failed]], columns[at[failed]]] = True
-        scales = int(np.count_nonzero(verdict.wrong_scales))
+        scales = int(np.count_nonzero(comparison.wrong_scales))
         result.scales += scales
         result.scale_balance += np.bincount(trial.scales.ravel(), minlength=256)
-        result.scale_balance -= np.bincount(verdict.scales.ravel(), minlength=256)
-        result.elements += verdict.count - scales * trial.kind.block
-        examples.append((at[failed[0]], *_example(trial, verdict, failed[0])))
+        result.scale_balance -= np.bincount(comparison.scales.ravel(), minlength=256)
+        result.elements += comparison.count - scales * trial.kind.block
+        examples.append((at[failed[0]], *_example(trial, comparison, failed[0])))
         if len(result.failures) < _SAMPLE_TRIALS:
             chosen = failed[_spread(len(failed))]
             result.failures.append(trial.sample(chosen, np.zeros_like(chosen)))
@@ -104,16 +106,16 @@ def _judge_piece(blocks: Blocks, dialect: Dialect, row: int, column: int, result
         _, result.lane, result.example = min(examples)
 
 
-def _example(trial: Trial, verdict: Verdict, block: int) -> tuple[int, str]:
+def _example(trial: Trial, comparison: Comparison, block: int) -> tuple[int, str]:
     kind, given, byte = trial.kind, trial.given[block, 0], int(trial.scales[block, 0, 0])
-    if verdict.wrong_scales[block, 0, 0]:
-        largest, expected = number_text(np.abs(given).max()), verdict.scales[block, 0, 0]
+    if comparison.wrong_scales[block, 0, 0]:
+        largest, expected = number_text(np.abs(given).max()), comparison.scales[block, 0, 0]
         return (
             0,
             f"a block whose largest magnitude is {largest} has scale byte {byte}; expected {expected}",
         )
-    lane = int(verdict.wrong[block, 0].argmax())
-    found, wanted = (_code_text(kind, codes[block, 0, lane]) for codes in (trial.actual, verdict.values))
+    lane = int(comparison.wrong[block, 0].argmax())
+    found, wanted = (_code_text(kind, codes[block, 0, lane]) for codes in (trial.actual, comparison.values))
     return lane, f"{number_text(given[lane])} under scale byte {byte} is stored as {found}; expected {wanted}"
 
 
@@ -122,7 +124,7 @@ def _code_text(kind: Kind, code: int) -> str:
 
 
 @np.errstate(all="ignore")
-def _note_edges(blocks: Blocks, result: Judgement) -> None:
+def _note_edges(blocks: Blocks, result: Assessment) -> None:
     magnitudes = np.abs(blocks.x.astype(np.float32, copy=False)).view(np.int32)
     amax = np.maximum.reduceat(magnitudes, np.arange(0, magnitudes.shape[1], blocks.kind.block), axis=1)
     f, kept, doubled = bumps(blocks.kind, amax.view(np.float32), blocks.mx.scales)
@@ -132,6 +134,6 @@ def _note_edges(blocks: Blocks, result: Judgement) -> None:
             result.note_edge(side, nearest, next(blocks.trials(row, column))[1])
 
 
-def first_wrong(result: Judgement, shape: Sequence[int]) -> tuple[int, ...] | None:
+def first_wrong(result: Assessment, shape: Sequence[int]) -> tuple[int, ...] | None:
     index = result.wrong.index(tuple(shape))
     return index and (*index[:-1], min(index[-1] + result.lane, shape[-1] - 1))

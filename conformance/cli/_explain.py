@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from conformance._core.errors import InputError
+from conformance._core.kind import Kind
 
 _DTYPES = {
     **dict.fromkeys(("float32", "fp32", "f32"), "float32"),
@@ -26,7 +27,6 @@ def explain(
     import numpy as np
 
     import mxref
-    from conformance._casts.kinds import Kind
     from conformance._core.text import number_text
     from conformance._explain.parsing import parse_number, words
     from conformance._explain.steps import Question, explanation
@@ -43,7 +43,7 @@ def explain(
     try:
         kind = Kind.named(format)
         # nvfp4's steps are all in float32.
-        dtype = "float32" if kind.is_nvfp4 and dtype == "float64" else dtype
+        dtype = "float32" if kind.has_tensor_scale and dtype == "float64" else dtype
         x = mxref.round_to([parse_number(word, narrowed_later=dtype != "float64") for word in typed], dtype)
         rule = parse_number(scale_rule) if scale_rule[:1].isdigit() else mxref.get_scale_rule(scale_rule)
         factor = None if tensor_scale is None else parse_number(tensor_scale, narrowed_later=True)

@@ -7,6 +7,7 @@ from typing import Annotated, Any, cast
 import typer
 
 from conformance._core.errors import InputError
+from conformance._core.keywords import one_of
 from conformance._core.text import printable
 from conformance._files.io import read_text, write_atomic
 from conformance._files.runs import write_results
@@ -38,7 +39,6 @@ def export(
     out: Annotated[Path | None, typer.Option(metavar="FILE", help=f"[default: {_FOLDER}/OP-FORMAT-DTYPE.txt]")] = None,
 ) -> None:
     """Write directed inputs with the reference's bits, as lines of hexadecimal words."""
-    from conformance._casts.options import one_of
     from conformance._core.operation import Level
     from conformance._files.vectors import exporting
     from conformance._files.vectors.reading import choice

@@ -9,6 +9,7 @@ from torch.nn.functional import SwizzleType
 
 import mxref
 from conformance._core.case import Operand
+from conformance._diagnosis.referee import Referee
 from conformance._subject import collecting
 from conformance._worker.tensors import torch_dtype
 
@@ -19,9 +20,9 @@ def calls_of(name):
         runpy.run_module("conformance.adapters.torch")
     (entry,) = (entry for entry in found if entry.subject.name == name)
     entry.function.__globals__["_require_hardware"] = lambda device, grouped: None
-    checker, rng = entry.subject.checker(), np.random.default_rng(0)
-    for case in (checker.ordinary(rng) for _ in range(4)):
-        call = checker.call(case)
+    referee, rng = Referee(entry.subject), np.random.default_rng(0)
+    for case in (referee.cases.ordinary(rng) for _ in range(4)):
+        call = referee.signature.call(case)
         keywords = {keyword: without_data(value) for keyword, value in call.kwargs.items()}
         yield case.arrays, entry.function(*map(without_data, call.args), **keywords)
 

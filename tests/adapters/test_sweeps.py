@@ -8,20 +8,13 @@ import numpy as np
 import pytest
 import torch
 
-import conformance
 import mxref
-from conformance._subject import collecting
-from conformance._sweeps import plan
+from conformance._sweeps import obstacle, plan
 from conformance._sweeps.device import _fill, sweep
 from conformance._sweeps.spans import INFINITY, SIGN, Span
+from tests.harness import referee_for
 
 CHUNK = 1 << 18
-
-
-def checker_for(op, format, **keywords):
-    with collecting() as found:
-        conformance.subject(op, format, **keywords)(print)
-    return found[0].subject.checker()
 
 
 def reference(op, format):
@@ -41,9 +34,9 @@ def bits(value):
     return int(np.float32(value).view(np.uint32))
 
 
-def run_around(function, device, checker, which, pattern):
+def run_around(function, device, referee, which, pattern):
     """Run a sweep's lanes and filler over a short span that holds `pattern`."""
-    params = plan(checker)[which].params
+    params = plan(referee)[which].params
     magnitude = pattern % SIGN
     whole = next(
         span
@@ -71,7 +64,7 @@ def covered(spans):
 
 @pytest.mark.parametrize("format", mxref.FORMATS)
 def test_a_quantizer_meets_every_pattern_as_an_element_and_every_magnitude_as_amax(format):
-    elements, amax = (each.params["spans"] for each in plan(checker_for("quantize", format)))
+    elements, amax = (each.params["spans"] for each in plan(referee_for("quantize", format)))
     for negative in (False, True):
         assert covered(span for span in elements if span.negative == negative) == [[0, SIGN]]
     assert covered(amax) == [[0, SIGN]]
@@ -84,7 +77,7 @@ def test_a_quantizer_meets_every_pattern_as_an_element_and_every_magnitude_as_am
     ("element", "finite", "stop"), [("e4m3", False, SIGN), ("e2m1", False, INFINITY + 1), ("e4m3", True, INFINITY)]
 )
 def test_an_encoder_meets_every_pattern_that_has_a_code(element, finite, stop):
-    (only,) = plan(checker_for("encode", element, finite=finite))
+    (only,) = plan(referee_for("encode", element, finite=finite))
     for negative in (False, True):
         assert covered(span for span in only.params["spans"] if span.negative == negative) == [[0, stop]]
 
@@ -99,9 +92,9 @@ def test_blocks_hold_their_span_in_order_beside_the_filler():
 @pytest.mark.parametrize("format", ["mxfp4", "mxfp8_e5m2", "mxint8", "nvfp4"])
 @pytest.mark.parametrize("which", [0, 1])
 def test_the_reference_passes_around_ties_and_the_ends_of_the_range(format, which, device):
-    checker = checker_for("quantize", format, exact=True)
+    referee = referee_for("quantize", format, exact=True)
     for pattern in (0, bits(-1.25), bits(4), INFINITY - 1, INFINITY, 2**32 - 1):
-        assert run_around(reference("quantize", format), device, checker, which, pattern) == []
+        assert run_around(reference("quantize", format), device, referee, which, pattern) == []
 
 
 @pytest.mark.parametrize("pattern", [1, bits(0.3) + 12345, bits(-2.5), bits(-1e30), INFINITY - 1])
@@ -111,7 +104,7 @@ def test_one_wrong_code_of_an_encoder_is_found(pattern, device):
     def wrong(x):
         return right(x) ^ (x.view(torch.int32) == int(np.uint32(pattern).view(np.int32))).to(torch.uint8) * 2
 
-    (case,) = run_around(wrong, device, checker_for("encode", "e4m3", exact=True), 0, pattern)
+    (case,) = run_around(wrong, device, referee_for("encode", "e4m3", exact=True), 0, pattern)
     assert pattern in case.arrays["x"].view(np.uint32)
 
 
@@ -125,7 +118,7 @@ def test_one_wrong_block_of_a_quantizer_is_found(which, output, device):
         outputs[output] ^= (hit.view(len(x), -1, 32).any(-1) if output else hit).to(torch.uint8)
         return outputs
 
-    (case,) = run_around(wrong, device, checker_for("quantize", "mxfp6_e2m3", scale_rule="floor"), which, pattern)
+    (case,) = run_around(wrong, device, referee_for("quantize", "mxfp6_e2m3", scale_rule="floor"), which, pattern)
     assert pattern in np.abs(case.arrays["x"]).view(np.uint32)
 
 
@@ -133,9 +126,9 @@ def test_a_result_that_never_changes_is_found(device):
     def constant(x):
         return torch.full_like(x, 0x38, dtype=torch.uint8)
 
-    checker = checker_for("encode", "e4m3", exact=True)
-    assert run_around(constant, device, checker, 0, bits(1.0)) == []
-    assert run_around(constant, device, checker, 0, bits(1.0625))
+    referee = referee_for("encode", "e4m3", exact=True)
+    assert run_around(constant, device, referee, 0, bits(1.0)) == []
+    assert run_around(constant, device, referee, 0, bits(1.0625))
 
 
 def test_a_fault_that_no_small_case_shows_is_not_lost(device):
@@ -147,13 +140,13 @@ def test_a_fault_that_no_small_case_shows_is_not_lost(device):
         return codes
 
     with pytest.raises(RuntimeError, match="depends on the size"):
-        run_around(wrong_far_in, device, checker_for("encode", "e4m3", exact=True), 0, bits(1.0))
+        run_around(wrong_far_in, device, referee_for("encode", "e4m3", exact=True), 0, bits(1.0))
 
 
 def test_a_subject_that_cannot_be_swept_says_why():
-    checker = checker_for("quantize", "mxfp4", dtypes="bfloat16")
-    assert plan(checker) == []
-    assert checker.notes == ["not swept: it takes no float32"]
+    referee = referee_for("quantize", "mxfp4", dtypes="bfloat16")
+    assert plan(referee) == []
+    assert obstacle(referee.operation) == "it takes no float32"
 
 
 @pytest.mark.slow

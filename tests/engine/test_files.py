@@ -16,10 +16,11 @@ from safetensors.numpy import save_file
 
 from conformance._core.case import Case
 from conformance._core.errors import InputError
+from conformance._diagnosis.referee import Referee
 from conformance._engine.settings import parse_shard
 from conformance._files.known import load_known
 from conformance._files.saved import SavedCase, digest, load_case
-from conformance._ops import OPERATIONS
+from conformance._operations import OPERATIONS
 from conformance._subject import collecting, subject
 from conformance.cli._checking import parse_duration
 from conformance.cli._data import load_data
@@ -76,10 +77,10 @@ def test_version_1_still_opens():
 def test_the_cases_of_every_operation_come_back_bit_for_bit(op, tmp_path):
     with collecting() as found:
         subject(op, *FORMATS[op])(print)
-    checker, rng = found[0].subject.checker(), np.random.default_rng(0)
-    for case in (*checker.wiring_cases(), *(checker.ordinary(rng) for _ in range(4))):
-        loaded = load_case(SavedCase(case, checker.subject, "a.py", "a.py", "crash").save(tmp_path))
-        assert (digest(loaded.case), loaded.subject) == (digest(case), checker.subject)
+    referee, rng = Referee(found[0].subject), np.random.default_rng(0)
+    for case in (referee.cases.wiring(), *(referee.cases.ordinary(rng) for _ in range(4))):
+        loaded = load_case(SavedCase(case, referee.subject, "a.py", "a.py", "crash").save(tmp_path))
+        assert (digest(loaded.case), loaded.subject) == (digest(case), referee.subject)
 
 
 def test_every_bfloat16_is_saved_with_its_payload(tmp_path):

@@ -103,7 +103,6 @@ def test_lawful_freedoms_pass(compare):
 @pytest.mark.parametrize("part", ["codes", "scales"])
 def test_one_flipped_bit_is_found_where_it_is(compare, monkeypatch, container, part):
     monkeypatch.setattr(_tensor, "PIECE_ELEMENTS", 64)
-    monkeypatch.setattr("conformance.checkpoints._diagnosis._MOST_SEARCHES", 0)
     x = weights((2, 3, 128))
     mx = quantized(x, container)
     array = getattr(mx, part)

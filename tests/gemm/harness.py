@@ -1,22 +1,15 @@
-"""Runs a checker against a NumPy function in this process, which is quick enough to try many subjects."""
+"""GEMM subjects in NumPy, for the engine of `tests.harness`."""
 
-from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
 
-import conformance
 import mxref
-from conformance._core.case import Operand
-from conformance._subject import collecting
+from tests.harness import Engine, directed, referee_for
 
 
-def checker_for(*formats, op="gemm", level="standard", **keywords):
-    with collecting() as found:
-        conformance.subject(op, *formats, **keywords)(print)
-    checker = found[0].subject.checker()
-    checker.level = level
-    return checker
+def gemm_referee(*formats, op="gemm", **keywords):
+    return referee_for(op, *formats, **keywords)
 
 
 def operand(format, data, scales, tensor_scale, k):
@@ -36,45 +29,29 @@ def plain(a, b):
     return (values(a) @ values(b).T).astype(np.float32)
 
 
-@dataclass
-class Bench:
-    """`function` takes a and b as `mxref.gemm` does, and the offsets if there are groups."""
+def engine_for(function, *formats, identify=True, **keywords):
+    """`function` takes a and b as `mxref.gemm` does, and the offsets if there are groups.
 
-    checker: object
-    function: object
-    failures: dict = field(default_factory=dict)
+    Without `identify`, all that is learnt of the subject is its output's dtype.
+    """
 
-    def run(self, case):
-        call = self.checker.call(case)
-        a, a_scales, b, b_scales, *offsets = (x.array if isinstance(x, Operand) else x for x in call.args)
-        factors = [getattr(call.kwargs.get(f"{side}_tensor_scale"), "array", None) for side in "ab"]
-        if layout := self.checker.subject.options.get("b_scale_layout"):
-            b_scales = mxref.unswizzle(b_scales, layout, case.arrays["b_scales"].shape)
-        given = self.checker.subject.formats, (a, b), (a_scales, b_scales), factors
-        operands = map(partial(operand, k=case.arrays["a"].shape[1]), *given)
-        try:
-            with np.errstate(all="ignore"):
-                return (self.function(*operands, *offsets),)
-        except NotImplementedError:
-            return None
+    def subject(a, a_scales, b, b_scales, *offsets, a_tensor_scale=None, b_tensor_scale=None):
+        k = a.shape[1] * (2 if names[0].endswith("fp4") else 1)
+        if layout := keywords.get("b_scale_layout"):
+            b_scales = mxref.unswizzle(b_scales, layout, (len(b), k // 32))
+        operands = map(partial(operand, k=k), names, (a, b), (a_scales, b_scales), (a_tensor_scale, b_tensor_scale))
+        return function(*operands, *offsets)
 
-    def check(self, labels=None, most_elements=40_000, seed=0):
-        """The slugs that the directed cases give. Large ones are left out to save time."""
-        for case in self.checker.directed(self.checker.level, np.random.default_rng(seed)):
-            if (labels and case.label not in labels) or case.size > most_elements or not (outputs := self.run(case)):
-                continue
-            if mismatch := self.checker.judge(case, outputs):
-                for cause in self.checker.diagnose(case, outputs, mismatch, self.run):
-                    self.failures.setdefault(cause.slug, (cause, case, outputs, mismatch))
-        return set(self.failures)
-
-
-def bench(function, *formats, identify=True, **keywords):
-    """Without `identify` the checker only sees the wiring case, which tells it the output's dtype."""
-    found = Bench(checker_for(*formats, **keywords), function)
+    engine = Engine(referee := gemm_referee(*formats, **keywords), subject)
+    names = referee.subject.format_names
     if identify:
-        found.checker.calibrate(found.run)
+        referee.calibrate(engine.caller.probe)
     else:
-        (case,) = found.checker.wiring_cases()
-        found.checker.wiring(case, found.run(case))
-    return found
+        referee.restore({"output": engine.caller.probe(referee.cases.wiring())[0].dtype.name})
+    return engine
+
+
+def check(engine, labels=None, most_elements=40_000):
+    """The slugs that the directed cases give. Large ones are left out to save time."""
+    cases = directed(engine.referee, engine.referee.level)
+    return engine.check(case for case in cases if (not labels or case.label in labels) and case.size <= most_elements)

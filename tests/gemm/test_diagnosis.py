@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import mxref
-from conformance._engine.shrinking import Shrinker, shape_of
-from tests.gemm.harness import bench, plain, values
+from tests.gemm.harness import check, engine_for, plain, values
 from tests.gemm.operands import BF16
+from tests.harness import directed
 
 DENSE = {"exact random data", "all ones"}
 SCALES = {"every scale byte", "scale byte 0 under a large sum", "subnormal values"}
@@ -52,7 +52,7 @@ def one_block_twice(a, b):
     return plain(a, values(b) * (1 + (np.arange(b.shape[1]) // 32 == 1)))
 
 
-@fault({"code-misread": ("0x09 of b as 0.5, not -0.5 where k % 32 = 21", [1, 1, 32])}, DENSE)
+@fault({"code-misread": ("b: Code 0x09 is read as 0.5, not -0.5 where k % 32 = 21", [1, 1, 32])}, DENSE)
 def one_code_in_one_lane(a, b):
     return plain(a, changed(b, codes=np.where((b.codes == 9) & (np.arange(b.shape[1]) % 32 == 21), 1, b.codes)))
 
@@ -98,9 +98,19 @@ def keeps_17_bits(a, b):
     return total
 
 
-@fault({"scale-byte-misread": ("byte 200 of a as 2^74, not 2^73", [1, 1, 32])}, SCALES, "mxfp8", "mxfp8")
+@fault({"scale-byte-misread": ("a: Scale byte 200 is read as 2^74, not 2^73", [1, 1, 32])}, SCALES, "mxfp8", "mxfp8")
 def one_scale_byte(a, b):
     return plain(changed(a, scales=a.scales + (a.scales == 200)), b).astype(BF16)
+
+
+@fault({"scales-ignored": ("b: The block scales are ignored", [1, 1, 32])}, DENSE)
+def scales_never_loaded(a, b):
+    return plain(a, changed(b, scales=np.full_like(b.scales, 127)))
+
+
+@fault({"scale-misapplied": ("a and b: The block scale is applied twice", [1, 1, 32])}, DENSE, "mxfp8", "mxfp4")
+def a_bug_of_dequantizing_in_both_operands(a, b):
+    return plain(*(rescaled(x, lambda byte: 4.0 ** (byte - 127.0)) for x in (a, b)))
 
 
 @fault({"scale-clamped": ("below 10", [1, 1, 32])}, SCALES)
@@ -109,7 +119,7 @@ def low_scales_clamped(a, b):
 
 
 @fault(
-    {"scale-zero-as-zero": ("byte 0 of b", [1, 1, 32]), "scale-nan-as-number": ("as Inf", [1, 1, 32])},
+    {"scale-zero-as-zero": ("b: Scale byte 0", [1, 1, 32]), "scale-nan-as-number": ("as Inf", [1, 1, 32])},
     SCALES | SPECIALS,
     "mxfp8",
     "mxfp4",
@@ -118,22 +128,22 @@ def scale_shifted_into_an_exponent(a, b):
     return plain(a, rescaled(b, lambda byte: (byte.astype(np.int32) << 23).view(np.float32).astype(np.float64)))
 
 
-@fault({"subnormals-flushed": ("values of b", [1, 1, 32])}, SCALES, "bf16", "mxfp8")
+@fault({"subnormals-flushed": ("b: Values that are subnormal", [1, 1, 32])}, SCALES, "bf16", "mxfp8")
 def flushes_after_dequantizing(a, b):
     return plain(a, values(b) * ~(np.abs(values(b)) < 2.0**-126))
 
 
-@fault({"inf-as-number": ("Inf in a", [1, 1, 1])}, SPECIALS, "e5m2", "e5m2")
+@fault({"inf-as-number": ("a: The Inf codes", [1, 1, 1])}, SPECIALS, "e5m2", "e5m2")
 def inf_as_65536(a, b):
     return plain(np.clip(values(a), -65536, 65536), b)
 
 
-@fault({"wrong-element": ("elements of a", [1, 1, 1])}, DENSE, "uint8", "int8")
+@fault({"wrong-element": ("a: The codes are read as two's", [1, 1, 1])}, DENSE, "uint8", "int8")
 def unsigned_as_signed(a, b):
     return a.view(np.int8).astype(np.int32) @ b.astype(np.int32).T
 
 
-@fault({"tensor-scale-inverted": ("of b", [1, 1, 16])}, DENSE, "nvfp4", "nvfp4")
+@fault({"tensor-scale-inverted": ("b: The tensor scale", [1, 1, 16])}, DENSE, "nvfp4", "nvfp4")
 def divides_by_the_tensor_scale(a, b):
     return plain(a, changed(b, tensor_scale=1 / b.tensor_scale)).astype(BF16)
 
@@ -149,7 +159,7 @@ def dequantizes_to_float16(a, b):
     return plain(a, values(b).astype(np.float16)).astype(BF16)
 
 
-@fault({"narrow-intermediate": ("a pass through bfloat16", [1, 1, 32])}, DENSE, "fp16", "mxfp4")
+@fault({"narrow-intermediate": ("a: The values pass through bfloat16", [1, 1, 32])}, DENSE, "fp16", "mxfp4")
 def rounds_fp16_activations_to_bfloat16(a, b):
     return plain(a.astype(BF16), b).astype(np.float16)
 
@@ -200,27 +210,14 @@ def one_lane_of_one_column(a, b):
     return plain(a, weights)
 
 
-def shrunk(found, slug):
-    cause, case, *_ = found.failures[slug]
-
-    def fails(smaller):
-        outputs = found.run(smaller)
-        mismatch = found.checker.judge(smaller, outputs)
-        return mismatch is not None and found.checker.shows(smaller, outputs, mismatch, cause, found.run)
-
-    shrinker = Shrinker(found.checker, case, fails, seconds=600, lethal=False)
-    shrinker.shrink_shape()
-    return shrinker
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize(("function", "formats", "keywords", "labels", "causes"), FAULTS)
 def test_a_fault_is_caught_named_and_shrunk(function, formats, keywords, labels, causes):
-    found = bench(function, *formats, identify=False, **keywords)
-    assert found.check(labels, most_elements=100_000) == set(causes)
+    found = engine_for(function, *formats, identify=False, **keywords)
+    assert check(found, labels, most_elements=100_000) == set(causes)
     for slug, (words, shape) in causes.items():
-        assert words in found.failures[slug][0].summary
-        assert shape is None or shape_of(found.checker, shrunk(found, slug).case) == shape
+        assert words in found.found[slug].cause.summary
+        assert shape is None or found.found[slug].shape == shape
 
 
 def zero_for_byte_zero(a, b):
@@ -228,13 +225,11 @@ def zero_for_byte_zero(a, b):
 
 
 def test_byte_zero_shrinks_to_one_product_of_ordinary_size():
-    found = bench(zero_for_byte_zero, "mxfp8", "mxfp8", identify=False)
-    found.check(SCALES)
-    shrinker = shrunk(found, "scale-zero-as-zero")
-    shrinker.shrink_values()
-    outputs = found.run(shrinker.case)
-    evidence = found.checker.evidence(shrinker.case, outputs, found.checker.judge(shrinker.case, outputs))
-    assert outputs[0].item() == 0
+    found = engine_for(zero_for_byte_zero, "mxfp8", "mxfp8", identify=False)
+    check(found, SCALES)
+    small = found.found["scale-zero-as-zero"]
+    evidence = small.small
+    assert found.caller.probe(small.case)[0].item() == 0
     assert 2.0**-20 < abs(evidence.expected[0].values.item()) < 2.0**20
     (term,) = evidence.tables[1].rows
     assert term.cells[3].value == "2^-127"
@@ -247,19 +242,19 @@ def test_far_apart_terms_shrink_to_their_own_blocks():
             total = (total + plain(a[:, k : k + 32], values(b)[:, k : k + 32])).astype(BF16)
         return total
 
-    found = bench(bfloat16_total, "bf16", "mxfp4", identify=False)
-    cases = found.checker.directed("standard", np.random.default_rng(0))
+    found = engine_for(bfloat16_total, "bf16", "mxfp4", identify=False)
+    cases = directed(found.referee, "standard")
     case = next(case for case in cases if case.label == "large terms that cancel" and case.arrays["a"].shape[1] > 2000)
-    compact = next(iter(found.checker.simpler(case)))
-    assert shape_of(found.checker, compact) == [16, 16, 96]
-    assert found.checker.judge(compact, found.run(compact)).wrong == found.checker.judge(case, found.run(case)).wrong
+    compact = next(iter(found.referee.cases.simpler(case)))
+    assert found.referee.signature.shape(compact) == [16, 16, 96]
+    assert found.mismatch(compact).wrong == found.mismatch(case).wrong
 
 
 def test_a_declared_fault_passes_and_hides_no_other():
     keywords = {"identify": False, "allow": "scale-zero-as-zero"}
-    assert not bench(zero_for_byte_zero, "bf16", "mxfp4", **keywords).check(SCALES)
-    both = bench(lambda a, b: truncated(zero_for_byte_zero(a, b)), "bf16", "mxfp4", **keywords)
-    assert both.check(DENSE) == {"output-truncated"}
+    assert not check(engine_for(zero_for_byte_zero, "bf16", "mxfp4", **keywords), SCALES)
+    both = engine_for(lambda a, b: truncated(zero_for_byte_zero(a, b)), "bf16", "mxfp4", **keywords)
+    assert check(both, DENSE) == {"output-truncated"}
 
 
 @pytest.mark.slow
@@ -270,10 +265,9 @@ def test_any_result_gets_a_diagnosis_and_evidence(op, garbage):
     def constant(a, b, offsets=None):
         return np.full((a.shape[0], b.shape[-2]), garbage, np.float16)
 
-    found = bench(constant, "e5m2", "nvfp4", identify=False, op=op, level="quick", empty=True, max_m=3, max_k=32)
-    assert found.check()
-    for cause, case, outputs, mismatch in found.failures.values():
-        assert found.checker.evidence(case, outputs, mismatch, cause).tables
+    found = engine_for(constant, "e5m2", "nvfp4", identify=False, op=op, level="quick", empty=True, max_m=3, max_k=32)
+    assert check(found)
+    assert all(each.large.tables for each in found.found.values())
 
 
 def test_an_unexplained_finding_has_a_map_and_a_pattern():
@@ -282,9 +276,8 @@ def test_an_unexplained_finding_has_a_map_and_a_pattern():
         out[16:32, 3::8] = np.nextafter(out[16:32, 3::8], np.float32(np.inf))
         return out
 
-    found = bench(one_unit_off, "bf16", "mxfp4", identify=False)
-    assert found.check(DENSE) == {"unexplained"}
-    cause, case, outputs, mismatch = found.failures["unexplained"]
-    evidence = found.checker.evidence(case, outputs, mismatch, cause)
+    found = engine_for(one_unit_off, "bf16", "mxfp4", identify=False)
+    assert check(found, DENSE) == {"unexplained"}
+    evidence = found.found["unexplained"].large
     assert {"Only rows 16 to 31.", "Only columns that leave 3 when divided by 8."} <= set(evidence.pattern)
     assert evidence.pictures[0].cells[15:17] == ["." * 48, "...X...." * 6]

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 import mxref
-from conformance._core.operation import Coverage
-from conformance._engine.sources import drawn_cases
-from conformance._ops.gemm import blas
-from tests.gemm.harness import bench, plain, values
+from conformance._core.picking import seeded
+from conformance._engine.sources import drawn_case
+from tests.gemm.harness import check, engine_for, plain, values
 from tests.gemm.operands import BF16
+from tests.harness import directed
 
 LONG = {"every small size", "sizes around tile edges", "large sizes"}
 
@@ -66,22 +66,25 @@ SOUND = [
 @pytest.mark.slow
 @pytest.mark.parametrize(("function", "a_format", "b_format", "dtype"), SOUND)
 def test_sound_kernels_pass(function, a_format, b_format, dtype):
-    found = bench(lambda a, b: function(a, b).astype(dtype), a_format, b_format, k_multiple=1, max_k=1024)
+    found = engine_for(lambda a, b: function(a, b).astype(dtype), a_format, b_format, k_multiple=1, max_k=1024)
     rng = np.random.default_rng(0)
     cases = [
-        case for i, case in enumerate(found.checker.directed("standard", rng)) if case.label not in LONG or i % 16 == 0
+        case for i, case in enumerate(directed(found.referee, "standard")) if case.label not in LONG or i % 16 == 0
     ]
-    for case in [*cases, *found.checker.directed("quick", rng), *drawn_cases(found.checker, "standard", 6, rng)]:
-        assert found.checker.judge(case, found.run(case)) is None, case.label
+    for case in [
+        *cases,
+        *directed(found.referee, "quick"),
+        *(drawn_case(found.referee, seeded(rng)) for _ in range(6)),
+    ]:
+        assert found.mismatch(case) is None, case.label
     folds = function is bfloat16_first and a_format == "nvfp4"
-    assert ("tensor_scale" in found.checker.dialect()) == folds
+    assert ("tensor_scale" in found.referee.describe()) == folds
 
 
 def judged_outputs(found, case):
-    coverage = Coverage()
-    found.checker.cover(case, coverage)
-    assert found.checker.judge(case, found.run(case)) is None
-    return {name: coverage.value_classes[f"outputs judged: {name}"] for name in ("exact", "model", "bound")}
+    judgement = found.referee.judge(case, found.caller.probe(case))
+    assert judgement.mismatch is None
+    return judgement.judged_by
 
 
 @pytest.mark.parametrize(
@@ -96,7 +99,7 @@ def judged_outputs(found, case):
     ],
 )
 def test_exact_cases_are_exact_in_the_declared_accumulator(formats, accumulator, dtype):
-    found = bench(
+    found = engine_for(
         lambda a, b: mxref.gemm(a, b, dtype, accumulator),
         *formats,
         identify=False,
@@ -104,16 +107,16 @@ def test_exact_cases_are_exact_in_the_declared_accumulator(formats, accumulator,
         max_m=20,
         max_n=20,
     )
-    cases = [case for case in found.checker.directed("standard", np.random.default_rng(0)) if case.label in LONG]
+    cases = [case for case in directed(found.referee, "standard") if case.label in LONG]
     counts = [judged_outputs(found, case) for case in cases[::-12]]
     assert sum(each["bound"] for each in counts) < 0.02 * sum(each["exact"] for each in counts)
 
 
 def test_every_scale_byte_gives_a_normal_result():
-    found = bench(plain, "mxfp4", "mxfp8", identify=False)
-    for case in found.checker.directed("standard", np.random.default_rng(0)):
+    found = engine_for(plain, "mxfp4", "mxfp8", identify=False)
+    for case in directed(found.referee, "standard"):
         if case.label == "every scale byte":
-            assert (np.abs(np.log2(np.abs(found.run(case)[0].diagonal()))) < 12).all()
+            assert (np.abs(np.log2(np.abs(found.caller.probe(case)[0].diagonal()))) < 12).all()
             assert judged_outputs(found, case)["exact"] == 128 * 128
         elif case.label in LONG:
             break
@@ -125,16 +128,16 @@ def test_rounded_data_is_held_to_the_bound(share, wrong):
         bound = mxref.error_bound(a, b, np.float64, "ampere_16bit,terms=4")
         return (mxref.gemm(a, b, np.float64) + share * bound).astype(np.float32)
 
-    found, rng = bench(pushed, "bf16", "bf16", identify=False), np.random.default_rng(0)
-    case = next(iter(found.checker.from_data(rng.standard_normal((32, 512)), "quick", rng)))
-    assert getattr(found.checker.judge(case, found.run(case)), "wrong", 0) == wrong * 12 * 32
+    found, rng = engine_for(pushed, "bf16", "bf16", identify=False, level="quick"), np.random.default_rng(0)
+    case = next(iter(found.referee.cases.from_data(rng.standard_normal((32, 512)), rng)))
+    assert getattr(found.mismatch(case), "wrong", 0) == wrong * 12 * 32
 
 
 def test_a_sample_of_a_large_product_meets_every_tile_row_and_column():
-    found = bench(plain, "bf16", "mxfp4", identify=False)
-    case = next(c for c in found.checker.directed("standard", np.random.default_rng(0)) if len(c.arrays["a"]) == 1031)
-    (right,) = found.run(case)
-    mismatch = found.checker.judge(case, (right + 1,))
+    found = engine_for(plain, "bf16", "mxfp4", identify=False)
+    case = next(c for c in directed(found.referee, "standard") if len(c.arrays["a"]) == 1031)
+    (right,) = found.caller.probe(case)
+    mismatch = found.mismatch(case, (right + 1,))
     seen = mismatch.detail.wrong
     assert mismatch.wrong == mismatch.compared < right.size / 6
     assert seen.any(axis=0).all()
@@ -144,26 +147,16 @@ def test_a_sample_of_a_large_product_meets_every_tile_row_and_column():
 
 
 def test_values_beyond_float32_are_not_judged():
-    found = bench(plain, "bf16", "mxfp4", identify=False)
-    (case,) = found.checker.wiring_cases()
+    found = engine_for(plain, "bf16", "mxfp4", identify=False)
+    case = found.referee.cases.wiring()
     scales = case.arrays["b_scales"].copy()
     scales[0] = 254
     case = case.with_arrays(b_scales=scales)
-    (out,) = found.run(case)
+    (out,) = found.caller.probe(case)
     out[:, 0] = 7
-    assert found.checker.judge(case, (out,)) is None
+    assert found.mismatch(case, (out,)) is None
     out[0, 1] += 1
-    assert found.checker.judge(case, (out,)).wrong == 1
-
-
-def test_judging_uses_one_blas_thread_and_puts_the_count_back():
-    if "openblas" not in np.show_config("dicts")["Build Dependencies"]["blas"]["name"]:
-        pytest.skip("this NumPy has another BLAS")
-    count, _ = blas._controls()
-    before = count()
-    with blas.one_thread():
-        assert count() == 1
-    assert count() == before
+    assert found.mismatch(case, (out,)).wrong == 1
 
 
 def test_a_declared_flush_is_lawful():
@@ -173,5 +166,5 @@ def test_a_declared_flush_is_lawful():
         return out * ~(np.abs(out) < least)
 
     labels = {"every code", "subnormal values", "subnormal results", "every scale byte"}
-    assert bench(flushing, "bf16", "mxfp4", identify=False).check(labels) == {"subnormals-flushed"}
-    assert not bench(flushing, "bf16", "mxfp4", identify=False, allow="subnormals-flushed").check(labels, 10**6)
+    assert check(engine_for(flushing, "bf16", "mxfp4", identify=False), labels) == {"subnormals-flushed"}
+    assert not check(engine_for(flushing, "bf16", "mxfp4", identify=False, allow="subnormals-flushed"), labels, 10**6)

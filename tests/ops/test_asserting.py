@@ -1,5 +1,6 @@
 """The public strategies and `assert_conforms`, used as in a user's own property tests."""
 
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,12 @@ from hypothesis import strategies as st
 
 import mxref
 from conformance import assert_conforms, strategies
+from conformance._core.arguments import inputs_of
+from conformance._core.picking import strategy
+from conformance._files.saved import SavedCase, load_case
+from mxref.layouts import Digit
+from tests.gemm.harness import operand, plain, values
+from tests.harness import Engine, directed, examine, referee_for
 from tests.ops.kernels import BF16, F32, dequantizer, quantizer, rounding
 from tests.ops.test_dialects import reference_dequantizer, reference_quantizer
 
@@ -135,3 +142,86 @@ def test_swizzles_and_products():
 def test_bad_arguments_are_named(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def multiply(format, a, a_scales, b, b_scales, bend=lambda b: b):
+    return plain(a, bend(values(operand(format, b, b_scales, None, a.shape[1]))))
+
+
+@pytest.mark.parametrize(
+    ("bend", "slug"),
+    [
+        (lambda b: b[:, np.arange(b.shape[1]) ^ 1], "nibbles-swapped"),
+        (lambda b: b * (np.arange(b.shape[1]) < 128), "k-tail-dropped"),
+        (lambda b: 2 * b, "scale-bias"),
+        (lambda b: -b, "sign-flipped"),
+        (lambda b: b * (np.arange(len(b)) < 16)[:, None], "zeroed"),
+        (lambda b: b * (np.arange(b.shape[1]) % 32 != 5), "terms-dropped"),
+        (lambda b: b[np.arange(len(b)) ^ 1], "outputs-misplaced"),
+    ],
+)
+def test_a_gemm_fault_is_named_from_one_result_on_gaussian_data(bend, slug):
+    rng = np.random.default_rng(0)
+    a, b = rng.standard_normal((9, 160)).astype(BF16), mxref.quantize(rng.standard_normal((20, 160)), "mxfp4")
+    inputs = a, None, mxref.pack(b.codes, "e2m1"), b.scales
+    assert_conforms("gemm", "bf16", "mxfp4", inputs=inputs, result=multiply("mxfp4", *inputs))
+    with pytest.raises(AssertionError, match=f"\n{slug}: ") as raised:
+        assert_conforms("gemm", "bf16", "mxfp4", inputs=inputs, result=multiply("mxfp4", *inputs, bend))
+    assert "unexplained" not in str(raised.value)
+
+
+OWN_FORMAT = mxref.Format("fp4_by_64", mxref.ELEMENTS["e2m1"], mxref.ELEMENTS["e8m0"], 64)
+OWN_TWO_LEVEL = mxref.Format("nv_by_32", mxref.ELEMENTS["e2m1"], mxref.ELEMENTS["e4m3"], 32, has_tensor_scale=True)
+OWN_LAYOUT = mxref.Layout("mine", "scales", (), (Digit("r", 1, 8), Digit("c", 1, 4)), flat=True)
+SWIZZLED = {"a_layout": "hopper_value_mma2", "b_layout": "hopper_value_mma3", "a_scale_layout": "blackwell_scale"}
+
+
+@pytest.mark.parametrize(
+    ("op", "formats", "keywords"),
+    [
+        ("dequantize", ["mxfp4"], {"data_layout": "hopper_value_mma3", "scale_layout": OWN_LAYOUT}),
+        ("dequantize", [OWN_TWO_LEVEL], {"pass_shape": True, "k_multiple": 1}),
+        ("gemm", ["e4m3", OWN_FORMAT], {"b_scale_layout": "cdna4_scale", "k_multiple": 1}),
+        ("gemm", ["mxfp4", "nvfp4"], SWIZZLED),
+        ("grouped_gemm", ["nvfp4", "nvfp4"], {**SWIZZLED, "b_scale_layout": OWN_LAYOUT}),
+    ],
+)
+@SEEDED
+@given(data=st.data())
+def test_swizzled_inputs_are_judged_as_their_plain_form(op, formats, keywords, data):
+    referee = referee_for(op, *formats, finite=True, dtypes="float32", level="quick", **keywords)
+    case = data.draw(strategy(lambda pick: referee.cases.drawn(pick, ["zeros"])))
+    first, *others = (parameter.tensor(case).for_reference() for parameter in referee.signature.inputs)
+    if op == "dequantize":
+        right = mxref.dequantize(first)
+    else:
+        right = (
+            mxref.grouped_gemm(first, *others, case.arrays["offsets"])
+            if "grouped" in op
+            else mxref.gemm(first, *others)
+        )
+    arguments = {"inputs": inputs_of(referee.signature, case), **keywords}
+    assert_conforms(op, *formats, result=right, **arguments)
+    with pytest.raises(AssertionError, match="values are wrong"):
+        assert_conforms(op, *formats, result=np.full_like(right, np.nan), **arguments)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("format", [OWN_FORMAT, OWN_TWO_LEVEL])
+def test_a_format_and_a_layout_of_the_users_own_are_checked_and_saved(format, tmp_path):
+    def quantize(x, tensor_scale=None, rounding="nearest_even"):
+        mx = mxref.quantize(x, format, tensor_scale=tensor_scale, rounding=rounding)
+        return mxref.pack(mx.codes, "e2m1"), mxref.swizzle(mx.scales, OWN_LAYOUT)
+
+    assert examine("quantize", format, quantize, scale_layout=OWN_LAYOUT).found == {}
+    engine = examine("quantize", format, partial(quantize, rounding="nearest_away"), scale_layout=OWN_LAYOUT)
+    assert list(engine.found) == ["ties-away"]
+    saved = SavedCase(engine.found["ties-away"].case, engine.referee.subject, "a.py", "a.py", "ties-away")
+    assert load_case(saved.save(tmp_path)).subject == engine.referee.subject
+    gemm = Engine(referee_for("gemm", "bf16", format, level="quick"), partial(multiply_with, format))
+    gemm.schedule.start()
+    assert gemm.check(directed(gemm.referee, "quick")) == set()
+
+
+def multiply_with(format, a, _, b, b_scales, b_tensor_scale=None):
+    return mxref.gemm(a, mxref.MXArray(mxref.unpack(b, "e2m1"), b_scales, format, tensor_scale=b_tensor_scale))

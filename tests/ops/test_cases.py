@@ -7,23 +7,25 @@ import numpy as np
 import pytest
 
 import mxref
-from conformance._casts.causes import RULES
 from conformance._core.case import bits_of
-from conformance._core.operation import Coverage
+from conformance._core.causes import OF_CALLS, RULES
+from conformance._core.judgement import Coverage
+from tests.catalogue.answers import ANSWERS
+from tests.gemm import test_diagnosis
+from tests.harness import directed, examine, referee_for
 from tests.ops import test_causes, test_wiring
-from tests.ops.driver import declared, examine
 from tests.ops.kernels import BF16, F16, dequantizer, quantizer, rounding
 
 
-def directed(op, format, seed=0, **keywords):
-    return list(declared(op, format, **keywords).checker().directed("standard", np.random.default_rng(seed)))
+def cases_of(op, format, seed=0, **keywords):
+    return list(directed(referee_for(op, format, **keywords), seed=seed))
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize(("op", "format"), [("encode", "e4m3"), ("quantize", "mxfp4")])
 def test_every_finite_16_bit_input_is_tried(op, format, dtype):
     seen = np.zeros(1 << 16, bool)
-    for case in directed(op, format, dtypes=dtype):
+    for case in cases_of(op, format, dtypes=dtype):
         seen[bits_of(case.arrays["x"])] = True
     with np.errstate(invalid="ignore"):
         assert seen[~np.isnan(np.arange(1 << 16, dtype=np.uint16).view(BF16 if dtype == "bfloat16" else F16))].all()
@@ -33,7 +35,7 @@ def test_every_finite_16_bit_input_is_tried(op, format, dtype):
 def test_every_code_meets_every_scale_and_every_lane(format, scales):
     kind = mxref.get_format(format)
     pairs, lanes = np.zeros((1 << kind.element.bits, 256), bool), np.zeros((1 << kind.element.bits, 16), bool)
-    for case in directed("dequantize", format, dtypes="float16"):
+    for case in cases_of("dequantize", format, dtypes="float16"):
         codes = case.arrays["codes"]
         pairs[codes, np.repeat(case.arrays["scales"], kind.block_size, 1)] = True
         lanes[codes, np.arange(codes.shape[1]) % 16] = True
@@ -42,7 +44,7 @@ def test_every_code_meets_every_scale_and_every_lane(format, scales):
 
 def test_every_tie_meets_every_lane_and_sign():
     seen = np.zeros((2, 7, 32), bool)
-    for case in directed("quantize", "mxfp4", dtypes="float32", finite=True):
+    for case in cases_of("quantize", "mxfp4", dtypes="float32", finite=True):
         x = case.arrays["x"].astype(np.float64)
         scaled = x / np.repeat(mxref.decode(mxref.quantize(x, "mxfp4").scales, "e8m0"), 32, 1)
         for index, tie in enumerate((0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5)):
@@ -52,7 +54,7 @@ def test_every_tie_meets_every_lane_and_sign():
 
 
 def test_sizes_meet_every_remainder():
-    shapes = np.array([case.arrays["x"].shape for case in directed("quantize", "mxfp8_e4m3", k_multiple=1)])
+    shapes = np.array([case.arrays["x"].shape for case in cases_of("quantize", "mxfp8_e4m3", k_multiple=1)])
     for sizes, modulus in ((shapes[:, 0], 128), (shapes[:, 1], 32), (-(-shapes[:, 1] // 32), 64)):
         assert len(np.unique(sizes % modulus)) == modulus
     assert shapes.max(axis=0).min() > 65535
@@ -64,37 +66,37 @@ def test_sizes_meet_every_remainder():
 )
 def test_declared_limits_hold(op, format):
     limits = {"k_multiple": 48, "row_multiple": 3, "max_rows": 40, "max_k": 200}
-    checker, rng = declared(op, format, finite=True, dtypes="float16", **limits).checker(), np.random.default_rng(1)
-    data = checker.from_data(np.full((7, 1000), np.nan, np.float32), "standard", rng)
+    referee, rng = referee_for(op, format, finite=True, dtypes="float16", **limits), np.random.default_rng(1)
+    data = referee.cases.from_data(np.full((7, 1000), np.nan, np.float32), rng)
     coverage = Coverage()
-    for case in (*checker.wiring_cases(), *checker.directed("standard", rng), checker.ordinary(rng), *data):
-        rows, k = (axis.size for axis in checker.axes(case))
+    for case in (referee.cases.wiring(), *directed(referee, "standard"), referee.cases.ordinary(rng), *data):
+        rows, k = (axis.size for axis in referee.signature.axes(case))
         assert rows % 3 == 0 and 0 < rows <= 40 and k % 48 == 0 and 0 < k <= 200
-        checker.call(case)
-        checker.cover(case, coverage)
+        referee.signature.call(case)
+        referee.cover(case, coverage)
     assert not {"NaN", "Inf"} & coverage.value_classes.keys()
     assert list(coverage.dtypes) == ["uint8" if op == "swizzle" else "float16"]
 
 
 def test_a_seed_fixes_the_cases():
     def contents(seed):
-        return [case.arrays["x"].tobytes() for case in directed("encode", "e2m1", seed, max_rows=32, max_k=512)]
+        return [case.arrays["x"].tobytes() for case in cases_of("encode", "e2m1", seed, max_rows=32, max_k=512)]
 
     assert contents(3) == contents(3) != contents(4)
 
 
 def test_real_data_arrives_unchanged():
     weights = np.random.default_rng(0).standard_normal((50, 100)).astype(BF16)
-    checker = declared("quantize", "mxfp4").checker()
-    cases = list(checker.from_data(weights, "standard", np.random.default_rng(0)))
+    referee = referee_for("quantize", "mxfp4")
+    cases = list(referee.cases.from_data(weights, np.random.default_rng(0)))
     assert [case.arrays["x"].dtype.name for case in cases] == ["bfloat16", "float32", "float16"]
     assert cases[0].arrays["x"].tobytes() == weights[:, :96].tobytes()
 
 
 def test_coverage_counts_every_code_and_reachable_scale():
-    coverage = examine("quantize", "mxfp4", quantizer("mxfp4")).coverage
-    assert np.flatnonzero(coverage.scale_bytes == 0).tolist() == [253, 254]
-    assert coverage.codes.all()
+    coverage = examine("quantize", "mxfp4", quantizer("mxfp4")).collector.tally.coverage()
+    assert np.flatnonzero(np.array(coverage.scale_bytes) == 0).tolist() == [253, 254]
+    assert all(coverage.codes)
     assert {"tie", "subnormal", "zero", "normal", "beyond the range", "NaN", "Inf"} == set(coverage.value_classes)
 
 
@@ -129,8 +131,12 @@ def test_an_unexplained_fault_is_located():
 
 
 def test_every_cause_is_documented_and_has_a_broken_subject():
-    page = (Path(__file__).parents[2] / "docs/causes.md").read_text(encoding="utf-8")
-    assert [slug for slug in RULES if f"`{slug}`" not in page] == []
+    docs = Path(__file__).parents[2] / "docs"
+    pages = "".join((docs / f"{name}.md").read_text(encoding="utf-8") for name in ("causes", "gemm", "checking"))
+    assert [slug for slug in RULES if f"`{slug}`" not in pages] == []
     tested = {slug for entry in test_causes.BROKEN for slug in entry.values[4]}
     tested |= {slug for hint in test_wiring.HINTS for slug in hint[4].split()}
-    assert set(RULES) - tested == set()
+    tested |= {slug for entry in test_diagnosis.FAULTS for slug in entry.values[4]}
+    tested |= set(re.findall(r"[a-z0-9-]+", " ".join(ANSWERS.values())))
+    # These have tests of their own, among those of the engine and of a GEMM's wiring and accumulator.
+    assert set(RULES) - tested - set(OF_CALLS) == {"output-transposed", "accumulator-differs"}

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import mxref
-from tests.ops.driver import examine
+from tests.harness import examine
 from tests.ops.kernels import (
     BF16,
     F16,

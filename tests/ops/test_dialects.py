@@ -6,7 +6,8 @@ import pytest
 
 import mxref
 from conformance._core.errors import InputError
-from tests.ops.driver import declared, examine, prober
+from conformance._operations import operation_of
+from tests.harness import Engine, examine, referee_for
 from tests.ops.kernels import BF16, F16, F32, dequantizer, nvfp4_quantizer, quantizer, rounding, via
 
 MX = [name for name in mxref.FORMATS if name != "nvfp4"]
@@ -31,7 +32,7 @@ def reference_dequantizer(format):
 def dialect_of(op, format, function, **keywords):
     examined = examine(op, format, function, **keywords)
     assert {slug: found.cause.summary for slug, found in examined.found.items()} == {}
-    return examined.checker.dialect()
+    return examined.referee.describe()
 
 
 @pytest.mark.parametrize("format", mxref.FORMATS)
@@ -59,16 +60,16 @@ def test_a_named_scale_rule_is_inferred(format, rule):
 @pytest.mark.parametrize("threshold", [1.75, 2**0.5, 1.0000003, 1.3, 2 - 2**-22])
 def test_any_one_threshold_is_lawful(threshold, dtypes):
     function = quantizer("mxfp8_e4m3", threshold=threshold)
-    checker = examine("quantize", "mxfp8_e4m3", function, dtypes=dtypes).checker
-    probe, inferred = prober(checker, function), checker.state()["threshold"]
-    for dtype in checker.subject.dtypes:
+    engine = examine("quantize", "mxfp8_e4m3", function, dtypes=dtypes)
+    referee, inferred = engine.referee, engine.referee.state()["threshold"]
+    for dtype in referee.subject.dtypes:
         step = float(ml_dtypes.finfo(getattr(ml_dtypes, dtype, dtype)).eps)
         near = np.round(threshold / step) * step + step * np.arange(-3, 4)
         assert np.array_equal(
             (near >= threshold)[(near >= 1) & (near < 2)], (near >= inferred)[(near >= 1) & (near < 2)]
         )
-        case = checker.case_of(np.repeat(near[:, None], 32, 1).astype(getattr(ml_dtypes, dtype, dtype)))
-        assert checker.judge(case, probe(case)) is None
+        case = referee.cases.holding(np.repeat(near[:, None], 32, 1).astype(getattr(ml_dtypes, dtype, dtype)))
+        assert engine.mismatch(case) is None
 
 
 @pytest.mark.slow
@@ -235,12 +236,12 @@ def test_exact_leaves_no_freedom(op, format, function):
 
 
 def test_a_saved_dialect_is_enforced_and_junk_in_it_ignored():
-    even = examine("quantize", "mxfp4", quantizer("mxfp4", threshold=1.75)).checker
+    even = examine("quantize", "mxfp4", quantizer("mxfp4", threshold=1.75)).referee
     for state, verdict in ((even.state(), "passes"), ({"threshold": 2.0, "inf_blocks": [], "exact": 3}, "fails")):
-        checker = declared("quantize", "mxfp4").checker()
-        checker.restore(state)
-        case = checker.case_of(np.full((1, 32), 7, F16))
-        mismatch = checker.judge(case, prober(even, quantizer("mxfp4", threshold=1.75))(case))
+        referee = referee_for("quantize", "mxfp4")
+        referee.restore(state)
+        case = referee.cases.holding(np.full((1, 32), 7, F16))
+        mismatch = Engine(referee, quantizer("mxfp4", threshold=1.75)).mismatch(case)
         assert ("fails" if mismatch else "passes") == verdict
 
 
@@ -255,7 +256,7 @@ def test_a_saved_dialect_is_enforced_and_junk_in_it_ignored():
         ("quantize", "mxfp4", {"exact": "yes"}, "exact: expected True or False"),
         ("quantize", "mxfp4", {"allow": ["everything"]}, "allow: unknown name 'everything'; expected one of ties-away"),
         ("quantize", "mxfp4", {"zero_block_scale": 255}, "zero_block_scale: expected a byte from 0 to 254"),
-        ("quantize", "mxfp4", {"scale_layout": "hopper_value_mma2"}, "scale_layout: unknown name"),
+        ("quantize", "mxfp4", {"scale_layout": "hopper_value_mma2"}, "scale_layout: hopper_value_mma2 holds e2m1"),
         ("quantize", "mxfp4", {"max_k": 16}, "max_k: expected at least k_multiple, 32"),
         ("dequantize", "nvfp4", {"tensor_scale": "returned"}, "tensor_scale: unknown name"),
         ("encode", "e2m1", {"saturate": False}, "saturate: e2m1 has neither Inf nor NaN"),
@@ -264,14 +265,16 @@ def test_a_saved_dialect_is_enforced_and_junk_in_it_ignored():
 )
 def test_a_bad_keyword_is_named(op, format, keywords, message):
     with pytest.raises(ValueError, match=message):
-        declared(op, format, **keywords)
+        referee_for(op, format, **keywords)
 
 
 def test_spellings_become_canonical_and_stay_so():
-    subject = declared("quantize", "MXFP8", scale_rule="RCEIL", scale_layout="Blackwell-Scale", allow={"NaN_lost"})
+    subject = referee_for(
+        "quantize", "MXFP8", scale_rule="RCEIL", scale_layout="Blackwell-Scale", allow={"NaN_lost"}
+    ).subject
     assert subject.formats == ("mxfp8_e4m3",)
     assert subject.options == {"scale_rule": "round_up", "scale_layout": "blackwell_scale", "allow": ["nan-lost"]}
-    assert type(subject.checker()).declare(subject) == subject
+    assert operation_of(subject).subject == subject
 
 
 @pytest.mark.parametrize(
@@ -283,6 +286,6 @@ def test_spellings_become_canonical_and_stay_so():
     ],
 )
 def test_an_edited_case_is_refused(arrays, message):
-    checker = declared("dequantize", "mxfp4").checker()
+    referee = referee_for("dequantize", "mxfp4")
     with pytest.raises(InputError, match=message):
-        checker.call(next(iter(checker.wiring_cases())).with_arrays(**arrays))
+        referee.signature.call(referee.cases.wiring().with_arrays(**arrays))

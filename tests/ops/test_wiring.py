@@ -7,7 +7,7 @@ import pytest
 
 import mxref
 from conformance._core.results import Move
-from tests.ops.driver import examine
+from tests.harness import examine
 from tests.ops.kernels import F32, changed, dequantizer, nvfp4_quantizer, quantizer
 
 FP4, BLACKWELL, HOPPER = "mxfp4", "blackwell_scale", "hopper_value_mma3"

@@ -44,6 +44,30 @@ def test_a_package_imports_only_what_it_may(package, allowed):
     assert [edge for edge in imports(package) if not within(edge[1], package, *allowed, *sys.stdlib_module_names)] == []
 
 
+# Each part of `conformance` may import only those before it.
+LAYERS = ("_core", "_stages", "_operations", "_subject", "_diagnosis", "_files", "_worker", "_sweeps", "_engine", "cli")
+
+
+def test_the_parts_of_conformance_import_in_one_direction():
+    def layer(name):
+        part = name.replace("/", ".").split(".")[1]
+        return LAYERS.index(part) if part in LAYERS else None
+
+    edges = [(file, name) for file, name in imports("conformance") if name.startswith("conformance.")]
+    inner = [(file, name) for file, name in edges if layer(file) is not None and layer(name) is not None]
+    assert len({layer(file) for file, _ in inner}) == len(LAYERS)
+    assert [(file, name) for file, name in inner if layer(name) > layer(file)] == []
+
+
+def test_the_engine_knows_no_stage():
+    names = {name for file, name in imports("conformance") if file.startswith("conformance/_engine/")}
+    assert [name for name in names if within(name, "conformance._stages", "mxref")] == []
+
+
+def test_only_public_parts_of_hypothesis_are_used():
+    assert [edge for edge in imports("conformance") if within(edge[1], "hypothesis.internal")] == []
+
+
 def test_no_numpy_stands_in_for_a_kernel():
     source = "".join(path.read_text(encoding="utf-8") for path in (ROOT / "mxgpu").rglob("*.py"))
     assert set(re.findall(r"\b(?:np|numpy)\.(\w+)", source)) <= {"errstate"}

@@ -4,11 +4,12 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from conformance._casts.checker import CastChecker
-from conformance._casts.moves import index_planes, second_opinion
 from conformance._core.case import Array, Case
 from conformance._core.operation import Level
+from conformance._diagnosis.layouts import index_planes, second_opinion
+from conformance._diagnosis.referee import Referee
 from conformance._files.vectors.spec import Field, Spec
+from conformance._stages.cast.cases import CastCases
 
 MAGIC, VERSION = "mxcheck-vectors", 1
 
@@ -63,11 +64,11 @@ def _cases(spec: Spec, level: Level, rng: np.random.Generator) -> Iterator[Case]
         yield from (Case({"data": data}, label="random bytes") for data in (*random, second_opinion(shape)))
         yield from (Case({"data": data}, label="indices") for data in (np.zeros(shape, np.uint8), *index_planes(shape)))
         return
-    checker = spec.subject().checker()
-    assert isinstance(checker, CastChecker)
-    yield from checker.cases.survey(spec.dtype)
+    cases = Referee(spec.subject(), level).cases
+    assert isinstance(cases, CastCases)
+    yield from cases.survey(spec.dtype)
     if level != "quick":
-        yield from checker.cases.sweeps(level, spec.dtype, rng)
+        yield from cases.sweeps(spec.dtype, rng)
 
 
 def _unseen(words: Array, seen: set[bytes]) -> Array:

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from conformance._casts import options
 from conformance._core.case import Array
 from conformance._core.errors import InputError
 from conformance._files.vectors.exporting import MAGIC, VERSION
@@ -167,10 +166,10 @@ def _check_values(spec: Spec, inputs: Words, source: object) -> None:
     """Inputs for which the reference has no answer, as only an edit could put there."""
     kind, bad = spec.kind, np.zeros(len(inputs.values), bool)
     with np.errstate(invalid="ignore"):
-        if kind.is_nvfp4:
+        if kind.has_tensor_scale:
             factors = inputs.values[:, 0].view(np.float32)
             bad, what = ~((factors > 0) & np.isfinite(factors)), "the tensor scale is not positive and finite"
-        elif options.narrows(spec.op) and not kind.format and kind.element.nan_code is None:
+        elif spec.narrows and not kind.format and kind.element.nan_code is None:
             bad, what = np.isnan(spec.case_of(inputs.values).arrays["x"][:, 0]), f"NaN has no code in {kind.name}"
     if bad.any():
         raise InputError(f"{source}: line {inputs.lines[bad.argmax()]}: {what}")

@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import mxref
-from conformance._casts import options
-from conformance._casts.kinds import FLOATS, Kind
 from conformance._core.case import Array, Case, Outputs, bits_of
-from conformance._diagnosis.at_hand import declare
-from conformance._subject import Subject, dtype_name
+from conformance._core.keywords import one_of
+from conformance._core.kind import Kind
+from conformance._core.numbers import FLOATS
+from conformance._core.subject import Subject, dtype_name
+from conformance._subject import declare
 
 OPERATIONS = ("encode", "decode", "quantize", "dequantize", "swizzle")
 # The keywords that a file may carry. Each fixes the expected bits, and is enforced on the outputs.
@@ -43,7 +44,7 @@ class Spec:
     @classmethod
     def of(cls, op: str, format: str, dtype: str | None, choices: Mapping[str, Any]) -> "Spec":
         """In canonical form. Raises ValueError or TypeError, naming the argument."""
-        op = options.one_of("op", op, OPERATIONS)
+        op = one_of("op", op, OPERATIONS)
         if op == "swizzle" and dtype not in (None, "uint8"):
             raise ValueError(f"dtype: a swizzle moves bytes, so it takes none; got {dtype!r}")
         subject = declare(op, [format], choices)
@@ -51,12 +52,19 @@ class Spec:
             raise ValueError("nvfp4_order: dequantize vectors hold the exact product, so it is for quantize only")
         canonical = {**subject.options, **({"finite": True} if subject.finite else {})}
         return cls(
-            op, subject.formats[0], "uint8" if op == "swizzle" else dtype_name(dtype or "float32", "dtype"), canonical
+            op,
+            subject.format_names[0],
+            "uint8" if op == "swizzle" else dtype_name(dtype or "float32", "dtype"),
+            canonical,
         )
 
     def subject(self, **keywords: Any) -> Subject:
         dtypes = {} if self.op == "swizzle" else {"dtypes": self.dtype}
         return declare(self.op, [self.format], {**self.choices, **dtypes, **keywords})
+
+    @property
+    def narrows(self) -> bool:
+        return self.op in ("encode", "quantize")
 
     @cached_property
     def kind(self) -> Kind:
@@ -74,17 +82,18 @@ class Spec:
         if self.op == "swizzle":
             swizzled = math.prod(mxref.swizzled_shape(self.format, self.plain_shape))
             return [Field("data", math.prod(self.plain_shape), 8)], [Field("swizzled", swizzled, 8)]
-        kind, narrows = self.kind, options.narrows(self.op)
-        factor = [Field("tensor_scale", 1, 32)] * kind.is_nvfp4
+        kind, narrows = self.kind, self.narrows
+        factor = [Field("tensor_scale", 1, 32)] if kind.has_tensor_scale else []
         values = [Field("x" if narrows else "values", kind.block, 8 * FLOATS[self.dtype].itemsize)]
-        coded = [Field("scale", 1, 8)] * bool(kind.format) + [Field("codes", kind.block, kind.element.bits)]
+        scale = [Field("scale", 1, 8)] if kind.scaled else []
+        coded = [*scale, Field("codes", kind.block, kind.element.bits)]
         return (factor + values, coded) if narrows else (factor + coded, values)
 
     def words_of(self, case: Case) -> Array:
         """A case's inputs, a vector a row."""
         if self.op == "swizzle":
             return case.arrays["data"].reshape(1, -1).astype(np.uint32)
-        main = bits_of(case.arrays["x" if options.narrows(self.op) else "codes"]).reshape(-1, self.kind.block)
+        main = bits_of(case.arrays["x" if self.narrows else "codes"]).reshape(-1, self.kind.block)
         before = [case.arrays[name] for name in ("tensor_scale", "scales") if name in case.arrays]
         columns = [np.broadcast_to(bits_of(array).reshape(-1, 1), (len(main), 1)) for array in before]
         return np.concatenate([*columns, main], axis=1, dtype=np.uint32)
@@ -94,8 +103,8 @@ class Spec:
         if self.op == "swizzle":
             return Case({"data": inputs.astype(np.uint8).reshape(self.plain_shape)})
         kind, main = self.kind, inputs[:, -self.kind.block :]
-        factor = {"tensor_scale": inputs[:1, 0].view(np.float32).reshape(())} if kind.is_nvfp4 else {}
-        if options.narrows(self.op):
+        factor = {"tensor_scale": inputs[:1, 0].view(np.float32).reshape(())} if kind.has_tensor_scale else {}
+        if self.narrows:
             return Case({"x": self._floats(main), **factor})
         scales = {"scales": inputs[:, -kind.block - 1, None].astype(np.uint8)} if kind.format else {}
         return Case({"codes": main.astype(np.uint8), **scales, **factor}, {"dtype": self.dtype})
@@ -130,7 +139,7 @@ class Spec:
         if self.op == "swizzle":
             starts = np.arange(len(inputs))
         else:
-            changes = (inputs[1:, 0] != inputs[:-1, 0]) & self.kind.is_nvfp4
+            changes = (inputs[1:, 0] != inputs[:-1, 0]) & self.kind.has_tensor_scale
             starts = np.flatnonzero(np.append(True, changes))
         return [
             slice(start, stop) for start, stop in zip(starts.tolist(), [*starts[1:].tolist(), len(inputs)], strict=True)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import Any
 
-from conformance._core.operation import Coverage
+from conformance._core.judgement import Coverage
 from conformance._core.results import (
     CoverageRecord,
     FindingRecord,
@@ -20,6 +20,7 @@ from conformance._core.results import (
     Table,
 )
 from conformance._diagnosis.at_hand import Discrepancy, verify
+from conformance._diagnosis.referee import Referee
 from conformance._files.vectors.reading import Vectors, Words
 from conformance._version import VERSION
 
@@ -28,11 +29,11 @@ def results_of(vectors: Vectors, outputs: Words, name: str, keywords: Mapping[st
     """`keywords` declare more of the dialect than the vectors do."""
     started, clock = datetime.now(UTC), time.monotonic()
     spec, runs = vectors.spec, vectors.spec.runs(vectors.inputs.values)
-    checker, coverage = spec.subject(**keywords).checker(), Coverage()
+    referee, coverage = Referee(spec.subject(**keywords)), Coverage()
     results = [(spec.case_of(vectors.inputs.values[run]), spec.outputs_of(outputs.values[run])) for run in runs]
-    found = verify(checker, results)
+    found = verify(referee, results)
     for case, _ in results:
-        checker.cover(case, coverage)
+        referee.cover(case, coverage)
     seconds = round(time.monotonic() - clock, 3)
     subject = SubjectRecord(
         name=name,
@@ -42,7 +43,7 @@ def results_of(vectors: Vectors, outputs: Words, name: str, keywords: Mapping[st
         cases=len(outputs.values),
         seconds=seconds,
         ran_on=Place("file", "a file of outputs"),
-        dialect=dict(checker.dialect()),
+        dialect=dict(referee.describe()),
         findings=[_finding(entry, runs[entry.index].start, outputs, spec.op == "swizzle", command) for entry in found],
         coverage=CoverageRecord(
             scale_bytes=coverage.scale_bytes.tolist(),

@@ -1,0 +1,147 @@
+"""Between a case and the `inputs` of `assert_conforms`: a subject's tensors in order, and then its tensor scales."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+import mxref
+from conformance._core.case import Array, Case, DType, Operand, Outputs
+from conformance._core.errors import InputError
+from conformance._core.numbers import FLOATS
+from conformance._core.signature import Parameter, Signature
+
+
+def inputs_of(signature: Signature, case: Case) -> tuple[Array | None, ...]:
+    call = signature.call(case)
+    arguments = (*call.args, *(call.kwargs[name] for name in signature.tensor_scale_names))
+    return tuple(each.array if isinstance(each, Operand) else None for each in arguments if not isinstance(each, DType))
+
+
+def case_of(signature: Signature, inputs: Sequence[Array | None], outputs: Outputs) -> tuple[Case, Outputs]:
+    """The case that these inputs are, and its outputs. Further leading axes are folded into the rows of both."""
+    named = _named(signature, inputs)
+    outputs = _fold(signature, named, outputs)
+    sizes = _sizes(signature, named, outputs)
+    arrays = {signature.offsets.name: named[signature.offsets.name]} if signature.offsets else {}
+    for parameter in signature.inputs:
+        arrays |= _plain(parameter, named, sizes, signature.offsets_of(parameter, named))
+    for parameter in (*signature.inputs, *signature.outputs):
+        if name := parameter.given_tensor_scale:
+            # One tensor scale may stand for that of every group.
+            factor, stack = named[name].astype(np.float32), [sizes.get(dim, 1) for dim in (parameter.dims or ())[:-2]]
+            arrays[name] = np.full(stack, factor.reshape(())) if factor.size == 1 else factor
+    params = {}
+    if signature.takes_dtype:
+        params["dtype"] = outputs[0].dtype.name if outputs and outputs[0].dtype.name in FLOATS else "float32"
+    return Case(arrays, params), outputs
+
+
+def _named(signature: Signature, inputs: Sequence[Array | None]) -> dict[str, Array]:
+    names, needless = [], set()
+    for parameter in signature.inputs:
+        names += parameter.part_names
+        if parameter.paired and len(parameter.part_names) == 1:
+            names.append(parameter.scales_name)
+            needless.add(parameter.scales_name)
+    names += [signature.offsets.name] if signature.offsets else []
+    names += signature.tensor_scale_names
+    if len(inputs) != len(names):
+        raise TypeError(f"inputs: expected ({', '.join(names)}), got {len(inputs)}")
+    named = {name: array for name, array in zip(names, inputs, strict=True) if array is not None}
+    if missing := [name for name in names if name not in named and name not in needless]:
+        raise TypeError(f"{missing[0]}: expected a tensor or an array, got None")
+    for parameter in signature.inputs:
+        if parameter.kind and parameter.kind.dtype == np.uint8:
+            named |= {name: _bytes(named[name], name) for name in parameter.part_names}
+    return named
+
+
+def _bytes(array: Array, name: str) -> Array:
+    if array.dtype.itemsize != 1:
+        raise TypeError(f"{name}: expected a one-byte dtype, got {array.dtype}")
+    return array.view(np.uint8)
+
+
+def _fold(signature: Signature, named: dict[str, Array], outputs: Outputs) -> Outputs:
+    """Changes `named`. What does not have the first input's leading axes, as swizzled bytes do not, stays."""
+    first = signature.inputs[0]
+    kept = len(first.dims or ()) - 1
+    shape = named[first.name].shape or (1,)
+    leading = shape[:-kept]
+    if len(leading) == 1 or (not leading and (first.batched or first.layouts[0])):
+        return outputs
+
+    def folded(array: Array) -> Array:
+        own = array.shape or (1,)
+        return array.reshape(math.prod(leading), *own[-kept:]) if own[:-kept] == leading else array
+
+    named |= {name: folded(named[name]) for name in first.part_names}
+    return tuple(map(folded, outputs))
+
+
+def _sizes(signature: Signature, named: dict[str, Array], outputs: Outputs) -> dict[str, int]:
+    """From the inputs where they tell. Packed and swizzled data hide their true length, which the result may show."""
+    sizes: dict[str, int] = {}
+    result = signature.outputs[0]
+    if result.kind is None and outputs and outputs[0].ndim == len(result.dims or ()):
+        sizes.update(zip(result.dims or (), outputs[0].shape, strict=True))
+    if signature.offsets:
+        sizes[signature.offsets.into] = named[signature.offsets.name].size - 1
+    for parameter in sorted(signature.inputs, key=_is_packed):
+        shape, dims = list(named[parameter.name].shape), parameter.dims or ()
+        if shape and not parameter.layouts[0]:
+            if _is_packed(parameter):
+                is_odd = sizes.get(dims[-1]) == 2 * shape[-1] - 1
+                shape[-1] = 2 * shape[-1] - is_odd
+            sizes.update(zip(reversed(dims), reversed(shape), strict=False))
+    for parameter in signature.inputs:
+        *leading, last = parameter.dims or ()
+        sizes = dict(zip(leading, named[parameter.name].shape, strict=False)) | sizes
+    if last not in sizes:
+        sizes[last] = _length(signature, named, sizes)
+    return sizes
+
+
+def _is_packed(parameter: Parameter) -> bool:
+    return parameter.kind is not None and parameter.kind.is_packed
+
+
+def _length(signature: Signature, named: dict[str, Array], sizes: dict[str, int]) -> int:
+    """The longest rows that fit every part, where all the data has a layout. Its padding is zero and adds nothing."""
+
+    def fits(parameter: Parameter, length: int) -> bool:
+        assert parameter.kind is not None and parameter.dims is not None
+        shapes = parameter.kind.part_shapes((*(sizes.get(dim, 1) for dim in parameter.dims[:-1]), length))
+        offsets = signature.offsets_of(parameter, named)
+        groups = None if offsets is None else len(offsets) - 1
+        return all(
+            named[name].shape == shape
+            or (layout and named[name].size == math.prod(mxref.swizzled_shape(layout, shape, groups=groups)))
+            for name, shape, layout in zip(parameter.part_names, shapes, parameter.layouts, strict=True)
+        )
+
+    first = signature.inputs[0]
+    most = named[first.name].size // max(sizes.get((first.dims or ())[0], 1), 1) * 2
+    return next((k for k in range(most, 0, -2) if all(fits(each, k) for each in signature.inputs)), most)
+
+
+def _plain(
+    parameter: Parameter, named: dict[str, Array], sizes: dict[str, int], offsets: Array | None
+) -> dict[str, Array]:
+    """A part that has a layout is swizzled, unless it has the very shape of plain rows."""
+    kind, parts = parameter.kind, [named[name] for name in parameter.part_names]
+    if kind is None or not kind.scaled:
+        return {parameter.key: parts[0]}
+    shape = tuple(sizes.get(dim, 1) for dim in parameter.dims or ())
+    for index, (wanted, layout) in enumerate(zip(kind.part_shapes(shape), parameter.layouts, strict=True)):
+        if layout and parts[index].shape != wanted:
+            try:
+                parts[index] = mxref.unswizzle(parts[index].ravel(), layout, wanted, offsets=offsets)
+            except ValueError:
+                expected = f"shape {wanted}, or those bytes in the {layout.name} layout"
+                name, found = parameter.part_names[index], parts[index].shape
+                raise InputError(f"{name}: expected {expected}, got {found}") from None
+    codes = kind.unpack(parts[0])
+    has_spare_nibble = kind.is_packed and codes.shape[-1] == shape[-1] + 1
+    return {parameter.key: codes[..., :-1] if has_spare_nibble else codes, parameter.scales_name: parts[1]}

@@ -1,0 +1,54 @@
+"""Checks of the decorator's keywords. Each gives the canonical value, or raises an error that names the keyword."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeAlias
+
+Check: TypeAlias = Callable[[str, Any], Any]
+Keywords: TypeAlias = Mapping[str, Check]
+
+
+def flag(keyword: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise ValueError(f"{keyword}: expected True or False, got {value!r}")
+    return value
+
+
+def positive(keyword: str, value: object) -> int:
+    if type(value) is not int or value < 1:
+        raise ValueError(f"{keyword}: expected a positive integer, got {value!r}")
+    return value
+
+
+def one_of(keyword: str, value: object, known: Iterable[str]) -> str:
+    """One of the names, whatever its case and punctuation."""
+
+    def letters(name: object) -> str:
+        return str(name).strip().lower().replace("-", "").replace("_", "")
+
+    names = {letters(name): name for name in known}
+    if not isinstance(value, str) or letters(value) not in names:
+        raise ValueError(f"{keyword}: unknown name {value!r}; expected one of {', '.join(names.values())}")
+    return names[letters(value)]
+
+
+def named(*known: str) -> Check:
+    return lambda keyword, value: one_of(keyword, value, known)
+
+
+def some_of(*known: str) -> Check:
+    """One name or several, as a sorted list."""
+
+    def check(keyword: str, value: object) -> list[str]:
+        listed = value if isinstance(value, list | tuple | set | frozenset) else [value]
+        return sorted({one_of(keyword, name, known) for name in listed})
+
+    return check
+
+
+def only_if(applies: bool, check: Check, name: str, meant_for: str) -> Check:
+    """`check`, or a refusal if the format called `name` has no such choice."""
+
+    def refuse(keyword: str, value: object) -> None:
+        raise ValueError(f"{keyword}: {name} has no such choice; it is for {meant_for}")
+
+    return check if applies else refuse

@@ -1,0 +1,280 @@
+"""An operation's inputs and outputs over named dimensions. Calling and cropping are derived from them, here."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+import mxref
+from conformance._core.case import Argument, Array, Call, Case, DType, Operand, bits_of, same_bits
+from conformance._core.errors import InputError
+from conformance._core.kind import Kind
+from conformance._core.numbers import FLOATS
+from conformance._core.tensor import Tensor
+
+UNLIMITED = 1 << 40
+# The keyword through which a wrapper in the worker learns the sizes. It never reaches the subject.
+SIZES_KEYWORD = "_shape"
+
+
+@dataclass(frozen=True)
+class Dimension:
+    """The sizes that a subject admits along a named dimension. `label` is its name in results, if that differs."""
+
+    name: str
+    multiple: int = 1
+    limit: int = UNLIMITED
+    label: str = ""
+
+    def fit(self, size: int) -> int:
+        """The nearest admitted size: rounded up, within the limit."""
+        return int(max(1, min(-(-size // self.multiple), self.limit // self.multiple)) * self.multiple)
+
+
+@dataclass(frozen=True)
+class Axis:
+    """A dimension of one case. It is cut only at multiples of `step`, to no less than `step`."""
+
+    name: str
+    label: str
+    size: int
+    step: int
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """One input or output. A block-scaled one is two tensors to a subject, data and scales."""
+
+    name: str
+    # None for an output that may have any shape.
+    dims: tuple[str, ...] | None
+    # None for plain numbers in any of `dtypes`.
+    kind: Kind | None = None
+    dtypes: tuple[str, ...] = tuple(FLOATS)
+    # What stands before "scales" and "tensor_scale" in their names.
+    prefix: str = ""
+    # The name of its codes in a case, if that differs.
+    saved_as: str = ""
+    # Of the data and of the scales.
+    layouts: tuple[mxref.Layout | None, mxref.Layout | None] = (None, None)
+    # The tensor scale comes as its inverse; an output's tensor scale is returned, not given.
+    divides: bool = False
+    returns_tensor_scale: bool = False
+    # It takes two arguments even without scales, and the second is then None.
+    paired: bool = False
+    # Its first dimension may be left out.
+    batched: bool = False
+
+    @property
+    def key(self) -> str:
+        return self.saved_as or self.name
+
+    @property
+    def scales_name(self) -> str:
+        return f"{self.prefix}scales"
+
+    @property
+    def part_names(self) -> list[str]:
+        return [self.name, self.scales_name] if self.kind and self.kind.scaled else [self.name]
+
+    @property
+    def given_tensor_scale(self) -> str | None:
+        """The keyword by which the subject gets this tensor's tensor scale, if it does."""
+        is_given = self.kind is not None and self.kind.has_tensor_scale and not self.returns_tensor_scale
+        return f"{self.prefix}tensor_scale" if is_given else None
+
+    def axis(self, dimension: str) -> int | None:
+        """Counted from the end."""
+        return self.dims.index(dimension) - len(self.dims) if self.dims and dimension in self.dims else None
+
+    def tensor(self, case: Case) -> Tensor:
+        array = case.arrays[self.key]
+        if self.kind is None:
+            return Tensor.of_array(array)
+        scales = case.arrays[self.scales_name] if self.kind.scaled else None
+        factor = case.arrays[self.given_tensor_scale] if self.given_tensor_scale else None
+        return Tensor(self.kind, bits_of(array), scales, factor)
+
+
+@dataclass(frozen=True)
+class Offsets:
+    """An int32 input that cuts one dimension into as many runs as another is long. It starts at 0."""
+
+    name: str
+    cuts: str
+    into: str
+
+
+@dataclass(frozen=True)
+class Signature:
+    """`dimensions` are in the order in which results list them."""
+
+    dimensions: tuple[Dimension, ...]
+    inputs: tuple[Parameter, ...]
+    outputs: tuple[Parameter, ...]
+    offsets: Offsets | None = None
+    # The output's dtype is an argument, after the tensors.
+    takes_dtype: bool = False
+    # The dimensions whose sizes are keyword arguments.
+    takes_sizes: tuple[str, ...] = ()
+    # A wrapper in the worker is told these sizes, and returns a text about the call as one more output.
+    annotated_by: tuple[str, ...] = ()
+    admits_empty: bool = False
+
+    def dimension(self, name: str) -> Dimension:
+        return next(dimension for dimension in self.dimensions if dimension.name == name)
+
+    def sizes(self, case: Case) -> dict[str, int]:
+        found: dict[str, int] = {}
+        for parameter in self.inputs:
+            found.update(zip(reversed(parameter.dims or ()), reversed(case.arrays[parameter.key].shape), strict=False))
+        return found
+
+    def axes(self, case: Case) -> list[Axis]:
+        sizes = self.sizes(case)
+        return [
+            Axis(dimension.name, dimension.label or dimension.name, sizes[dimension.name], self.steps[dimension.name])
+            for dimension in self.dimensions
+            if dimension.name in sizes
+        ]
+
+    def shape(self, case: Case) -> list[int]:
+        return [axis.size for axis in self.axes(case)]
+
+    @cached_property
+    def steps(self) -> dict[str, int]:
+        """For each dimension, the least size that is admitted and holds whole blocks."""
+        steps = {dimension.name: dimension.multiple for dimension in self.dimensions}
+        for parameter in (*self.inputs, *self.outputs):
+            if parameter.kind and parameter.dims:
+                steps[parameter.dims[-1]] = math.lcm(steps[parameter.dims[-1]], parameter.kind.block)
+        return steps
+
+    def dtype(self, case: Case) -> str | None:
+        """Which of the subject's `dtypes` the case is in, if the operation has such a choice."""
+        if self.takes_dtype:
+            return str(case.params["dtype"])
+        return next((case.arrays[each.key].dtype.name for each in self.inputs if each.kind is None), None)
+
+    # Calling
+
+    def call(self, case: Case) -> Call:
+        """Raises InputError unless the case holds what it should, since a saved one may have been edited."""
+        self._check(case)
+        args: list[Argument] = []
+        for parameter in self.inputs:
+            parts = parameter.tensor(case).to_arguments(parameter.layouts, self.offsets_of(parameter, case.arrays))
+            named = zip(parameter.part_names, parts, parameter.layouts, strict=False)
+            args += [Operand(name, part, viewable=not layout) for name, part, layout in named]
+            if parameter.paired and len(parts) == 1:
+                args.append(None)
+        if self.offsets:
+            args.append(Operand(self.offsets.name, case.arrays[self.offsets.name], viewable=False))
+        if self.takes_dtype:
+            args.append(DType(case.params["dtype"]))
+        sizes = self.sizes(case)
+        kwargs: dict[str, Argument] = {
+            name: Operand(name, case.arrays[name], viewable=False) for name in self.tensor_scale_names
+        }
+        kwargs |= {name: sizes[name] for name in self.takes_sizes}
+        if self.annotated_by:
+            kwargs[SIZES_KEYWORD] = " ".join(str(sizes[name]) for name in self.annotated_by)
+        return Call(tuple(args), kwargs)
+
+    @property
+    def tensor_scale_names(self) -> list[str]:
+        return [name for parameter in (*self.inputs, *self.outputs) if (name := parameter.given_tensor_scale)]
+
+    def offsets_of(self, parameter: Parameter, arrays: Mapping[str, Array]) -> Array | None:
+        """The offsets that cut this tensor's rows, if any do. A layout pads each run on its own."""
+        return arrays[self.offsets.name] if self.offsets and parameter.axis(self.offsets.cuts) else None
+
+    def _check(self, case: Case) -> None:
+        sizes: dict[str, int] = {}
+        for parameter in self.inputs:
+            kind, dims = parameter.kind, parameter.dims or ()
+            array = _required(case, parameter.key, [kind.dtype.name] if kind else parameter.dtypes)
+            dims = dims[1:] if parameter.batched and array.ndim < len(dims) else dims
+            if array.ndim != len(dims) or not (array.size or self.admits_empty):
+                wanted = f"({', '.join(dims)})" if self.admits_empty else f"({', '.join(dims)}), not empty"
+                raise InputError(f"{parameter.key}: expected shape {wanted}, got {array.shape}")
+            shape = tuple(map(sizes.setdefault, dims, array.shape))
+            _required(case, parameter.key, [array.dtype.name], shape)
+            if kind and kind.element.bits < 8 and array.max(initial=0) >> kind.element.bits:
+                raise InputError(f"{parameter.key}: expected {kind.element.name} codes, one a byte; got {array.max()}")
+            if kind and kind.format:
+                _required(case, parameter.scales_name, ["uint8"], kind.format.scales_shape(shape))
+        for parameter in (*self.inputs, *self.outputs):
+            if name := parameter.given_tensor_scale:
+                _required(case, name, ["float32"], tuple(sizes[dim] for dim in (parameter.dims or ())[:-2]))
+        if self.offsets:
+            name, total = self.offsets.name, sizes[self.offsets.cuts]
+            offsets = _required(case, name, ["int32"], (sizes[self.offsets.into] + 1,))
+            if offsets[0] != 0 or offsets[-1] != total or (np.diff(offsets) < 0).any():
+                raise InputError(f"{name}: expected them to rise from 0 to {total}")
+        if self.takes_dtype and case.params.get("dtype") not in tuple(FLOATS):
+            raise InputError(f"dtype: expected one of {', '.join(FLOATS)}, got {case.params.get('dtype')!r}")
+
+    # Cropping
+
+    def admits(self, case: Case) -> bool:
+        """Whether the case's sizes are among those that the subject declares. An empty axis does not count."""
+        if self.offsets and (case.arrays[self.offsets.name] % self.dimension(self.offsets.cuts).multiple).any():
+            return False
+        return all(self.dimension(name).fit(size) == size for name, size in self.sizes(case).items() if size)
+
+    def take(self, case: Case, dimension: str, indices: Array) -> Case | None:
+        """The case with only these positions of a dimension, or None if the subject does not admit that."""
+        chosen = {dimension: indices}
+        arrays: dict[str, Array] = {}
+        if self.offsets and dimension in (self.offsets.cuts, self.offsets.into):
+            lengths = np.diff(case.arrays[self.offsets.name])
+            run_of = np.repeat(np.arange(len(lengths)), lengths)
+            if dimension == self.offsets.cuts:
+                chosen[dimension] = np.sort(indices)
+                lengths = np.bincount(run_of[indices], minlength=len(lengths))
+            else:
+                chosen[self.offsets.cuts] = np.concatenate([np.flatnonzero(run_of == run) for run in indices])
+                lengths = lengths[indices]
+            arrays[self.offsets.name] = offsets_of(lengths)
+        for name, positions in chosen.items():
+            for parameter, tensor, axis in self._along(case, name):
+                arrays |= tensor.take(axis, positions).to_arrays(parameter.key, parameter.prefix)
+        return self.changed(case, arrays)
+
+    def zero(self, case: Case, dimension: str, start: int, stop: int) -> Case | None:
+        """The same shape with neutral values from `start` to `stop`, or None if nothing changes."""
+        positions = np.arange(self.sizes(case)[dimension])
+        arrays: dict[str, Array] = {}
+        for parameter, tensor, axis in self._along(case, dimension):
+            zeroed = tensor.zero(axis, (positions >= start) & (positions < stop))
+            arrays |= zeroed.to_arrays(parameter.key, parameter.prefix)
+        return self.changed(case, arrays)
+
+    def changed(self, case: Case, arrays: Mapping[str, Array]) -> Case | None:
+        """The case with these arrays, unless that is the same case, an empty one, or one that is not admitted."""
+        other = case.with_arrays(**arrays)
+        is_same = same_bits(tuple(arrays.values()), tuple(case.arrays[name] for name in arrays))
+        return other if not is_same and all(self.sizes(other).values()) and self.admits(other) else None
+
+    def _along(self, case: Case, dimension: str) -> Iterator[tuple[Parameter, Tensor, int]]:
+        for parameter in self.inputs:
+            if axis := parameter.axis(dimension):
+                yield parameter, parameter.tensor(case), axis
+
+
+def offsets_of(lengths: Array | list[int]) -> Array:
+    return np.cumsum([0, *lengths]).astype(np.int32)
+
+
+def _required(case: Case, name: str, dtypes: Sequence[str], shape: tuple[int, ...] | None = None) -> Array:
+    array = case.arrays.get(name)
+    if array is None:
+        raise InputError(f"{name}: it is missing")
+    if array.dtype.name not in dtypes:
+        raise InputError(f"{name}: expected {' or '.join(dtypes)}, got {array.dtype}")
+    if shape is not None and array.shape != shape:
+        raise InputError(f"{name}: expected shape {shape}, got {array.shape}")
+    return array

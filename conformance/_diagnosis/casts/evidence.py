@@ -1,0 +1,173 @@
+"""The tables, pictures and sentences that show a cast's failing case."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from conformance._core.case import Array
+from conformance._core.judgement import Evidence
+from conformance._core.numbers import grid_of, quietly, values_of
+from conformance._core.results import Cell, NumberLinePicture, Picture, Table
+from conformance._core.text import number_text
+from conformance._diagnosis.evidence import code_cell, confined, map_picture, periodic, row, table, value_cell
+from conformance._stages.cast.trial import Comparison, Trial, quotients
+
+_MOST_TABLES = 2
+_FEW_WRONG = 4
+
+
+@quietly
+def describe(
+    trial: Trial,
+    comparison: Comparison,
+    blamed: Array | None,
+    others: Sequence[tuple[Trial, Array]],
+    locate: bool,
+) -> Evidence:
+    """`blamed` marks the wrong values to show, and is None if there was no result. `others` are surveys, so marked.
+
+    Without `locate` nothing is said of rows and scale bytes, which would only tell where the cases put such values.
+    """
+    wrong = np.zeros(trial.given.shape, bool) if blamed is None else blamed
+    blocks = np.argwhere(wrong.any(axis=-1))[:_MOST_TABLES].tolist() or [[0, 0]]
+    tables = [_table(trial, comparison, r, b, blamed is not None) for r, b in blocks]
+    if not wrong.any():
+        return Evidence(tables)
+    pictures = _number_line(trial, comparison, wrong) if trial.narrows else _code_map([(trial, wrong), *others])
+    if wrong.shape[0] * wrong.shape[1] > 1:
+        pictures.append(map_picture("Wrong values", trial.matrix(wrong), tile=None))
+    return Evidence(tables, pictures, _pattern(trial, comparison, wrong, locate))
+
+
+def _table(trial: Trial, comparison: Comparison, r: int, b: int, returned: bool) -> Table:
+    kind, rows = trial.kind, []
+
+    def value(array: Array, lane: int) -> Cell:
+        return value_cell(array[r, b].astype(trial.dtype), lane)
+
+    def code(array: Array, lane: int) -> Cell:
+        return code_cell(array[r, b, lane], kind.element)
+
+    if kind.has_tensor_scale:
+        name = "tensor divisor" if trial.divides else "tensor scale"
+        rows.append(row(name, False, value_cell(np.array(trial.factor, np.float32)), None, None))
+    if kind.format:
+        stored, right = (code_cell(scales[r, b, 0], kind.scale) for scales in (trial.scales, comparison.scales))
+        cells = (None, right, stored if returned else None) if trial.narrows else (stored, None, None)
+        rows.append(row("scale", returned and comparison.wrong_scales[r, b, 0], *cells))
+    source, result = (value, code) if trial.narrows else (code, value)
+    for lane in range(min(kind.width, trial.length - b * kind.width)):
+        differs = not trial.narrows or comparison.values[r, b, lane] != trial.actual[r, b, lane]
+        rows.append(
+            row(
+                f"[{r}, {b * kind.width + lane}]",
+                returned and comparison.wrong[r, b, lane] and differs,
+                source(trial.given, lane),
+                result(comparison.values, lane),
+                result(trial.actual, lane) if returned else None,
+            )
+        )
+    return table(f"Block {b} of row {r}" if kind.format else f"Row {r}", rows)
+
+
+def _number_line(trial: Trial, comparison: Comparison, wrong: Array) -> list[Picture]:
+    element = trial.kind.element
+    grid, scaled = grid_of(element)[:-1], quotients(trial, comparison.scales)
+    inside = wrong & ~comparison.wrong_scales & (np.abs(scaled) > grid[0]) & (np.abs(scaled) < grid[-1])
+    if not inside.any():
+        return []
+    at = tuple(np.argwhere(inside)[0])
+    quotient = scaled[at]
+    index = np.searchsorted(grid, abs(quotient), side="right")
+    below, above = sorted(np.copysign(grid[index - 1 : index + 1], quotient))
+    expected, actual = (number_text(values_of(element)[codes[at]]) for codes in (comparison.values, trial.actual))
+    return [
+        NumberLinePicture(
+            title="The scaled input between its two neighbouring codes",
+            input=number_text(float(np.float32(quotient))),
+            below=number_text(below),
+            above=number_text(above),
+            position=float((quotient - below) / (above - below)),
+            expected=expected,
+            actual=actual,
+        )
+    ]
+
+
+def _code_map(marked: Sequence[tuple[Trial, Array]]) -> list[Picture]:
+    kind = marked[0][0].kind
+    shape = (1 << kind.element.bits, 256 if kind.format else 1)
+    seen, bad = np.zeros(shape, bool), np.zeros(shape, bool)
+    for trial, wrong in marked:
+        codes, scales, wrong = trial.matrix(trial.given), trial.matrix(trial.scales), trial.matrix(wrong)
+        seen[codes, scales] = True
+        bad[codes[wrong], scales[wrong]] = True
+    if not kind.format:
+        return [map_picture("Wrong codes", bad.reshape(-1, 16), "code / 16", "code % 16", checked=seen.reshape(-1, 16))]
+    return [map_picture("Every code with every scale", bad, "code", "scale byte", checked=seen)]
+
+
+def _pattern(trial: Trial, comparison: Comparison, blocks: Array, locate: bool) -> list[str]:
+    kind, wrong = trial.kind, trial.matrix(blocks)
+    rows, columns = wrong.shape
+    count = int(np.count_nonzero(wrong))
+    sentences = [f"{count:,} of {wrong.size:,} values are wrong, in a {rows} × {columns} {trial.dtype.name} case."]
+    inputs = trial.given if trial.narrows else values_of(kind.element)[trial.given]
+    errors = _kinds_of_error(trial, comparison, blocks) if trial.narrows else []
+    if not locate:
+        return sentences + errors if count >= _FEW_WRONG else sentences
+    if count < _FEW_WRONG:
+        return sentences + [_spot(trial, comparison, tuple(at)) for at in np.argwhere(blocks)]
+    features = {"row": np.arange(rows)[:, None], "lane": np.arange(columns) % kind.width}
+    if kind.format:
+        features |= {"block column": np.arange(columns) // kind.width, "scale byte": trial.matrix(comparison.scales)}
+    else:
+        features["column"] = np.arange(columns)
+    features["expected code" if trial.narrows else "code"] = trial.matrix(
+        comparison.values if trial.narrows else trial.given
+    )
+    by_value = {name: features.pop(name) for name in list(features) if name[-4:] in ("byte", "code")}
+    by_lane = confined(wrong, {"lane": features.pop("lane")}) + periodic(
+        "lane", np.flatnonzero(blocks.any(axis=(0, 1)))
+    )
+    # The cases keep like values together, so either the place or the values tell, whichever is the tighter fit.
+    box = np.count_nonzero(wrong.any(axis=1)) * np.count_nonzero(wrong.any(axis=0))
+    alike = min(np.count_nonzero(np.isin(feature, feature[wrong])) for feature in by_value.values())
+    if 2 * box < alike and count > box // 3:
+        told = confined(wrong, features) + periodic("row", np.flatnonzero(wrong.any(axis=1)))
+    else:
+        told = confined(wrong, by_value)
+    return sentences + told + by_lane + _kinds_of_input(inputs, blocks) + errors
+
+
+def _spot(trial: Trial, comparison: Comparison, at: tuple[int, ...]) -> str:
+    code = f"expected code {comparison.values[at]:#04x}" if trial.narrows else f"code {trial.given[at]:#04x}"
+    scale = f" under scale byte {comparison.scales[at[:2]][0]}" if trial.kind.format else ""
+    return f"Row {at[0]}, block {at[1]}, lane {at[2]}: {code}{scale}."
+
+
+def _kinds_of_input(inputs: Array, wrong: Array) -> list[str]:
+    kinds = {
+        "negative inputs": inputs < 0,
+        "positive inputs": inputs > 0,
+        "zeros": inputs == 0,
+        "blocks that hold NaN": np.isnan(inputs).any(axis=-1, keepdims=True),
+        "blocks that hold Inf": np.isinf(inputs).any(axis=-1, keepdims=True),
+    }
+    return [f"Only {name}." for name, mask in kinds.items() if not (wrong & ~mask).any() and mask.mean() < 0.7]
+
+
+def _kinds_of_error(trial: Trial, comparison: Comparison, wrong: Array) -> list[str]:
+    scales = wrong.any(axis=-1, keepdims=True) & comparison.wrong_scales
+    if scales.any():
+        steps = np.unique(trial.scales[scales].astype(np.int64) - comparison.scales[scales])
+        by = f", by {' or '.join(f'{step:+}' for step in steps)}" if len(steps) <= 3 else ""
+        count = np.count_nonzero(scales)
+        return [f"{count:,} scale byte{' is' if count == 1 else 's are'} wrong{by}."]
+    sentences = ["The scales are right."] if trial.kind.scaled else []
+    grid = grid_of(trial.kind.element)
+    if np.isin(np.abs(quotients(trial, comparison.scales)[wrong]), (grid[1:] + grid[:-1]) / 2).all():
+        sentences.append("Only exact ties.")
+    if (np.abs(trial.actual[wrong].astype(np.int64) - comparison.values[wrong]) == 1).all():
+        sentences.append("Each wrong code is next to the right one.")
+    return sentences

@@ -1,0 +1,186 @@
+"""Infers the lawful choices that a cast subject left undeclared."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from conformance._core.bug import Bug
+from conformance._core.case import Array
+from conformance._core.numbers import FLOATS, commonest, nudge, values_of
+from conformance._core.subject import Subject
+from conformance._stages.cast.stage import Cast
+from conformance._stages.cast.trial import Answer, Choices, Comparison, Questions, Trial
+from conformance._stages.scalings.thresholds import best_threshold, bumps_of, named_thresholds
+
+# Quantizes one block for each of these largest magnitudes.
+Bisect = Callable[[Array], Sequence[Trial]]
+
+# A threshold this near a named one is a dialect only if it has no exception: a float log2 looks much the same.
+_NEAR = 2.0**-14
+# Thresholds in use that have no name: compressed-tensors', and that of the specification's version 1.1.
+_CUSTOMARY_THRESHOLDS = (1.75, 1.875)
+_MOST_TIE_BREAKS = 40
+_SMALL_TRIAL = 1 << 15
+_BISECTION_BLOCKS = 256
+
+
+@dataclass(frozen=True, eq=False)
+class CastDialect:
+    """A subject's choices. Answers that no result has told apart stay `open`, until one does."""
+
+    choices: Choices
+    open: Questions
+    tie_breaks: int = 0
+    # What the subject does where it is free block by block.
+    observed: Mapping[str, str] = field(default_factory=dict)
+    # By dtype, the trials that it was inferred from.
+    surveys: Mapping[str, list[Trial]] = field(default_factory=dict)
+    # The forms in which the subject has the bugs that it declares with `allow`.
+    conventions: tuple[Bug, ...] = ()
+
+    def keeping(self, name: str, answers: list[Answer]) -> "CastDialect":
+        """With only these answers left to one question."""
+        stands = {name: getattr(self.choices, name)} in answers
+        still_open = {**self.open, name: answers}
+        if len(answers) == 1:
+            del still_open[name]
+        return replace(self, choices=self.choices if stands else replace(self.choices, **answers[0]), open=still_open)
+
+    def answered(self, answer: Answer) -> "CastDialect":
+        still_open = {name: answers for name, answers in self.open.items() if name not in answer}
+        return replace(self, choices=replace(self.choices, **answer), open=still_open)
+
+
+class Inference:
+    def __init__(self, stage: Cast, subject: Subject) -> None:
+        self._stage, self._subject, self._kind = stage, subject, stage.kind
+        self.declared, self.questions = stage.declared_choices(subject.options), stage.questions()
+        self.start = CastDialect(stage.reference_choices, self.questions).answered(self.declared)
+
+    def restored(self, state: Mapping[str, Any]) -> CastDialect:
+        """With the inferred answers of a saved case. Anything else in `state` is ignored."""
+
+        def is_lawful(name: str, value: object) -> bool:
+            is_own_threshold = name == "threshold" and isinstance(value, float) and 1 < value <= 2
+            return name in self.start.open and (is_own_threshold or {name: value} in self.questions[name])
+
+        return self.start.answered({name: value for name, value in state.items() if is_lawful(name, value)})
+
+    def settled(self, trials: Sequence[Trial], bisect: Bisect | None = None) -> CastDialect:
+        """With the answers that leave the fewest values wrong."""
+        dialect = self.start
+        if not trials:
+            return dialect
+        if "threshold" in dialect.open:
+            dialect = dialect.keeping("threshold", [{"threshold": value} for value in self._thresholds(trials, bisect)])
+        presets = self.presets(trials[0].divides).values()
+        if best := min(presets, key=lambda preset: self.wrong(trials, dialect.choices, preset), default=None):
+            dialect = replace(dialect, choices=replace(dialect.choices, **best))
+        for name, answers in dialect.open.items():
+            if name != "threshold":
+                counts = [self.wrong(trials, dialect.choices, answer) for answer in answers]
+                dialect = dialect.keeping(name, [a for a, n in zip(answers, counts, strict=True) if n == min(counts)])
+        return self._observed(trials, dialect)
+
+    def presets(self, divides: bool) -> dict[str, Answer]:
+        """The libraries' sets of answers, if the subject has left those questions open."""
+        presets = self._stage.scaling.presets(divides)
+        return {name: preset for name, preset in presets.items() if self.is_undeclared(preset)}
+
+    def is_undeclared(self, answer: Answer) -> bool:
+        return bool(answer) and answer.keys() <= self.start.open.keys()
+
+    def compare(self, trial: Trial, dialect: CastDialect) -> tuple[Comparison, CastDialect]:
+        """Under whichever open answer fits, and the dialect without those that do not."""
+        comparison = self._stage.model(trial, dialect.choices)
+        is_cheap = dialect.tie_breaks < _MOST_TIE_BREAKS and trial.given.size <= _SMALL_TRIAL
+        if not dialect.open or not (comparison.count or is_cheap):
+            return comparison, dialect
+        dialect = replace(dialect, tie_breaks=dialect.tie_breaks + 1)
+        # A few of the wrong blocks rule out most answers, at little cost.
+        wrong_blocks = (at[:256] for at in np.nonzero(comparison.wrong.any(axis=-1)))
+        tests = [trial.sample(*wrong_blocks), trial] if comparison.count else [trial]
+        for name, answers in dialect.open.items():
+            if fitting := [a for a in answers if not any(self.wrong([test], dialect.choices, a) for test in tests)]:
+                dialect = dialect.keeping(name, fitting)
+                if comparison.count:
+                    return self._stage.model(trial, dialect.choices), dialect
+        return comparison, dialect
+
+    def describe(self, dialect: CastDialect) -> dict[str, str]:
+        """The choices that were declared, or that some result has shown."""
+        choices, options, scaling = dialect.choices, self._subject.options, self._stage.scaling
+        unknown = {name for name, answers in dialect.open.items() if len(answers) == len(self.questions[name])}
+        names = [name for name in self.questions if name not in unknown]
+        names += [name for name in ("rounding", "signed_zero", "zero_block_scale") if name in options]
+        hidden = set(scaling.questions(self._stage.narrows))
+        described = scaling.described(choices, self._stage.narrows) if hidden.intersection(names) else {}
+        if "nvfp4_order" in options:
+            described["nvfp4_order"] = options["nvfp4_order"]
+        if not choices.subnormals_up:
+            hidden.add("subnormals_up")
+        if not choices.saturate or self._subject.finite:
+            hidden.add("keeps_inf")
+        described |= {name: choice_text(getattr(choices, name)) for name in names if name not in hidden}
+        described |= {name: text for name, text in dialect.observed.items() if name not in self.declared}
+        if allowed := options.get("allow"):
+            described["allow"] = ", ".join(allowed)
+        return described | ({"exact": "true"} if choices.exact else {})
+
+    def wrong(self, trials: Sequence[Trial], choices: Choices, answer: Answer | None = None) -> int:
+        return sum(self._stage.model(trial, replace(choices, **answer or {})).count for trial in trials)
+
+    def _thresholds(self, trials: Sequence[Trial], bisect: Bisect | None) -> list[float]:
+        f, bumps = bumps_of(trials)
+        # A scale that is always too large or too small is a fault, and must not bend the choice of rule.
+        offset = commonest(bumps[f == 1]) or 0
+        if np.count_nonzero((bumps == offset) | (bumps == offset + 1)) < 0.7 * len(f):
+            return list(named_thresholds(self._kind))
+        bumped = bumps > offset
+        errors = {named: np.count_nonzero((f >= named) != bumped) for named in named_thresholds(self._kind)}
+        fewest = min(errors.values())
+        below, own, own_errors = best_threshold(f, bumped)
+        near = any(abs(own - named) < _NEAR for named in errors)
+        if offset or own <= 1 or not fewest or own_errors > (0 if near else fewest // 4):
+            return [named for named, count in errors.items() if count == fewest]
+        if bisect:
+            return [self._bisected(below, own, bisect)]
+        return [next((usual for usual in _CUSTOMARY_THRESHOLDS if below < usual <= own), own)]
+
+    def _bisected(self, below: float, above: float, bisect: Bisect) -> float:
+        """The least significand that doubles the scale, to the last bit of the finest dtype."""
+        dtype = FLOATS[finest(self._subject.dtypes)]
+        while True:
+            f = np.unique(np.linspace(below, above, _BISECTION_BLOCKS).astype(dtype).astype(np.float64))
+            if float(nudge(np.array(below, dtype), 1)) >= above or not (trials := bisect(f)):
+                return above
+            seen, bumps = bumps_of(trials)
+            lower, upper, _ = best_threshold(seen, bumps > 0)
+            if not (below <= lower < upper <= above) or upper - lower >= above - below:
+                return above
+            below, above = lower, upper
+
+    def _observed(self, trials: Sequence[Trial], dialect: CastDialect) -> CastDialect:
+        kind, choices, observed = self._kind, dialect.choices, {}
+        if self._stage.narrows and kind.scaled:
+            seen = np.unique(np.concatenate([trial.scales[~trial.given.any(axis=-1)].ravel() for trial in trials]))
+            if seen.size:
+                observed["zero_block_scale"] = str(seen[0]) if seen.size == 1 else "varies"
+            if seen.size == 1:
+                choices = replace(choices, seen_zero_block_scale=int(seen[0]))
+        if kind.sign_bit:
+            results = (values_of(kind.element)[trial.actual] if trial.narrows else trial.actual for trial in trials)
+            zeros = np.concatenate([values[values == 0] for values in results])
+            if zeros.size > 64:
+                observed["signed_zero"] = choice_text(bool(np.signbit(zeros).any()))
+        return replace(dialect, choices=choices, observed=observed)
+
+
+def choice_text(value: object) -> str:
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def finest(dtypes: Sequence[str]) -> str:
+    return next(name for name in ("float32", "float16", "bfloat16") if name in dtypes)

@@ -1,0 +1,1 @@
+"""The judge of GEMMs, which sees only sums."""

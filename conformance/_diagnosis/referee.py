@@ -1,0 +1,128 @@
+"""One subject's operation, with all that has been learnt of the subject. Every way of checking goes through this."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from conformance._core.case import Case, Outputs
+from conformance._core.causes import OF_CALLS, Cause
+from conformance._core.judgement import Coverage, Evidence, Judgement, Mismatch, Probe
+from conformance._core.numbers import quietly
+from conformance._core.operation import Level, Operation
+from conformance._core.subject import Subject
+from conformance._diagnosis.casts.judge import CastJudge
+from conformance._diagnosis.judge import Calls, Judge, Memory
+from conformance._diagnosis.layouts import LayoutJudge
+from conformance._diagnosis.products.judge import ProductJudge
+from conformance._operations import operation_of
+from conformance._stages.layout import Rearrange
+from conformance._stages.matmul.stage import Matmul
+
+
+class Referee:
+    """The judges are pure. This keeps the dialect that they return, and the diagnosis that remembers the causes."""
+
+    def __init__(self, subject: Subject, level: Level = "standard") -> None:
+        self.subject, self.level, self.operation = subject, level, operation_of(subject)
+        self.signature = self.operation.signature
+        self._judge = _judge_of(self.operation)
+        self._memory = Memory(self._judge.declared())
+        self._diagnosis = self._judge.diagnosis(self._memory)
+        self.cases = self.operation.cases(self.dialect, level)
+        # For each dtype, the kinds of case that failed and that passed.
+        self._kinds_of_case: defaultdict[tuple[str, bool], set[object]] = defaultdict(set)
+
+    # The dialect
+
+    @property
+    def dialect(self) -> Any:
+        return self._memory.dialect
+
+    @quietly
+    def calibrate(self, probe: Probe) -> None:
+        self._adopt(self._judge.inferred(probe, self.level))
+
+    @quietly
+    def calibrate_on(self, results: Calls) -> None:
+        self._adopt(self._judge.inferred_from(results))
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self._adopt(self._judge.restored(state))
+
+    def state(self) -> Mapping[str, Any]:
+        return self._judge.state(self.dialect)
+
+    def describe(self) -> dict[str, str]:
+        return self._judge.describe(self.dialect)
+
+    def notes(self) -> Sequence[str]:
+        return self._judge.notes(self.dialect)
+
+    def _adopt(self, dialect: Any) -> None:
+        self._memory.dialect = dialect
+        self.cases = self.operation.cases(dialect, self.level)
+
+    # Judging
+
+    @quietly
+    def miswired(self, case: Case, outputs: Outputs) -> Cause | None:
+        """Why the wiring case's result is hooked up wrongly. None if it is right, or wrong in another way."""
+        results = self._judge.read(case, outputs)
+        return results if isinstance(results, Cause) else self._judge.miswired(case, outputs, results)
+
+    @quietly
+    def judge(self, case: Case, outputs: Outputs) -> Judgement[Any]:
+        judgement = self._judge.judge(case, outputs, self.dialect)
+        self._memory.dialect = judgement.dialect
+        if dtype := self.signature.dtype(case):
+            is_about_sizes = "sizes" in case.label or "random" in case.label
+            kind = tuple(self.signature.shape(case)) if is_about_sizes else case.label
+            self._kinds_of_case[dtype, judgement.mismatch is not None].add(kind)
+        return judgement
+
+    @quietly
+    def cover(self, case: Case, coverage: Coverage) -> None:
+        self.operation.cover(case, self.dialect, coverage)
+
+    # Explaining
+
+    @quietly
+    def causes(self, case: Case, mismatch: Mismatch, probe: Probe) -> list[Cause]:
+        found = [] if mismatch.detail is None else self._diagnosis.causes(case, mismatch.detail, probe)
+        return [self._with_way_out(each) for each in (*found, *mismatch.plain)]
+
+    @quietly
+    def shows(self, case: Case, mismatch: Mismatch, wanted: Cause, probe: Probe) -> bool:
+        if any(plain.slug == wanted.slug for plain in mismatch.plain):
+            return True
+        return mismatch.detail is not None and self._diagnosis.shows(case, mismatch.detail, wanted, probe)
+
+    @quietly
+    def evidence(self, case: Case, outputs: Outputs | None, mismatch: Mismatch | None, wanted: Cause) -> Evidence:
+        """`outputs` is None after a crash, and `mismatch` is None when the values are right."""
+        read = None if outputs is None else self._judge.read(case, outputs)
+        results = None if isinstance(read, Cause) else read
+        shown = self._diagnosis.evidence(case, results, mismatch and mismatch.detail, wanted)
+        if mismatch is None:
+            return replace(shown, pattern=[])
+        return shown if wanted.slug in OF_CALLS else replace(shown, pattern=[*shown.pattern, *self._dtype_pattern()])
+
+    def _with_way_out(self, found: Cause) -> Cause:
+        if found.slug not in self.operation.allowable:
+            return found
+        return replace(found, rule=f'{found.rule} To accept this as a convention, declare allow=["{found.slug}"].')
+
+    def _dtype_pattern(self) -> list[str]:
+        dtypes, seen = self.subject.dtypes, self._kinds_of_case
+        failing = [dtype for dtype in dtypes if seen[dtype, True]]
+        failed = set().union(*(seen[dtype, True] for dtype in failing))
+        passing = [dtype for dtype in dtypes if dtype not in failing and seen[dtype, False] & failed]
+        return [f"Only {' and '.join(failing)}: every case in {' and '.join(passing)} passed."] if passing else []
+
+
+def _judge_of(operation: Operation) -> Judge[Any]:
+    """A sum hides the values that went into it and a layout has none, so each needs a judge of its own."""
+    if operation.stages_of(Matmul):
+        return ProductJudge(operation)
+    return LayoutJudge(operation) if operation.stages_of(Rearrange) else CastJudge(operation)

@@ -1,0 +1,125 @@
+"""Reads a subject's formats and keywords for an operation. A keyword that nothing asks for is refused."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any, TypeVar
+
+import mxref
+from conformance._core.keywords import Check, Keywords, positive, some_of
+from conformance._core.kind import Kind
+from conformance._core.operation import Operation, Stage
+from conformance._core.signature import UNLIMITED, Dimension, Signature
+from conformance._core.subject import Described, Subject
+from conformance._stages.scalings import scaling_of
+
+_COMMON_KEYWORDS = ("name", "device", "dtypes", "k_multiple", "strided", "finite", "library", "timeout")
+_Described = TypeVar("_Described", mxref.Element, mxref.Format, mxref.Layout)
+
+
+class Declaration:
+    """`subject` is as the user wrote it, and `options` holds the canonical form of the keywords read so far."""
+
+    def __init__(self, subject: Subject) -> None:
+        self.subject = subject
+        self.options: dict[str, Any] = {}
+        self._formats: list[Described] = []
+        self._keywords: list[str] = []
+        self._k_multiple = 1
+
+    # Formats
+
+    def formats(self, count: int, wanted: str) -> tuple[Any, ...]:
+        if len(self.subject.formats) != count:
+            raise TypeError(f"formats: {self.subject.op} takes {wanted}; got {len(self.subject.formats)}")
+        return self.subject.formats
+
+    def element(self, given: Any) -> Kind:
+        return _checkable(self._note(mxref.get_element(given), mxref.ELEMENTS))
+
+    def block_format(self, given: Any) -> Kind:
+        return _checkable(self._note(mxref.get_format(given), mxref.FORMATS))
+
+    def operand(self, given: Any) -> Kind:
+        if isinstance(given, mxref.Format) or (name := mxref.get_operand(given)) not in mxref.OPERANDS:
+            return self.block_format(given)
+        self._formats.append(name)
+        return Kind.of_numbers(name)
+
+    def layout(self, given: Any) -> mxref.Layout:
+        return self._note(_checkable_layout(given), mxref.LAYOUTS)
+
+    def _note(self, described: _Described, built_in: Mapping[str, _Described]) -> _Described:
+        self._formats.append(_portable(described, built_in))
+        return described
+
+    # Keywords
+
+    def get(self, keyword: str, check: Check, default: Any = None) -> Any:
+        self._keywords.append(keyword)
+        given = self.subject.options.get(keyword)
+        if given is not None and (value := check(keyword, given)) is not None:
+            self.options[keyword] = value
+        return self.options.get(keyword, default)
+
+    def accept(self, keywords: Keywords) -> None:
+        for keyword, check in keywords.items():
+            self.get(keyword, check)
+
+    def dimension(self, name: str, multiple: str, limit: str, label: str = "") -> Dimension:
+        """With the sizes that these two keywords admit."""
+        return self._limited(Dimension(name, self.get(multiple, positive, 1), label=label), multiple, limit)
+
+    def last_dimension(self, name: str, default: int, label: str = "", even: bool = False) -> Dimension:
+        self._k_multiple = math.lcm(positive("k_multiple", self.subject.k_multiple or default), 2 if even else 1)
+        return self._limited(Dimension(name, self._k_multiple, label=label), "k_multiple", "max_k")
+
+    def _limited(self, dimension: Dimension, multiple: str, limit: str) -> Dimension:
+        most = self.get(limit, positive, UNLIMITED)
+        if most < dimension.multiple:
+            raise ValueError(f"{limit}: expected at least {multiple}, {dimension.multiple}; got {most}")
+        return replace(dimension, limit=most)
+
+    def layouts(self, kind: Kind, of_data: str, of_scales: str) -> tuple[mxref.Layout | None, mxref.Layout | None]:
+        data = self.get(of_data, partial(_layout, "e2m1", kind.name, kind.is_packed))
+        scales = self.get(of_scales, partial(_layout, "scales", kind.name, kind.scaled))
+        return data and mxref.get_layout(data), scales and mxref.get_layout(scales)
+
+    def operation(self, signature: Signature, *stages: Stage, allowable: tuple[str, ...] = ()) -> Operation:
+        if allowable:
+            self.get("allow", some_of(*allowable))
+        for keyword in self.subject.options:
+            if keyword not in self._keywords:
+                known = ", ".join((*_COMMON_KEYWORDS, *self._keywords))
+                raise TypeError(f"{keyword}: not a keyword of {self.subject.op} subjects; expected one of {known}")
+        subject = replace(self.subject, formats=tuple(self._formats), k_multiple=self._k_multiple, options=self.options)
+        return Operation(subject, signature, stages, allowable)
+
+
+def _checkable(described: mxref.Element | mxref.Format) -> Kind:
+    return scaling_of(Kind.of(described)).kind
+
+
+def _checkable_layout(given: Any) -> mxref.Layout:
+    layout = mxref.get_layout(given)
+    if not layout.is_simple or layout.holds not in ("scales", "e2m1"):
+        raise ValueError(f"layout: {layout.name} cannot be checked; expected one such as {', '.join(mxref.LAYOUTS)}")
+    return layout
+
+
+def _portable(described: _Described, built_in: Mapping[str, _Described]) -> Described:
+    return described.name if built_in.get(described.name) == described else described
+
+
+def _layout(holds: str, name: str, applies: bool, keyword: str, given: Any) -> Described:
+    try:
+        layout = _checkable_layout(given)
+    except ValueError as error:
+        raise ValueError(f"{keyword}: {str(error).removeprefix('layout: ')}") from None
+    if not applies:
+        raise ValueError(f"{keyword}: {name} has no {'scales' if holds == 'scales' else 'packed e2m1 elements'}")
+    if layout.holds != holds:
+        known = ", ".join(other.name for other in mxref.LAYOUTS.values() if other.holds == holds)
+        raise ValueError(f"{keyword}: {layout.name} holds {layout.holds}; expected one of {known}")
+    return _portable(layout, mxref.LAYOUTS)

@@ -1,0 +1,31 @@
+"""Plain bytes into a hardware layout."""
+
+from typing import Any
+
+import numpy as np
+
+import mxref
+from conformance._core.keywords import flag
+from conformance._core.kind import Kind
+from conformance._core.operation import Operation
+from conformance._core.signature import Dimension, Parameter, Signature
+from conformance._operations.declaration import Declaration
+from conformance._stages.layout import Rearrange
+
+
+def swizzle(declared: Declaration) -> Operation:
+    """`f(data) -> bytes`."""
+
+    def pad_to(keyword: str, multiples: Any) -> list[int]:
+        mxref.swizzled_shape(layout, (1, 1), pad_to=multiples)
+        return [int(multiple) for multiple in np.broadcast_to(multiples, 2)]
+
+    layout = declared.layout(*declared.formats(1, "one layout, such as 'blackwell_scale'"))
+    declared.accept({"batched": flag, "exact": flag})
+    rows, columns = declared.dimension("rows", "row_multiple", "max_rows"), declared.last_dimension("columns", 1)
+    signature = Signature(
+        (Dimension("batch"), rows, columns),
+        (Parameter("data", ("batch", "rows", "columns"), Kind.of_numbers("uint8"), batched=True),),
+        (Parameter("swizzled bytes", None, Kind.of_numbers("uint8")),),
+    )
+    return declared.operation(signature, Rearrange(layout, tuple(declared.get("pad_to", pad_to, (1, 1)))))

@@ -1,0 +1,1 @@
+"""What the quantize and the dequantize stage share."""

@@ -1,0 +1,73 @@
+"""The shapes that a subject admits, and the shapes worth trying."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from conformance._core.case import Array
+from conformance._core.operation import Level
+from conformance._core.signature import Dimension
+
+Shape = tuple[int, int]
+
+_TILE_EDGES = (127, 128, 129, 255, 256, 257, 511, 513, 1023, 1025)
+# Each size up to here is tried, which is every remainder of every tile size up to 64.
+_EVERY_SIZE = 67
+# The same for tiles of 128 rows, with short rows.
+_EVERY_ROW_COUNT = 131
+# Tight size limits cut a sweep into many cases; beyond this many, a sample of it runs.
+_MOST_PIECES = 48
+
+
+@dataclass(frozen=True)
+class Sizes:
+    rows: Dimension
+    k: Dimension
+
+    def fit(self, rows: int, k: int) -> Shape:
+        return self.rows.fit(rows), self.k.fit(k)
+
+    def arrangements(self, count: int, width: int) -> Iterator[Array]:
+        """For `count` blocks of `width`, matrices of block numbers. The last is filled up with repeats."""
+        step = math.lcm(width, self.k.multiple)
+        across = max(1, replace(self.k, multiple=step).fit(256) // width)
+        rows = self.fit(-(-count // (32 * across)) * 32, 1)[0]
+        pieces = -(-count // (rows * across))
+        order = np.random.default_rng(0).permutation(count) if pieces > _MOST_PIECES else np.arange(count)
+        yield from np.resize(order, (min(pieces, _MOST_PIECES), rows, across))
+
+    def shapes(self, level: Level, block: int, rng: np.random.Generator) -> list[Shape]:
+        """Every small size of each axis, sizes around tile edges, and a few large ones; the small first."""
+        row, step = self.rows.multiple, math.lcm(block, self.k.multiple)
+        if level == "quick":
+            wanted = [(1, 1), (131, 3 * step), (5, 35 * step + self.k.multiple)]
+            return list(dict.fromkeys(self.fit(*shape) for shape in wanted))
+
+        def few() -> int:
+            return int(rng.integers(2, 6))
+
+        counts = range(1, _EVERY_SIZE)
+        wanted = [(1, 1), (1, 9 * step), (9 * row, step)]
+        if max(row, step) <= 32:
+            wanted += [(n * row, int(m) * step) for n, m in zip(counts, rng.permutation(counts), strict=True)]
+            wanted += [(n, max(step, 2 * block, 32)) for n in range(_EVERY_SIZE, _EVERY_ROW_COUNT)]
+        else:
+            wanted += [(n * row, few() * step) for n in counts[:17]] + [(few() * row, n * step) for n in counts[:17]]
+        if self.k.multiple < step:
+            wanted += [(few(), k + step * (k % 3)) for k in range(1, step)]
+        wanted += [(edge, few() * step) for edge in _TILE_EDGES] + [(few(), edge * block) for edge in _TILE_EDGES]
+        wanted += [(4099, 2 * block), (2, 65536 + 33 * block), (65539, block), (128, 4096), (259, 2080)]
+        if level == "exhaustive":
+            wanted += [(n * row, m * step) for n in range(1, 18) for m in range(1, 18)] + [(2053, 4128)]
+        return sorted({self.fit(*shape) for shape in wanted}, key=lambda shape: (shape[0] * shape[1], shape))
+
+    def cropped(self, tensor: Array, most: int) -> Array:
+        """A real matrix in an admitted shape of about `most` elements: cropped, or filled up with zeros."""
+        rows, k = tensor.shape
+        k = self.k.fit(max(min(k, most // 2) // self.k.multiple, 1) * self.k.multiple)
+        rows = self.rows.fit(max(min(rows, most // k), 1))
+        result = np.zeros((rows, k), tensor.dtype)
+        result[: len(tensor), : tensor.shape[1]] = tensor[:rows, :k]
+        return result

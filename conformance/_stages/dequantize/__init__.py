@@ -1,0 +1,1 @@
+"""The dequantize stage: codes and scales to exact values."""

@@ -1,0 +1,83 @@
+"""The cases of a subject that takes codes to floats."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+import mxref
+from conformance._core.case import Array, Case
+from conformance._core.operation import Level, Operation
+from conformance._core.signature import Parameter
+from conformance._stages.cast.cases import Blocks, CastCases, fixed_rng
+from conformance._stages.dequantize import codes
+from conformance._stages.dequantize.codes import Codes
+
+
+class CodeCases(CastCases):
+    def __init__(self, operation: Operation, parameter: Parameter, level: Level) -> None:
+        super().__init__(operation, parameter, level)
+        self.classes = codes.FINITE_CLASSES if self.subject.finite else codes.VALUE_CLASSES
+
+    def wiring(self) -> Case:
+        values, scales, order, k = self._wiring_blocks()
+        element_codes = (values[..., None] == self.kind.table).argmax(axis=-1).astype(np.uint8)
+        scale_bytes = (scales[:, None] == self.kind.scale_table).argmax(axis=-1).astype(np.uint8)
+        return self._assemble((element_codes, scale_bytes), order, k, self.subject.dtypes[0], 1.0)
+
+    def survey(self, dtype: str) -> list[Case]:
+        make = self._maker(rng := fixed_rng())
+        g = self.tensor_scale(dtype, rng)
+        pairs = make.every_pair(1 if self.kind.format else self.kind.width)
+        return self._holding(pairs, dtype, g, "every code with every scale" if self.kind.format else "every code")
+
+    def calibration(self, dtype: str) -> list[Case]:
+        rng = np.random.default_rng(6)
+        scales = [self.tensor_scale(dtype, rng) * 64.0**n for n in (0, 0, 1)] if self.kind.has_tensor_scale else []
+        return [case for g in scales for case in self._under(g, dtype, rng)]
+
+    def sweeps(self, dtype: str, rng: np.random.Generator) -> Iterator[Case]:
+        kind, make = self.kind, self._maker(rng)
+        if kind.format:
+            turns = kind.width if self.level == "exhaustive" or kind.element.bits < 8 else 8
+            g = self.tensor_scale(dtype, rng)
+            yield from self._holding(make.every_pair(turns), dtype, g, "every code with every scale, lane by lane")
+        if kind.has_tensor_scale:
+            some = [
+                self.tensor_scale(dtype, rng, wide=n % 2 == 0) for n in range(4 if self.level == "standard" else 60)
+            ]
+            for g in (1.0, 2.0**-10, 2.0**-20, 50.0, *some):
+                yield from self._under(g, dtype, rng)
+
+    def around(self, dtype: str, scale_bytes: Array, g: float) -> list[Case]:
+        make = self._maker(fixed_rng())
+        make.scales = scale_bytes
+        return self._holding(make.every_pair(self.kind.width), dtype, g, "more values like the wrong ones")
+
+    def _of_data(self, tensor: Array, dtype: str) -> Case:
+        with np.errstate(invalid="ignore"):
+            x = tensor.astype(np.float32)
+        if self.subject.finite or not (self.kind.format or self.kind.element.nan_code):
+            x = np.where(np.isfinite(x), x, np.float32(0))
+        if not self.kind.format:
+            return Case(
+                {"codes": mxref.encode(x if self.kind.element.signed else np.abs(x), self.kind.element)},
+                {"dtype": dtype},
+            )
+        mx = mxref.quantize(x, self.kind.format)
+        g = max(float(mx.tensor_scale or 1), 2.0**-90)
+        return Case({"codes": mx.codes, "scales": mx.scales, **self._tensor_scale_array(g)}, {"dtype": dtype})
+
+    def _under(self, g: float, dtype: str, rng: np.random.Generator) -> list[Case]:
+        return self._holding(self._maker(rng).every_pair(), dtype, g, "other tensor scales")
+
+    def _maker(self, rng: np.random.Generator) -> Codes:
+        return Codes(self.kind, rng, finite=self.subject.finite, signed_scales=bool(self.subject.options.get("exact")))
+
+    def _mixed(self, classes: Sequence[str], count: int, dtype: str, rng: np.random.Generator, g: float) -> Blocks:
+        return self._maker(rng).mixed(classes, count)
+
+    def _assemble(self, blocks: Blocks, order: Array, k: int, dtype: str, g: float) -> Case:
+        arrays = {"codes": np.ascontiguousarray(blocks[0][order].reshape(len(order), -1)[:, :k])}
+        if self.kind.format:
+            arrays["scales"] = np.ascontiguousarray(blocks[1][order][:, : -(-k // self.kind.block)])
+        return Case({**arrays, **self._tensor_scale_array(g)}, {"dtype": dtype})

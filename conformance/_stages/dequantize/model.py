@@ -1,0 +1,52 @@
+"""The model of decoding. Its steps, in order: fetched, scale_bytes, code, byte, element, factor, product.
+
+Codes are (rows, blocks, width) and scales (rows, blocks, 1). A GEMM's operands go through the same steps.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from conformance._core.bug import Bug, Steps
+from conformance._core.case import Array
+from conformance._core.numbers import BEYOND_FLOAT32, largest, quietly
+from conformance._stages.cast.trial import CastSteps, Choices, Comparison, Trial
+from conformance._stages.rounding import to_output
+from conformance._stages.scalings import scaling_of
+
+
+def fetch(steps: Steps, codes: Array, scales: Array) -> tuple[Array, Array]:
+    """The codes and the scale bytes that are used at each place. This needs the whole matrix."""
+    return steps.step("fetched", codes), steps.step("scale_bytes", scales)
+
+
+def decode(steps: Steps, codes: Array, scales: Array) -> tuple[Array, Array]:
+    """The values of the elements and of the scales. This can take any part of a matrix."""
+    codes, scales = steps.step("code", codes), steps.step("byte", scales)
+    element = steps.step("element", steps.kind.table.take(codes))
+    return element, steps.step("factor", steps.kind.scale_table.take(scales))
+
+
+@quietly
+def to_floats(trial: Trial, choices: Choices, bugs: Sequence[Bug] = ()) -> Comparison:
+    steps = CastSteps(trial, choices, bugs)
+    trial, choices, kind, actual = steps.trial, steps.choices, steps.kind, trial.actual
+    codes, scales = fetch(steps, trial.given, trial.scales)
+    element, factor = decode(steps, codes, scales)
+    product = steps.step("product", scaling_of(kind).multiply(steps, element, factor))
+    values = to_output(steps, product).astype(np.float32)
+    if choices.overflow == "saturate":
+        top = np.float32(largest(trial.dtype))
+        # An element that is itself Inf may stay so.
+        values = np.where(np.isinf(element) & (values == actual), values, np.clip(values, -top, top))
+    if choices.signed_zero is False:
+        values = values + np.float32(0)
+    free = np.isnan(values) & np.isnan(actual)
+    if choices.signed_zero is None:
+        free |= values == actual
+    true_scale = kind.scale_table[scales]
+    if not choices.exact and (true_scale * 2 * kind.max >= BEYOND_FLOAT32).any():
+        true_element = kind.table[trial.given]
+        free |= np.isfinite(true_element) & (np.abs(true_element * true_scale) >= BEYOND_FLOAT32)
+    values = np.where(free, actual, values)
+    return steps.comparison(values, trial.scales, values.view(np.uint32) != actual.view(np.uint32))

@@ -1,0 +1,69 @@
+"""The dequantize stage, as the whole of a cast or as the way in which a GEMM reads an operand."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from conformance._core.bug import Bug
+from conformance._core.case import Case
+from conformance._core.judgement import Coverage, Expected
+from conformance._core.keywords import Keywords, flag, named, only_if
+from conformance._core.numbers import FLOATS
+from conformance._core.operation import Level, Operation
+from conformance._core.signature import Signature
+from conformance._core.tensor import Tensor
+from conformance._stages.cast import placement
+from conformance._stages.cast.stage import Cast, cover_codes, nearness_to_ties
+from conformance._stages.cast.trial import Answer, Choices, Comparison, Questions, Trial, question
+from conformance._stages.dequantize import bugs
+from conformance._stages.dequantize.cases import CodeCases
+from conformance._stages.dequantize.model import to_floats
+from conformance._stages.scalings import orders
+
+
+class Dequantize(Cast):
+    narrows = False
+    model = staticmethod(to_floats)
+
+    def keywords(self) -> Keywords:
+        keywords = {"overflow": named("inf", "saturate"), "exact": flag, "signed_zero": flag}
+        order = only_if(self.kind.has_tensor_scale, named(*orders.DEQUANTIZE_ORDERS), self.kind.name, "nvfp4")
+        return {**keywords, "nvfp4_order": order} if self.kind.scaled else keywords
+
+    def questions(self) -> Questions:
+        return question("overflow", ("inf", "saturate")) | self.scaling.questions(narrows=False)
+
+    def cases(self, operation: Operation, dialect: Any, level: Level) -> CodeCases:
+        return CodeCases(operation, self.parameter, level)
+
+    def trial(self, signature: Signature, case: Case, result: Tensor | None) -> Trial:
+        given = self.parameter.tensor(case)
+        floats = result.array if result else np.ones(given.codes.shape, FLOATS[case.params["dtype"]])
+        return Trial.of(self.parameter, given, floats, narrows=False)
+
+    def bugs(self) -> Sequence[Bug]:
+        return *placement.fixed(self.parameter, narrows=False), *bugs.fixed(self.kind)
+
+    def observed_bugs(self, trial: Trial, comparison: Comparison, choices: Choices, declared: Answer) -> Iterable[Bug]:
+        return *placement.observed(trial, comparison), *bugs.observed(trial, comparison)
+
+    def expected(self, trial: Trial, comparison: Comparison, choices: Choices) -> list[Expected | None]:
+        # A value is free if the model follows a changed result there.
+        other = np.where(comparison.values == 1, np.float32(3), np.float32(1))
+        free = to_floats(replace(trial, actual=other), choices).values == other
+        values = trial.matrix(comparison.values).astype(trial.dtype)
+        return [Expected(values, ~trial.matrix(free) if free.any() else None)]
+
+    def pressure(self, trial: Trial) -> float:
+        exact = self.kind.table[trial.given] * self.kind.scale_table[trial.scales] * trial.multiplier
+        limits = ml_dtypes.finfo(trial.dtype)
+        return nearness_to_ties(exact, limits.nmant, limits.minexp)
+
+    def cover(self, operation: Operation, case: Case, dialect: Any, coverage: Coverage) -> None:
+        tensor = self.parameter.tensor(case)
+        cover_codes(self.kind, tensor.codes, coverage)
+        if self.kind.scaled:
+            coverage.add_scale_bytes(tensor.scales)

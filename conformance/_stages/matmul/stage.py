@@ -1,0 +1,80 @@
+"""The matmul stage: its keywords, and what is learnt of how a subject sums."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+import mxref
+from conformance._core.bug import Bug
+from conformance._core.case import Case
+from conformance._core.judgement import Coverage
+from conformance._core.keywords import Keywords, flag
+from conformance._core.kind import Kind
+from conformance._core.numbers import FLOAT16
+from conformance._core.operation import Level, Operation, Stage
+from conformance._stages.matmul import bugs_of_indexing, bugs_of_sums
+from conformance._stages.matmul.accumulators import default_envelope, exact_bits, is_weaker
+from conformance._stages.matmul.cases import ProductCases
+from conformance._stages.matmul.inputs import Inputs
+from conformance._stages.matmul.problem import Shape
+
+# Stands for an accumulator that is a function of the shape. Each result then brings its model's text along.
+PER_SHAPE = "per shape"
+
+
+@dataclass(frozen=True, eq=False)
+class ProductDialect:
+    # The model that was declared, or for one that depends on the shape, the first that was reported.
+    declared: mxref.Accumulator | None = None
+    dtype: np.dtype[Any] | None = None
+    # The subject takes only sizes that are multiples of this, though it does not declare so.
+    grain: int = 16
+    # Tensor scales are rounded into bf16 operands.
+    folds: bool = False
+    # The model that probes identified, and the form that it has at each shape where it gave all bits.
+    model: mxref.Accumulator | None = None
+    by_shape: Mapping[Shape, mxref.Accumulator] = field(default_factory=dict)
+    was_probed: bool = False
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Matmul(Stage):
+    a: Kind
+    b: Kind
+    grouped: bool
+
+    @property
+    def of_integers(self) -> bool:
+        return all(kind.element.is_integer and not kind.scaled for kind in (self.a, self.b))
+
+    def keywords(self) -> Keywords:
+        return {"accumulator": _accumulator, "bit_exact": flag, "torch_reductions": flag, "empty": flag}
+
+    def envelope(self, dialect: ProductDialect) -> mxref.Accumulator:
+        """The weakest lawful accumulator."""
+        return dialect.declared or default_envelope(self.a, self.b, dialect.dtype)
+
+    def enforced_models(self, dialect: ProductDialect) -> dict[Shape, mxref.Accumulator]:
+        envelope = self.envelope(dialect)
+        return {shape: model for shape, model in dialect.by_shape.items() if not is_weaker(model, envelope)}
+
+    def cases(self, operation: Operation, dialect: ProductDialect, level: Level) -> ProductCases:
+        envelope = self.envelope(dialect)
+        narrow = dialect.dtype is None or dialect.dtype == FLOAT16 or envelope.sum_type == "float16"
+        bits = min(exact_bits(envelope), 31 if dialect.dtype == np.int32 else 24)
+        inputs = Inputs(self.a, self.b, bits, narrow, np.random.default_rng(0))
+        return ProductCases(operation, inputs, level, dialect.grain, list(self.enforced_models(dialect)))
+
+    def bugs(self) -> Sequence[Bug]:
+        return *bugs_of_indexing.bugs(self.b, self.grouped), *bugs_of_sums.bugs(self.of_integers)
+
+    def cover(self, operation: Operation, case: Case, dialect: ProductDialect, coverage: Coverage) -> None:
+        if dialect.dtype is not None:
+            coverage.dtypes[dialect.dtype.name] += 1
+
+
+def _accumulator(keyword: str, model: Any) -> str:
+    return PER_SHAPE if callable(model) or model == PER_SHAPE else str(mxref.get_accumulator(model))

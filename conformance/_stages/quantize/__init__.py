@@ -1,0 +1,1 @@
+"""The quantize stage: floats to codes, and to scales if the format has them."""

@@ -1,0 +1,99 @@
+"""Ways for a quantizer to go wrong in storing a scale and in dividing by it, however it is chosen."""
+
+from collections.abc import Callable, Iterator
+from functools import cache, partial
+
+import numpy as np
+
+from conformance._core.bug import Bug, bending, fitted
+from conformance._core.case import Array
+from conformance._core.kind import Kind
+from conformance._core.numbers import commonest, values_of
+from conformance._core.text import number_text
+from conformance._stages.cast.trial import CastSteps, Comparison, Trial, loosely
+from conformance._stages.scalings import scaling_of
+from conformance._stages.scalings.base import dividing_by
+
+
+def observed(trial: Trial, comparison: Comparison) -> Iterator[Bug]:
+    if comparison.wrong_scales.any():
+        yield from _stored_bytes(trial, comparison)
+    yield from _fixed(trial.kind)
+    yield from _misread_bytes(trial, comparison)
+
+
+@cache
+def _fixed(kind: Kind) -> tuple[Bug, ...]:
+    return (*scaling_of(kind).dividing_bugs(), *_uses(kind))
+
+
+def _uses(kind: Kind) -> Iterator[Bug]:
+    for power in dict.fromkeys((1, -1, 2, -2, kind.emax, -kind.emax, 6, -6)):
+        summary = f"Elements are divided by {number_text(2.0**power)} times the scale that is stored."
+        yield bending("scale-misapplied", summary, divisor=partial(lambda d, _, by: d * by, by=2.0**power))
+    if kind.element.is_integer:
+        summary = "Elements are multiplied by 127/128, as in an int8 scheme whose top code means 2."
+        yield bending("scale-misapplied", summary, divisor=lambda d, _: d * 128 / 127)
+    yield bending("scale-misapplied", "Elements are not divided by their scale.", divisor=lambda d, _: d * 0 + 1)
+    yield bending(
+        "scale-misapplied", "Elements are multiplied by their scale, not divided.", divisor=lambda d, _: 1 / d
+    )
+
+    summary = "Elements are divided by the scale as it was before rounding, not by the one that is stored."
+    yield bending("scale-unrounded", summary, divisor=lambda _, steps: scaling_of(kind).unrounded(steps))
+
+    def is_empty(trial: Trial) -> Array:
+        return np.asarray(~trial.given.any(axis=-1, keepdims=True))
+
+    def not_zeros(trial: Trial) -> Array:
+        values = values_of(kind.element)[trial.actual] * kind.scale_table[trial.scales]
+        return np.asarray(values.any(axis=-1, keepdims=True))
+
+    summary = "An all-zero block comes out as NaN or as other numbers, as 0/0 would make it."
+    yield loosely("zero-block-nan", summary, is_empty, not_zeros, "scale", "codes")
+
+
+def _misread_bytes(trial: Trial, comparison: Comparison) -> Iterator[Bug]:
+    kind, wrong = trial.kind, comparison.wrong & ~comparison.wrong_scales
+    bytes_ = np.unique(comparison.scales[wrong.any(axis=-1)])
+    for byte in bytes_.tolist() if len(bytes_) <= 3 else ():
+        value = kind.scale_table[byte]
+        for misread in (2 * value, value / 2, 4 * value, value / 4, 1.0, 0.0, np.inf):
+            summary = (
+                f"Under scale byte {byte} the elements are divided by {number_text(misread)}, not {number_text(value)}."
+            )
+            yield fitted(bending(scaling_of(kind).misread_slug(byte), summary, divisor=dividing_by(byte, misread)))
+
+
+def _stored_bytes(trial: Trial, comparison: Comparison) -> Iterator[Bug]:
+    kind, wrong = trial.kind, comparison.wrong_scales[..., 0]
+    actual, right = trial.scales[wrong][:, 0], comparison.scales[wrong][:, 0]
+    for side, limit, clamp in (
+        ("below", commonest(actual[actual > right]), np.maximum),
+        ("above", commonest(actual[actual < right]), np.minimum),
+    ):
+        if limit is not None and limit <= kind.scale.max_code:
+            summary = f"The scale never goes {side} byte {limit}."
+            bend = partial(_clamped, clamp=clamp, limit=limit)
+            yield fitted(bending("scale-clamped", summary, scale=bend))
+            yield fitted(
+                bending("scale-clamped", f"{summary[:-1]}, though the elements assume that it does.", stored=bend)
+            )
+
+    shift = commonest(actual.astype(np.int64) - right) or 0
+    if abs(shift) <= 16 or abs(shift) - kind.scale.bias in (0, 1):
+        summary = f"The elements are right, but the stored scale byte is off by {shift:+}."
+        yield fitted(bending("scale-bias", summary, stored=partial(_shifted, by=shift)))
+
+
+def _clamped(scales: Array, steps: CastSteps, clamp: Callable[..., Array], limit: int) -> Array:
+    return np.where(np.isfinite(steps["amax"]) & (steps["amax"] > 0), clamp(scales, np.uint8(limit)), scales)
+
+
+def _shifted(scales: Array, steps: CastSteps, by: int) -> Array:
+    moved, actual = scales.astype(np.int64) + by, steps.trial.scales
+    # At the ends of the range the byte may clamp or wrap, and NaN and empty blocks may be set apart.
+    top = steps.kind.scale.max_code
+    is_end = (np.minimum(moved, scales) <= 0) | (np.maximum(moved, scales) >= top) | (steps["amax"] == 0)
+    plausible = (actual == scales) | (actual == np.clip(moved, 0, top)) | (actual == np.clip(moved, 0, top + 1))
+    return np.where(is_end & plausible, actual, moved & 0xFF).astype(np.uint8)

@@ -1,0 +1,110 @@
+"""The cases of a subject that takes floats to codes."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from conformance._core.case import Array, Case
+from conformance._core.numbers import FLOATS, cast, finite_amax
+from conformance._core.operation import Level, Operation
+from conformance._core.signature import Parameter
+from conformance._stages.cast.cases import Blocks, CastCases, fixed_rng
+from conformance._stages.quantize import floats
+from conformance._stages.quantize.floats import Floats
+
+
+class FloatCases(CastCases):
+    def __init__(self, operation: Operation, parameter: Parameter, level: Level) -> None:
+        super().__init__(operation, parameter, level)
+        has_nan = self.kind.scaled or self.kind.element.nan_code is not None
+        nonfinite = () if self.subject.finite else ("inf", "nan") if has_nan else ("inf",)
+        self.classes = (*floats.FINITE_CLASSES, *nonfinite)
+
+    def wiring(self) -> Case:
+        values, scales, order, k = self._wiring_blocks()
+        dtype = self.subject.dtypes[0]
+        return self._assemble((cast(values * scales[:, None], FLOATS[dtype]),), order, k, dtype, 1.0)
+
+    def survey(self, dtype: str) -> list[Case]:
+        rng = fixed_rng()
+        make = Floats(self.kind, dtype, rng, g := self.tensor_scale(dtype, rng))
+        cases = self._holding((make.survey(),), dtype, g, "ties, thresholds, lanes and the ends of the range")
+        if not self.subject.finite:
+            cases += self._holding((make.nonfinite(),), dtype, g, "NaN and Inf in every lane")
+        if self.kind.has_tensor_scale and dtype == self.subject.dtypes[0]:
+            cases += self._holding((make.zeros(1),), dtype, 1.0, "an all-zero tensor")
+        return cases
+
+    def calibration(self, dtype: str) -> list[Case]:
+        rng = np.random.default_rng(6)
+        return [case for _ in range(3 if self.kind.has_tensor_scale else 0) for case in self._order_ties(dtype, rng)]
+
+    def with_significands(self, dtype: str, f: Array) -> list[Case]:
+        make = Floats(self.kind, dtype, fixed_rng())
+        return self._holding((make.with_amax(cast(f, make.dtype)),), dtype, 1.0, "the search for the scale rule")
+
+    def sweeps(self, dtype: str, rng: np.random.Generator) -> Iterator[Case]:
+        kind = self.kind
+        make = Floats(kind, dtype, rng, g := self.tensor_scale(dtype, rng))
+        scales = make.all_scales()
+        yield from self._holding((make.every_tie(scales),), dtype, g, "every tie at every scale")
+        yield from self._holding((make.every_tie_in_every_lane(),), dtype, g, "every tie in every lane")
+        yield from self._holding((make.every_input(),), dtype, g, "every 16-bit input")
+        if dtype == "float32":
+            yield from self._holding((make.every_sticky_bit(),), dtype, g, "every tie with each lower bit")
+        if not self.subject.finite:
+            yield from self._holding((make.nonfinite(12),), dtype, g, "NaN and Inf in every lane")
+        if kind.format:
+            yield from self._holding((make.every_threshold(scales),), dtype, g, "every scale threshold")
+            amax = make.every_pattern()[::2] if dtype != "float32" else np.abs(make.bits(256).ravel())
+            yield from self._holding((make.with_amax(amax),), dtype, g, "every 16-bit largest magnitude")
+        if kind.has_tensor_scale:
+            for g in (1.0, 2.0**-10, self.tensor_scale(dtype, rng, wide=True)):
+                yield from self._holding((Floats(kind, dtype, rng, g).survey(),), dtype, g, "other tensor scales")
+            for _ in range(4 if self.level == "standard" else 40):
+                yield from self._order_ties(dtype, rng)
+
+    def around(self, dtype: str, scale_bytes: Array, g: float) -> list[Case]:
+        make = Floats(self.kind, dtype, fixed_rng(), g)
+        scales = self.kind.scale_table[scale_bytes] * g
+        scales = scales[np.isin(scales, make.all_scales())]
+        if not scales.size:
+            return []
+        between = make.with_amax(cast(np.outer(scales, np.linspace(1, 2, 48) * make.pin).ravel(), make.dtype))
+        blocks = np.concatenate(
+            [
+                make.every_tie(np.repeat(scales, 2)),
+                make.at_scales(np.repeat(scales, 16)),
+                between,
+                *(make.every_lane() for _ in range(5)),
+            ]
+        )
+        return self._holding((blocks,), dtype, g, "more values like the wrong ones")
+
+    def _of_data(self, tensor: Array, dtype: str) -> Case:
+        with np.errstate(all="ignore"):
+            x = tensor if tensor.dtype == FLOATS[dtype] else cast(tensor.astype(np.float32), FLOATS[dtype])
+            unwanted = ~np.isfinite(x) if self.subject.finite else np.isnan(x) & ("nan" not in self.classes)
+        return self.holding(np.where(unwanted, np.zeros((), x.dtype), x))
+
+    def holding(self, x: Array) -> Case:
+        """The case for one matrix, with the tensor scale that its largest magnitude calls for."""
+        with np.errstate(invalid="ignore"):
+            amax = finite_amax(x.astype(np.float32))
+        return Case({"x": x, **self._tensor_scale_array(max(amax, 2.0**-80) / self.scaling.range if amax else 1.0)})
+
+    def _order_ties(self, dtype: str, rng: np.random.Generator) -> list[Case]:
+        make = Floats(self.kind, dtype, rng, g := self.tensor_scale(dtype, rng))
+        return self._holding((make.near_order_ties(),), dtype, g, "ties under a tensor scale")
+
+    def _mixed(self, classes: Sequence[str], count: int, dtype: str, rng: np.random.Generator, g: float) -> Blocks:
+        return (Floats(self.kind, dtype, rng, g).mixed(classes, count),)
+
+    def _assemble(self, blocks: Blocks, order: Array, k: int, dtype: str, g: float) -> Case:
+        x = np.ascontiguousarray(blocks[0][order].reshape(len(order), -1)[:, :k])
+        if self.parameter.returns_tensor_scale:
+            # The largest magnitude is made the one from which the subject will derive `g`.
+            with np.errstate(invalid="ignore"):
+                top, wide = g * self.scaling.range, x.astype(np.float32)
+                x = np.where(np.isfinite(wide) & (np.abs(wide) > top), cast(np.copysign(top, wide), x.dtype), x)
+        return Case({"x": x, **self._tensor_scale_array(g)})

@@ -1,0 +1,181 @@
+"""The quantize stage: its keywords, its lawful choices, and how a subject's result becomes a trial."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+import mxref
+from conformance._core.bug import Bug
+from conformance._core.case import Array, Case, Outputs
+from conformance._core.causes import Cause, cause
+from conformance._core.judgement import Coverage, Expected
+from conformance._core.keywords import Keywords, flag, named, only_if
+from conformance._core.numbers import finite_amax, through, widen
+from conformance._core.operation import Level, Operation
+from conformance._core.signature import Signature
+from conformance._core.tensor import Tensor
+from conformance._core.text import number_text
+from conformance._stages.cast import placement
+from conformance._stages.cast.stage import Cast, cover_codes, nearness_to_ties
+from conformance._stages.cast.trial import Answer, Choices, Comparison, Questions, Trial, question, quotients
+from conformance._stages.quantize import bugs_of_amax, bugs_of_rounding, bugs_of_scale
+from conformance._stages.quantize.cases import FloatCases
+from conformance._stages.quantize.model import narrow
+from conformance._stages.scalings import orders
+
+# Below this largest magnitude, the float32 steps to and from a tensor scale underflow.
+_LEAST_AMAX = 2.0**-100
+
+
+class Quantize(Cast):
+    narrows = True
+    model = staticmethod(narrow)
+
+    def keywords(self) -> Keywords:
+        kind, name, has_nan = self.kind, self.kind.name, self.kind.element.nan_code is not None
+        is_signed_integer = kind.element.is_integer and kind.element.signed
+        keywords = {
+            "rounding": named(*mxref.ROUNDINGS),
+            "symmetric": only_if(is_signed_integer, flag, name, "signed integer elements"),
+            "exact": flag,
+            "signed_zero": flag,
+        }
+        if not kind.scaled:
+            keeps_inf = only_if(has_nan, flag, name, "elements that have Inf or NaN")
+            return {**keywords, "saturate": self._saturate, "keeps_inf": keeps_inf}
+        return {
+            **keywords,
+            "scale_rule": self._scale_rule,
+            "nvfp4_order": only_if(kind.has_tensor_scale, named(*orders.QUANTIZE_ORDERS), name, "nvfp4"),
+            "zero_block_scale": self._scale_byte,
+            "inf_blocks": named("nan", "saturate"),
+        }
+
+    def _saturate(self, keyword: str, value: object) -> bool:
+        if value is False and self.kind.element.nan_code is None:
+            name = self.kind.name
+            raise ValueError(f"{keyword}: {name} has neither Inf nor NaN to overflow to, so it always saturates")
+        return flag(keyword, value)
+
+    def _scale_rule(self, keyword: str, value: Any) -> str | float | None:
+        assert self.kind.format is not None
+        if "threshold" in self.questions():
+            self.kind.format.threshold(value)
+            return mxref.get_scale_rule(value) if isinstance(value, str) else float(value)
+        if str(value).lower() == "floor":
+            # As in `mxref.quantize`, the default rule may be passed for every format.
+            return None
+        meant_for = "formats with e8m0 scales; nvfp4 takes nvfp4_order"
+        raise ValueError(f"{keyword}: {self.kind.name} has no such choice; it is for {meant_for}")
+
+    def _scale_byte(self, keyword: str, value: object) -> int:
+        if type(value) is not int or not 0 <= value <= self.kind.scale.max_code:
+            raise ValueError(f"{keyword}: expected a byte from 0 to {self.kind.scale.max_code}, got {value!r}")
+        return value
+
+    def questions(self) -> Questions:
+        element = self.kind.element
+        questions = question("symmetric", (True, False)) if element.is_integer and element.signed else {}
+        if self.kind.scaled:
+            return questions | self.scaling.questions(narrows=True) | question("inf_blocks", ("nan", "saturate"))
+        if not element.has_zero:
+            questions |= question("rounding", ("nearest_away", "down", "up")) | question("subnormals_up", (False, True))
+        if element.nan_code is not None:
+            questions |= question("saturate", (True, False)) | question("keeps_inf", (False, True))
+        return questions
+
+    def cases(self, operation: Operation, dialect: Any, level: Level) -> FloatCases:
+        return FloatCases(operation, self.parameter, level)
+
+    def trial(self, signature: Signature, case: Case, result: Tensor | None) -> Trial:
+        x = signature.inputs[0].tensor(case).array
+        if result is None:
+            result = Tensor.of_codes(self.kind, np.zeros(x.shape, np.uint8))
+            if self.kind.has_tensor_scale:
+                given = self.parameter.given_tensor_scale
+                result = result.with_tensor_scale(case.arrays[given] if given else self._own_factor(widen(x)))
+        return Trial.of(self.parameter, result, x, narrows=True)
+
+    def admitted(self, trial: Trial, outputs: Outputs, choices: Choices) -> tuple[Trial, list[Cause]]:
+        causes = []
+        if self.kind.is_packed and trial.length % 2 and not self.parameter.layouts[0]:
+            last, is_scaled = outputs[0].view(np.uint8)[:, -1], self.kind.scale_table[trial.scales[:, -1, 0]] > 0
+            if ((last > 0x0F) if choices.exact else (last & 0x70 > 0) & is_scaled).any():
+                causes.append(cause("padding-nonzero", "The spare nibble after a row of odd length is not zero."))
+        if not self.parameter.returns_tensor_scale:
+            return trial, causes
+        amax = np.abs(trial.given).max()
+        # A tensor scale lawfully spoils the tensor if it passes a NaN or Inf on, or if float32 cannot hold it.
+        if not choices.exact and (0 < amax < _LEAST_AMAX or not (np.isfinite(amax) or 0 < trial.factor < np.inf)):
+            given, scales, actual = map(np.zeros_like, (trial.given, trial.scales, trial.actual))
+            return replace(trial, given=given, scales=scales, actual=actual, factor=1.0), causes
+        return trial, [*causes, *self._wrong_tensor_scale(trial)]
+
+    def _own_factor(self, x: Array) -> float:
+        amax, top = finite_amax(x), self.scaling.range
+        factor = (top / amax if self.parameter.divides else amax / top) if amax else 1
+        return float(np.float32(np.clip(factor, 2.0**-149, np.finfo(np.float32).max)))
+
+    def _wrong_tensor_scale(self, trial: Trial) -> list[Cause]:
+        factor, wanted = trial.factor, self._own_factor(trial.given)
+        if not trial.given.any():
+            # Zeros times anything finite are zeros.
+            lawful = (factor > 0) if trial.divides else np.isfinite(factor)
+        else:
+            lawful = abs(factor - wanted) <= wanted * 2.0**-21 or factor == through(np.array(wanted), trial.dtype)
+        summary = f"It returns the tensor scale {number_text(factor)}, where {number_text(wanted)} is expected."
+        return [] if lawful else [cause("tensor-scale-choice", summary)]
+
+    def bugs(self) -> Sequence[Bug]:
+        return *placement.fixed(self.parameter, narrows=True), *bugs_of_rounding.fixed(self.kind)
+
+    def observed_bugs(self, trial: Trial, comparison: Comparison, choices: Choices, declared: Answer) -> Iterator[Bug]:
+        yield from placement.observed(trial, comparison)
+        yield from bugs_of_rounding.observed(trial, comparison)
+        if comparison.wrong_scales.any():
+            yield from self.scaling.choosing_bugs(trial, comparison, choices, declared)
+            yield from bugs_of_amax.observed(trial, comparison)
+        if self.kind.scaled:
+            yield from bugs_of_scale.observed(trial, comparison)
+
+    def expected(self, trial: Trial, comparison: Comparison, choices: Choices) -> list[Expected | None]:
+        def stored(codes: Array, scales: Array) -> list[Array]:
+            tensor = Tensor(self.kind, trial.matrix(codes).astype(np.uint8), scales[..., 0].astype(np.uint8))
+            return tensor.to_arguments(self.parameter.layouts)
+
+        # A code or a scale is free if the model follows a changed result there.
+        other = replace(trial, actual=comparison.values ^ np.uint8(1), scales=comparison.scales ^ np.uint8(1))
+        followed = narrow(other, choices)
+        free = stored(followed.values == other.actual, followed.scales == other.scales)
+        right = stored(comparison.values & 0x0F if self.kind.is_packed else comparison.values, comparison.scales)
+        expected: list[Expected | None] = [
+            Expected(values, mask == 0 if mask.any() else None) for values, mask in zip(right, free, strict=True)
+        ]
+        if self.parameter.returns_tensor_scale:
+            own = np.array([self._own_factor(trial.given)], np.float32)
+            expected.append(Expected(own, tolerance=own * 2.0**-7) if trial.given.any() else None)
+        return expected
+
+    def pressure(self, trial: Trial) -> float:
+        element = self.kind.element
+        return nearness_to_ties(quotients(trial, trial.scales), element.fraction_bits, element.emin)
+
+    def cover(self, operation: Operation, case: Case, dialect: Any, coverage: Coverage) -> None:
+        """Counts the codes and the scales that are right for the case."""
+        trial, kind = self.trial(operation.signature, case, None), self.kind
+        scaled = x = trial.matrix(trial.given)
+        if kind.format:
+            keywords = self.scaling.reference_keywords(dialect.choices, float(trial.multiplier))
+            scales = mxref.quantize(x, kind.format, **keywords).scales
+            coverage.add_scale_bytes(scales)
+            divisors = (kind.scale_table[scales] * np.float32(trial.multiplier)).astype(np.float32)[..., None]
+            scaled = trial.matrix(trial.given / divisors / np.float32(kind.unit))
+        scaled = scaled if np.isfinite(scaled).all() else scaled[np.isfinite(scaled)]
+        codes = mxref.encode(scaled, kind.element, rounding="nearest_away")
+        ties = codes != mxref.encode(scaled, kind.element, rounding="nearest_toward_zero")
+        classes = {"NaN": np.isnan(x), "Inf": np.isinf(x), "tie": ties}
+        classes["beyond the range"] = np.abs(scaled) > kind.element.max
+        coverage.add_classes({name: np.count_nonzero(mask) for name, mask in classes.items()})
+        cover_codes(kind, codes, coverage)

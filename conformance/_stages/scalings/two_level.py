@@ -1,0 +1,230 @@
+"""Block scales in a small float under one float32 scale for the tensor, as in NVFP4."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+
+import mxref
+from conformance._core.bug import Bend, Bug, bending, fitted, stored_in
+from conformance._core.case import Array
+from conformance._core.kind import Kind
+from conformance._core.numbers import flushed, through, values_of, widen
+from conformance._core.signature import Parameter
+from conformance._core.text import number_text
+from conformance._stages.cast.trial import Answer, CastSteps, Choices, Comparison, Questions, Trial, question
+from conformance._stages.scalings import orders
+from conformance._stages.scalings.base import Scaling, byte_as, if_adjacent
+
+# How a subject may get the tensor scale wrong as a whole, whatever it then does with it.
+_MISUSED_TENSOR_SCALES = (
+    bending("tensor-scale-ignored", "The tensor scale is ignored.", tensor_scale=lambda g, _: np.ones_like(g)),
+    bending(
+        "tensor-scale-inverted",
+        "The tensor scale is inverted: it divides where it should multiply.",
+        tensor_scale=lambda g, _: 1 / g,
+    ),
+    bending("tensor-scale-twice", "The tensor scale is applied twice.", tensor_scale=lambda g, _: g * g),
+)
+
+
+class TwoLevel(Scaling):
+    is_exact = False
+    zero_block_scale = orders.ZERO_BLOCK_SCALES["modelopt"]
+
+    @property
+    def pin(self) -> float:
+        return self.kind.max
+
+    def choose(self, steps: CastSteps, amax: Array) -> tuple[Array, Array]:
+        choices = steps.choices
+        wanted = steps.step("wanted", orders.SCALE_STEPS[choices.scale_step](amax, _factors(steps)))
+        scales = orders.LEAST_SCALES[choices.least_scale](mxref.encode(wanted, self.kind.scale))
+        # Where the quotient underflows float32, a library cannot tell the block from one of zeros.
+        return scales, (amax == 0) | ((wanted == 0) & (not choices.exact))
+
+    def unrounded(self, steps: CastSteps) -> Array:
+        return widen(steps["wanted"])
+
+    def divide(self, steps: CastSteps, x: Array, divisor: Array) -> Array:
+        quotient = orders.ELEMENT_STEPS[steps.choices.element_step](x, divisor.astype(np.float32), _factors(steps))
+        return np.where((x == 0) | (divisor == 0), np.copysign(0, x), quotient)
+
+    def multiply(self, steps: CastSteps, element: Array, factor: Array) -> Array:
+        step = orders.PRODUCT_STEPS[steps.choices.product_step]
+        return widen(step(element.astype(np.float32), factor.astype(np.float32), _factors(steps)))
+
+    def reference_keywords(self, choices: Choices, multiplier: float) -> dict[str, Any]:
+        return {"tensor_scale": np.clip(np.float32(multiplier), 2.0**-126, 2.0**126)}
+
+    def questions(self, narrows: bool) -> Questions:
+        if not narrows:
+            return question("product_step", orders.PRODUCT_STEPS)
+        scale = question("scale_step", orders.SCALE_STEPS) | question("least_scale", orders.LEAST_SCALES)
+        return scale | question("element_step", orders.ELEMENT_STEPS)
+
+    def presets(self, divides: bool) -> Mapping[str, Answer]:
+        usual = _usual_order(divides)
+        return {usual: orders.QUANTIZE_ORDERS[usual], **orders.QUANTIZE_ORDERS}
+
+    def declared_choices(self, options: Mapping[str, Any], parameter: Parameter, narrows: bool) -> Answer:
+        order = options.get("nvfp4_order")
+        if narrows and options.get("exact"):
+            order = order or _usual_order(parameter.divides)
+            return {**orders.QUANTIZE_ORDERS[order], "zero_block_scale": orders.ZERO_BLOCK_SCALES[order]}
+        return (orders.QUANTIZE_ORDERS if narrows else orders.DEQUANTIZE_ORDERS)[order] if order else {}
+
+    def described(self, choices: Choices, narrows: bool) -> dict[str, str]:
+        return {"nvfp4_order": orders.order_text(choices) if narrows else choices.product_step}
+
+    def ordinary_scales(self, rng: np.random.Generator, count: int) -> Array:
+        return np.asarray(self.kind.scale_table[rng.integers(0x08, 0x7F, (count, 1))])
+
+    def ordinary_bytes(self, rng: np.random.Generator, count: int) -> Array:
+        return rng.integers(0x08, 0x7F, count, np.uint8)
+
+    @cached_property
+    def thresholds(self) -> Array:
+        # Around every e4m3 scale lie ties, at one of these ratios to it.
+        return np.array([self.pin, *(self.pin + self.pin / (2 * significand) for significand in range(8, 16))])
+
+    def choosing_bugs(self, trial: Trial, comparison: Comparison, choices: Choices, declared: Answer) -> Iterator[Bug]:
+        yield from self._fixed_choosing_bugs
+        kind, wrong = self.kind, comparison.wrong_scales[..., 0]
+        scales = kind.scale_table[trial.scales[wrong][:, 0]] * trial.multiplier
+        top = np.float32(np.round(np.median(np.nan_to_num(np.abs(trial.given[wrong]).max(axis=-1) / scales))))
+        if 0 < top < 1e4 and top != kind.max:
+            summary = f"A block scale takes the largest magnitude to {top:g}, not to {kind.max:g}."
+            for step in (lambda a, g: a / (top * g), lambda a, g: a / top / g):
+                bend = partial(lambda _, steps, step: step(steps["amax"], _factors(steps).g), step=step)
+                yield fitted(bending("scale-offset", summary, wanted=bend))
+
+    @cached_property
+    def _fixed_choosing_bugs(self) -> list[Bug]:
+        return list(_e4m3_scales(self.kind))
+
+    def dividing_bugs(self) -> Iterable[Bug]:
+        return *_MISUSED_TENSOR_SCALES, *_roughly(_MISUSED_TENSOR_SCALES, codes=_if_near_tie), *_quotients()
+
+    def reading_bugs(self) -> Iterator[Bug]:
+        yield from _MISUSED_TENSOR_SCALES
+        for value in (480.0, 448.0, 0.0, 1.0, np.inf):
+            summary = f"Scale byte 0x7F is read as {number_text(value)}, not NaN."
+            yield bending("scale-nan-as-number", summary, factor=byte_as(0x7F, value))
+        summary = "Subnormal block scales are read as zero."
+        yield bending("subnormals-flushed", summary, factor=lambda s, _: flushed(s, 2.0**-6))
+        summary = "Subnormal block scales are read as normal ones, with the hidden bit set."
+        yield bending(
+            "subnormal-misread", summary, factor=lambda s, _: np.where((s > 0) & (s < 2.0**-6), 2.0**-7 + s / 2, s)
+        )
+        for name in ("e8m0", "e5m2"):
+            table = partial(lambda _, steps, table: table[steps["byte"]], table=values_of(mxref.get_element(name)))
+            yield bending("wrong-element", f"The block scales are read as {name}, not e4m3.", factor=table)
+        for dtype in ("bfloat16", "float16"):
+            yield bending("narrow-scale", f"The tensor scale passes through {dtype}.", tensor_scale=stored_in(dtype))
+
+    def multiplying_bugs(self) -> Iterable[Bug]:
+        return *_roughly(_MISUSED_TENSOR_SCALES, result=if_adjacent), *_products()
+
+
+def _usual_order(divides: bool) -> str:
+    return "compressed_tensors" if divides else "modelopt"
+
+
+def _factors(steps: CastSteps) -> orders.Factors:
+    return orders.factors(steps.kind, steps.trial.factor, steps.trial.divides)
+
+
+def _roughly(bugs: Iterable[Bug], **bends: Bend) -> list[Bug]:
+    """The same to within a rounding or two, for which there are too many orders to list."""
+    return [fitted(replace(bug, bends={**bug.bends, **bends})) for bug in bugs]
+
+
+def _if_near_tie(codes: Array, steps: CastSteps) -> Array:
+    quotient, actual = widen(np.nan_to_num(steps["quotient"])), steps.trial.actual
+    low, high = (mxref.encode(quotient * (1 + side * 2.0**-21), steps.kind.element) for side in (-1, 1))
+    return np.where((actual == low) | (actual == high), actual, codes)
+
+
+def _e4m3_scales(kind: Kind) -> Iterator[Bug]:
+    def rounding(wanted: Array, steps: CastSteps, mode: str) -> Array:
+        return kind.scale_table[mxref.encode(wanted, kind.scale, rounding=mode)]
+
+    for mode, words in (
+        ("toward_zero", "are truncated to e4m3"),
+        ("away", "are rounded up to e4m3"),
+        ("nearest_away", "round to e4m3 with ties away from zero"),
+        ("nearest_toward_zero", "round to e4m3 with ties toward zero"),
+    ):
+        yield bending("scale-rounding", f"Block scales {words}.", wanted=partial(rounding, mode=mode))
+    summary = "A block scale past 448 becomes NaN: there is no clamp before the cast to e4m3."
+    yield bending("scale-rounding", summary, wanted=lambda wanted, _: np.where(wanted > 464, np.nan, wanted))
+    yield bending(
+        "scale-rounding", "Subnormal block scales become zero.", wanted=lambda wanted, _: flushed(wanted, 2.0**-6)
+    )
+    for dtype in ("bfloat16", "float16"):
+        summary = f"A block scale is rounded to {dtype} and then to e4m3."
+        yield bending("scale-rounding", summary, wanted=stored_in(dtype))
+        summary = f"A block's largest magnitude over 6 is rounded to {dtype} before the tensor scale is applied."
+        yield bending("narrow-intermediate", summary, wanted=partial(_narrow_sixth, dtype=dtype))
+    summary = "The tensor scale is left out of the block scales."
+    yield bending("tensor-scale-ignored", summary, wanted=lambda _, steps: steps["amax"] / _factors(steps).top)
+    summary = "The tensor scale is applied twice in the block scales."
+    yield bending("tensor-scale-twice", summary, wanted=lambda wanted, steps: wanted / _factors(steps).g)
+
+
+def _narrow_sixth(wanted: Array, steps: CastSteps, dtype: str) -> Array:
+    return np.asarray(through(steps["amax"] / _factors(steps).top, dtype) * _factors(steps).G)
+
+
+def _quotients() -> Iterator[Bug]:
+    def dividing(step: Callable[[Array, Array, orders.Factors], Array]) -> Bend:
+        def bend(quotient: Array, steps: CastSteps) -> Array:
+            x, s = steps["input"], steps["divisor"].astype(np.float32)
+            return np.where((x == 0) | (s == 0), quotient, step(x, s, _factors(steps)))
+
+        return bend
+
+    one = np.float32(1)
+    summary = "Elements are multiplied by a rounded reciprocal of the scale, which moves values across ties."
+    for step in (
+        lambda x, s, f: x * (one / (s * f.g)),
+        lambda x, s, f: x * (one / (s / f.G)),
+        lambda x, s, f: x * (one / s) * f.G,
+    ):
+        yield bending("reciprocal", summary, quotient=dividing(step))
+    for dtype in ("bfloat16", "float16"):
+        narrow = partial(lambda x, s, f, dtype: x / through(s * f.g, dtype), dtype=dtype)
+        yield bending("narrow-scale", f"Block scale × tensor scale passes through {dtype}.", quotient=dividing(narrow))
+        narrow = partial(lambda x, s, f, dtype: x * through(one / (s * f.g), dtype), dtype=dtype)
+        yield bending("narrow-scale", f"The reciprocal of the scale passes through {dtype}.", quotient=dividing(narrow))
+    summary = "The tensor scale is in the block scales but is left out when the elements are divided."
+    yield bending("tensor-scale-ignored", summary, quotient=dividing(lambda x, s, f: x / s))
+    summary = "The tensor scale is applied twice when the elements are divided."
+    yield bending("tensor-scale-twice", summary, quotient=lambda q, steps: q / _factors(steps).g)
+    summary = "Elements are multiplied by the tensor scale where they should be divided by it."
+    yield bending("tensor-scale-inverted", summary, quotient=dividing(lambda x, s, f: x * f.g / s))
+
+
+def _products() -> Iterator[Bug]:
+    def multiplying(step: Callable[..., Array], dtype: str) -> Bend:
+        def bend(product: Array, steps: CastSteps) -> Array:
+            e, s = (steps[name].astype(np.float32) for name in ("element", "factor"))
+            return step(e, s, _factors(steps), partial(through, dtype=dtype)).astype(np.float64)
+
+        return bend
+
+    for dtype in ("bfloat16", "float16"):
+        for what, step in (
+            ("Block scale × tensor scale", lambda e, s, f, narrow: e * narrow(s * f.g)),
+            ("Block scale ÷ tensor divisor", lambda e, s, f, narrow: e * narrow(s / f.G)),
+            ("The tensor scale", lambda e, s, f, narrow: e * s * narrow(np.asarray(f.g))),
+            (
+                "The tensor scale, and its product with the block scale,",
+                lambda e, s, f, narrow: e * narrow(s * narrow(np.asarray(f.g))),
+            ),
+        ):
+            summary = f"{what} is rounded to {dtype} before the elements are multiplied."
+            yield bending("narrow-scale", summary, product=multiplying(step, dtype))
