@@ -27,8 +27,8 @@ VIEWS: Mapping[str, str] = {
 class Case:
     """Named arrays and a few JSON parameters. The operation chooses the names; saved cases store exactly this.
 
-    `views` maps an operand's name to a key of `VIEWS`. The engine adds views itself, so an operation only has to carry
-    them along, which `with_arrays` does. `label` says where the case came from, as in "every tie".
+    `views` maps an operand's name to a key of `VIEWS`. The engine adds views itself.
+    `label` says where the case came from, as in "every tie".
     """
 
     arrays: Mapping[str, Array]
@@ -38,9 +38,6 @@ class Case:
 
     def with_arrays(self, **arrays: Array) -> "Case":
         return replace(self, arrays={**self.arrays, **arrays})
-
-    def with_params(self, **params: Any) -> "Case":
-        return replace(self, params={**self.params, **params})
 
     def with_views(self, views: Mapping[str, str]) -> "Case":
         return replace(self, views=dict(views))

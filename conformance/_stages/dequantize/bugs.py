@@ -114,14 +114,8 @@ def _elements(kind: Kind) -> Iterator[Bug]:
         yield reading("inf-as-number", summary, np.isinf(right), as_normal)
         summary = "The Inf codes are read as the largest finite element."
         yield reading("inf-as-number", summary, np.isinf(right), signs * element.max)
-    others = {
-        name: values_of(other)
-        for name, other in mxref.ELEMENTS.items()
-        if other.bits == element.bits and other != element and not name.endswith("fnuz")
-    }
-    if element.name in ("e4m3", "e5m2"):
-        fnuz = np.arange(256, dtype=np.uint8).view(getattr(ml_dtypes, f"float8_{element.name}fnuz"))
-        others[f"{element.name}fnuz"] = fnuz.astype(np.float64)
+    others = {name: values_of(other) for name, other in mxref.ALL_ELEMENTS.items() if other.bits == element.bits}
+    others.pop(element.name, None)
     if element.name == "e4m3":
         others["e4m3 with Inf, as IEEE 754 would have it"] = (
             np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e4m3).astype(np.float64)

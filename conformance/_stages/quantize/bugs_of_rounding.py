@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cache, partial
 
-import ml_dtypes
 import numpy as np
 
 import mxref
@@ -18,7 +17,6 @@ from conformance._core.numbers import (
     flushed,
     grid_of,
     half_away,
-    largest,
     least_normal,
     rounded,
     values_of,
@@ -269,11 +267,7 @@ def _other_elements(kind: Kind) -> Iterator[Bug]:
     def encoding(other: str) -> Bend:
         def bend(codes: Array, steps: CastSteps) -> Array:
             q = steps["quotient"].astype(np.float32)
-            if other in mxref.ELEMENTS:
-                return mxref.encode(q if element.nan_code else np.nan_to_num(q), other, saturate=steps.choices.saturate)
-            dtype = getattr(ml_dtypes, f"float8_{other}")
-            top = largest(dtype) if steps.choices.saturate else np.inf
-            return np.asarray(np.clip(q, -top, top).astype(dtype).view(np.uint8))
+            return mxref.encode(q if element.nan_code else np.nan_to_num(q), other, saturate=steps.choices.saturate)
 
         return bend
 
