@@ -143,7 +143,8 @@ class Stack:
             part = MXArray(codes, ones, bare, zero_points=zero_points)
 
         least = np.broadcast_to(np.int16(-126), codes.shape)
-        if model.input_bits == 8 and not format.element.is_integer:
+        is_widened = model.fp4 == "widened" and format.element.bits == 4
+        if model.input_bits == 8 and not format.element.is_integer and not is_widened:
             # The element goes in as it is, and a power of two only moves its exponent.
             emin = format.element.emin + format.element_exponent
             if not is_inside:

@@ -16,6 +16,7 @@ _CHOICES: Mapping[str, tuple[object, ...]] = {
     "scales": (None, "operands", "last", "fma", "add"),
     "scale_order": ("product", "a_first", "b_first"),
     "lanes": ("in_order", "pairs"),
+    "fp4": ("as_stored", "widened"),
 }
 # Within these limits every step of a model is exact in float64.
 _RANGES = {"terms": (1, 256), "alignment_bits": (1, 40), "sum_bits": (1, 23), "zero_exponent": (-300, 0)}
@@ -58,6 +59,8 @@ class Accumulator:
     """A sum p is scaled as p·(sa·sb), as (p·sa)·sb, or as (p·sb)·sa."""
     lanes: Literal["in_order", "pairs"] = "in_order"
     """With "pairs", of each 32 products those in lanes 0 and 1 of every four come first."""
+    fp4: Literal["as_stored", "widened"] = "as_stored"
+    """With "widened", 4-bit elements reach an FP8 tensor core as normal FP8 numbers, so 0.5 is no subnormal."""
 
     def __post_init__(self) -> None:
         for key, choices in _CHOICES.items():

@@ -3,6 +3,7 @@
 import itertools
 from fractions import Fraction
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -169,3 +170,12 @@ def test_a_tensor_scale_for_each_row_is_refused():
     a = mxref.quantize(np.ones((2, 16)), "nvfp4", tensor_scale=[1, 2])
     with pytest.raises(ValueError, match="a: expected one tensor scale for each matrix"):
         mxref.gemm(a, a)
+
+
+def test_a_widened_half_aligns_one_bit_lower_than_a_stored_one():
+    # 256 × 0.5 has exponent 7, or 8 where 0.5 is a subnormal. Only 7 keeps a product of 2^-6 within 13 bits.
+    a, codes = np.zeros((1, 32), ml_dtypes.float8_e4m3fn), np.zeros((1, 32), np.uint8)
+    a[0, :2], codes[0, :2] = [256, 2.0**-6], [1, 2]
+    b = mxref.MXArray(codes, np.full((1, 1), 127, np.uint8), "mxfp4")
+    assert mxref.gemm(a, b, np.float32, "hopper_fp8").item() == 128
+    assert mxref.gemm(a, b, np.float32, "hopper_fp8,fp4=widened").item() == 128 + 2.0**-6
