@@ -1,14 +1,16 @@
 """Checks that name the argument at fault and what was expected of it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 
+from mxgpu._layouts import find_layout
 from mxref.formats import ELEMENTS, FORMATS, Element, Format, get_element, get_format
-from mxref.layouts import get_layout
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+ROW_FP8 = "e4m3:row:float32"
+_FORMATS = {**FORMATS, ROW_FP8: get_format(ROW_FP8)}
 
 
 def check_dtype(argument: str, dtype: torch.dtype, allowed: Sequence[torch.dtype]) -> None:
@@ -42,11 +44,13 @@ def as_bytes(argument: str, tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor.dtype == torch.uint8 else tensor.view(torch.uint8)
 
 
-def as_format(format: str) -> Format:
+def as_format(format: str, served: Mapping[str, Format] = _FORMATS) -> Format:
     """The reference describes more formats than there are kernels for."""
+    if isinstance(format, str) and format in served:
+        return served[format]
     found = get_format(format)
-    if FORMATS.get(found.name) != found:
-        raise ValueError(f"format: mxgpu has no kernels for {found.name}; expected one of {', '.join(FORMATS)}")
+    if served.get(found.name) != found:
+        raise ValueError(f"format: mxgpu has no kernels for {found.name}; expected one of {', '.join(served)}")
     return found
 
 
@@ -57,10 +61,24 @@ def as_element(element: str) -> Element:
     return found
 
 
+def as_scales(scales: torch.Tensor, format: Format) -> torch.Tensor:
+    if format.name != ROW_FP8:
+        return as_bytes("scales", scales)
+    check_tensor("scales", scales)
+    check_dtype("scales", scales.dtype, [torch.float32])
+    return scales
+
+
+def as_scale_layout(layout: str | None, format: Format) -> str | None:
+    if layout is not None and format.name == ROW_FP8:
+        raise ValueError(f"scale_layout: expected None, because layouts move bytes and {ROW_FP8} has float32 scales")
+    return as_layout("scale_layout", layout, "scales")
+
+
 def as_layout(argument: str, layout: str | None, holds: str) -> str | None:
     if layout is None:
         return None
-    found = get_layout(layout)
+    found = find_layout(layout)
     if not found.is_simple:
         raise ValueError(f"{argument}: mxgpu has no kernel for {found.name}")
     if found.holds != holds:

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from mxgpu import _native, codecs
+from mxgpu import _native, _native_nvfp4, codecs
 from mxgpu._describe import element_fact, element_of, format_fact
 from mxgpu._swizzle_kernels import swizzled_offset
 from mxgpu._tiling import UNSPECIALIZED, locate, place
@@ -66,28 +66,30 @@ def quantize_kernel(
     batch, line, block = place(line_tiles, length_tiles, LINES, BLOCKS, ACROSS)
 
     strides = (values_batch, values_line, values_step)
+    whole_blocks: tl.constexpr = NATIVE and FORMAT == "nvfp4" and VALUES_ALIGN == 8 and not ACROSS
     if ACROSS and per_byte == 2:
         # Two loads put both elements of a byte in one thread.
         index = block * size + 2 * tl.arange(0, BLOCKS * size // 2)
         even = tl.load(*locate(values, strides, batch, line, index, lines, length, VALUES_ALIGN), other=0.0)
         odd = tl.load(*locate(values, strides, batch, line, index + 1, lines, length, VALUES_ALIGN), other=0.0)
         even, odd = tl.reshape(even, (LINES * BLOCKS, size // 2)), tl.reshape(odd, (LINES * BLOCKS, size // 2))
-    elif NATIVE and FORMAT == "nvfp4" and VALUES_ALIGN == 8:
+    elif whole_blocks:
         # Two loads put a whole block in one thread, so that its divisions are not done twice. With narrower loads
         # the threads' bytes would interleave, and Triton 3.6 then shuffles them into the wrong places.
         index = block * size + tl.arange(0, BLOCKS * 8) // 8 * size + tl.arange(0, BLOCKS * 8) % 8
         first = tl.load(*locate(values, strides, batch, line, index, lines, length, VALUES_ALIGN), other=0.0)
         second = tl.load(*locate(values, strides, batch, line, index + 8, lines, length, VALUES_ALIGN), other=0.0)
-        x = tl.permute(tl.reshape(tl.join(first, second), (LINES * BLOCKS, 8, 2)), (0, 2, 1))
-        even, odd = tl.split(tl.reshape(x, (LINES * BLOCKS, size // 2, 2)))
+        first, second = tl.reshape(first, (LINES * BLOCKS, 8)), tl.reshape(second, (LINES * BLOCKS, 8))
     else:
         index = block * size + tl.arange(0, BLOCKS * size)
         x = tl.load(*locate(values, strides, batch, line, index, lines, length, VALUES_ALIGN), other=0.0)
         if per_byte == 2:
             even, odd = tl.split(tl.reshape(x, (LINES * BLOCKS, size // 2, 2)))
 
-    if per_byte == 2:
-        tensor_scale = None if tensor_scales is None else tl.load(tensor_scales + batch * tensor_scales_batch)
+    tensor_scale = None if tensor_scales is None else tl.load(tensor_scales + batch * tensor_scales_batch)
+    if whole_blocks:
+        codes, scale = _native_nvfp4.quantize(first, second, tensor_scale)
+    elif per_byte == 2:
         codes, scale = _quantize_pairs(even, odd, carry, tensor_scale, FORMAT, NATIVE)
     else:
         codes, scale = _quantize_singles(tl.reshape(x, (LINES * BLOCKS, size)), carry, FORMAT, NATIVE)
@@ -126,20 +128,23 @@ def dequantize_kernel(
     index = block * (size // per_byte) + tl.arange(0, BLOCKS * size // per_byte)
     strides = (data_batch, data_line, data_step)
     codes = tl.load(*locate(data, strides, batch, line, index, lines, tl.cdiv(length, per_byte), DATA_ALIGN))
-    if per_byte == 2:
-        codes = codecs.unpack(codes)
     index = block + tl.arange(0, BLOCKS)
     strides = (scales_batch, scales_line, scales_step)
     scale = tl.load(*locate(scales, strides, batch, line, index, lines, tl.cdiv(length, size), SCALES_ALIGN))
     tensor_scale = None if tensor_scales is None else tl.load(tensor_scales + batch * tensor_scales_batch)
 
-    codes = tl.reshape(codes, (LINES, BLOCKS, size))
     dtype: tl.constexpr = values.dtype.element_ty
-    if NATIVE and tensor_scales is not None and dtype != tl.float32:
-        exact = codecs.dequantize(codes, scale[:, :, None], FORMAT, tl.float32)
-        x = _native.product_to_odd(exact, tensor_scale).to(dtype)
+    rounds_twice: tl.constexpr = NATIVE and tensor_scales is not None and dtype != tl.float32
+    if rounds_twice and not ACROSS:
+        codes, scale = tl.reshape(codes, (LINES * BLOCKS, size // 2)), tl.reshape(scale, (LINES * BLOCKS, 1))
+        x = _native_nvfp4.dequantize(codes, scale, tensor_scale, dtype)
     else:
-        x = codecs.dequantize(codes, scale[:, :, None], FORMAT, dtype, tensor_scale)
+        codes = tl.reshape(codecs.unpack(codes) if per_byte == 2 else codes, (LINES, BLOCKS, size))
+        if rounds_twice:
+            exact = codecs.dequantize(codes, scale[:, :, None], FORMAT, tl.float32)
+            x = _native.product_to_odd(exact, tensor_scale).to(dtype)
+        else:
+            x = codecs.dequantize(codes, scale[:, :, None], FORMAT, dtype, tensor_scale)
     index = block * size + tl.arange(0, BLOCKS * size)
     strides = (values_batch, values_line, values_step)
     where, inside = locate(values, strides, batch, line, index, lines, length, VALUES_ALIGN)

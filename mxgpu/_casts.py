@@ -4,10 +4,21 @@ import math
 
 import torch
 
-from mxgpu._arguments import FLOATS, as_axis, as_format, as_layout, as_tensor_scale, check_dtype, check_tensor
+from mxgpu._arguments import (
+    FLOATS,
+    ROW_FP8,
+    as_axis,
+    as_format,
+    as_scale_layout,
+    as_tensor_scale,
+    check_dtype,
+    check_tensor,
+)
 from mxgpu._cast_kernels import dequantize_kernel, finite_amax_kernel, quantize_kernel, tensor_scale_kernel
 from mxgpu._describe import carry_of
 from mxgpu._launch import ceil_div, launch, operation, target_of
+from mxgpu._replay import replayed
+from mxgpu._row_casts import dequantize_rows, quantize_rows
 from mxgpu._swizzle_plan import placement_of
 from mxgpu._tensor import MXTensor, plain_shapes
 from mxgpu._tiling import addressing, as_lines, choose_tile, grid_of
@@ -33,19 +44,23 @@ def quantize(
     check_dtype("x", x.dtype, FLOATS)
     description = as_format(format)
     axis = as_axis(axis, x.shape, "x")
-    carry = carry_of.fn(format, scale_rule)
-    scale_layout = as_layout("scale_layout", scale_layout, "scales")
+    carry = 0 if scale_rule == "floor" else carry_of.fn(format, scale_rule)
+    scale_layout = as_scale_layout(scale_layout, description)
     multiplier = as_tensor_scale(tensor_scale, description, x.shape, axis, x.device)
-    x = x.detach()
-    if description.has_tensor_scale:
-        if carry:
-            raise ValueError(f"scale_rule: expected 'floor', as nvfp4 scales are not powers of two; got {scale_rule!r}")
-        if multiplier is None:
-            multiplier = x.new_empty((), dtype=torch.float32)
-            _find_tensor_scale(x, multiplier)
+    x = x.detach() if x.requires_grad else x
+    if carry and description.scale.has_zero:
+        name = description.name
+        raise ValueError(f"scale_rule: expected 'floor', as {name} scales are not powers of two; got {scale_rule!r}")
+    if description.has_tensor_scale and multiplier is None:
+        multiplier = x.new_zeros((), dtype=torch.float32)
+        _find_tensor_scale(x, multiplier)
 
     data_shape, scales_shape = plain_shapes(description, x.shape, axis)
     data = x.new_empty(data_shape, dtype=torch.uint8)
+    if description.name == ROW_FP8:
+        scales = x.new_empty(scales_shape, dtype=torch.float32)
+        quantize_rows(x, data, scales, axis)
+        return MXTensor._unchecked(data, scales, ROW_FP8, axis, x.shape, None, None)
     transposed = False
     if scale_layout is not None:
         scales_shape = swizzled_shape(scale_layout, scales_shape, axis=axis)
@@ -55,7 +70,7 @@ def quantize(
     scales = x.new_empty(scales_shape, dtype=torch.uint8)
     _quantize(x, data, scales, multiplier, description.name, axis, carry, scale_layout)
     scales = scales.mT if transposed else scales
-    return MXTensor(data, scales, format, axis=axis, shape=x.shape, tensor_scale=multiplier, scale_layout=scale_layout)
+    return MXTensor._unchecked(data, scales, description.name, axis, x.shape, multiplier, scale_layout)
 
 
 def dequantize(mx: MXTensor, dtype: torch.dtype = torch.float32) -> torch.Tensor:
@@ -65,7 +80,10 @@ def dequantize(mx: MXTensor, dtype: torch.dtype = torch.float32) -> torch.Tensor
     check_dtype("dtype", dtype, FLOATS)
     mx = mx.to_layout()
     values = mx.data.new_empty(mx.shape, dtype=dtype)
-    dequantize_into(values, mx.data, mx.scales, mx.tensor_scale, mx.format, mx.axis)
+    if mx.format == ROW_FP8:
+        dequantize_rows(values, mx.data, mx.scales, mx.axis)
+    else:
+        dequantize_into(values, mx.data, mx.scales, mx.tensor_scale, mx.format, mx.axis)
     return values
 
 
@@ -79,8 +97,10 @@ def _tensor_scales(tensor_scale: torch.Tensor | None) -> tuple[torch.Tensor | No
 
 
 @operation("tensor_scale")
+@replayed
 def _find_tensor_scale(x: torch.Tensor, tensor_scale: torch.Tensor) -> None:
-    amax = tensor_scale.zero_().view(torch.int32)
+    """`tensor_scale` comes in as zero."""
+    amax = tensor_scale.view(torch.int32)
     target = target_of(x)
     if x.numel():
         size = get_format("nvfp4").block_size
@@ -95,6 +115,7 @@ def _find_tensor_scale(x: torch.Tensor, tensor_scale: torch.Tensor) -> None:
 
 
 @operation("data", "scales")
+@replayed
 def _quantize(
     x: torch.Tensor,
     data: torch.Tensor,
@@ -139,6 +160,7 @@ def _quantize(
 
 
 @operation("values")
+@replayed
 def dequantize_into(
     values: torch.Tensor,
     data: torch.Tensor,

@@ -17,8 +17,9 @@ def element_fact(element: str, fact: str) -> int | float | str:
 @triton.constexpr_function
 def format_fact(format: str, fact: str) -> int | float | str:
     from mxgpu._arguments import as_format
+    from mxref.formats import FORMATS
 
-    answer: int | float | str = getattr(as_format(format), fact)
+    answer: int | float | str = getattr(as_format(format, FORMATS), fact)
     return answer
 
 

@@ -41,8 +41,17 @@ class Launch:
     constants: dict[str, Any]
 
 
+@dataclass(frozen=True)
+class Trace:
+    """The launches that were run, each with its compiled kernel, and the scratch memory that was taken."""
+
+    launches: list[tuple[Launch, Any]]
+    scratch: list[torch.Tensor]
+
+
 _INTERPRETER = Target("interpreter", 0, processors=2)
 _recording: ContextVar[tuple[Target, list[Launch]] | None] = ContextVar("recording", default=None)
+_tracing: ContextVar[Trace | None] = ContextVar("tracing", default=None)
 
 
 @contextmanager
@@ -54,6 +63,21 @@ def recording(target: Target) -> Iterator[list[Launch]]:
         yield launches
     finally:
         _recording.reset(token)
+
+
+@contextmanager
+def tracing() -> Iterator[Trace]:
+    trace = Trace([], [])
+    token = _tracing.set(trace)
+    try:
+        yield trace
+    finally:
+        _tracing.reset(token)
+
+
+def is_intercepted() -> bool:
+    """Whether launches must pass through `launch`, rather than go straight to the GPU."""
+    return _INTERPRETED or _recording.get() is not None or _tracing.get() is not None
 
 
 @functools.cache
@@ -95,10 +119,20 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> 
         with np.errstate(all="ignore"):
             kernel[grid](*args, **constants)
     elif args[0].get_device() == torch.cuda.current_device():
-        kernel.run(*args, grid=grid, warmup=False, **constants)
+        compiled = kernel.run(*args, grid=grid, warmup=False, **constants)
+        if trace := _tracing.get():
+            trace.launches.append((Launch(kernel, grid, args, constants), compiled))
     else:
         with torch.cuda.device(args[0].get_device()):
             kernel[grid](*args, **constants)
+
+
+def scratch(like: torch.Tensor, size: int, dtype: torch.dtype) -> torch.Tensor:
+    """Memory that only launches touch, and that holds anything at first."""
+    memory = like.new_empty(size, dtype=dtype)
+    if trace := _tracing.get():
+        trace.scratch.append(memory)
+    return memory
 
 
 def operation(*writes: str) -> Callable[[Callable[_P, None]], Callable[_P, None]]:

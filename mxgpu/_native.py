@@ -90,19 +90,39 @@ def _nvfp4_program() -> str:
 
 
 @triton.jit
-def quantize_nvfp4(even: tl.tensor, odd: tl.tensor, scales: tl.tensor, tensor_scale: tl.tensor) -> tl.tensor:
-    """Packed bytes, with one division a block.
+def for_dividing(divisor: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """A power of two, the divisor times that, and its reciprocal. A divisor that is of no use gives quotients of zero.
 
     A product with the correctly rounded reciprocal, corrected once by its exact remainder, is the correctly rounded
-    quotient. Both sides are first multiplied by a power of two, `unit`, which keeps every step a normal number.
+    quotient. Both sides are first multiplied by the power of two, which keeps every step a normal number.
     """
-    divisor = codecs.decode(scales, "e4m3") * tensor_scale
     usable = (divisor > 0) & (divisor < float("inf"))
     power = tl.maximum((254 << 23) - (divisor.to(tl.int32, bitcast=True) & codecs._INF), 1 << 23)
     unit = tl.where(usable, power.to(tl.float32, bitcast=True), 0.0)
     divisor = tl.where(usable, divisor * unit, 1.0)
+    return unit, divisor, tl.div_rn(1.0, divisor)
+
+
+# The excess is subtracted, so that -0 stays -0.
+_QUOTIENT = tl.constexpr("""{
+    .reg .f32 x, y, t;
+    mul.rn.f32 x, $1, $2; mul.rn.f32 y, x, $4;
+    neg.f32 x, x; fma.rn.f32 t, y, $3, x; neg.f32 t, t; fma.rn.f32 $0, t, $4, y;
+}""")
+
+
+@triton.jit
+def divide(x: tl.tensor, by: tl.tuple) -> tl.tensor:
+    """`by` comes from `for_dividing`."""
+    return tl.inline_asm_elementwise(_QUOTIENT, "=r,r,r,r,r", [x, by[0], by[1], by[2]], tl.float32, True, 1)
+
+
+@triton.jit
+def quantize_nvfp4(even: tl.tensor, odd: tl.tensor, scales: tl.tensor, tensor_scale: tl.tensor) -> tl.tensor:
+    """Packed bytes, with one division a block."""
+    unit, divisor, reciprocal = for_dividing(codecs.decode(scales, "e4m3") * tensor_scale)
     keep = tl.where(scales == 0x7F, 0, 255).to(tl.uint8)
-    operands = [even.to(tl.float32), odd.to(tl.float32), unit, divisor, tl.div_rn(1.0, divisor), keep]
+    operands = [even.to(tl.float32), odd.to(tl.float32), unit, divisor, reciprocal, keep]
     return tl.inline_asm_elementwise(_nvfp4_program(), _NVFP4_CONSTRAINTS, operands, tl.uint8, True, 4)
 
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 
 from mxgpu._launch import Target, ceil_div, launch, operation, target_of
+from mxgpu._layouts import find_layout
 from mxgpu._swizzle_kernels import swizzle_kernel
 from mxgpu._swizzle_plan import ACCESS_BYTES, plan_of
 from mxref.layouts import LAYOUTS, Digit, Layout, _geometry
@@ -37,7 +38,7 @@ def swizzle(
     `offsets`, from 0 to the number of rows, cuts the rows into groups that each start on a new tile.
     """
     data = _as_bytes(data)
-    geometry = _geometry(layout, data.shape, axis, pad_to, _count_groups(offsets, data))
+    geometry = _geometry(find_layout(layout), data.shape, axis, pad_to, _count_groups(offsets, data))
     result = data.new_empty(geometry.stored_shape)
     plain = data.mT if geometry.transposed else data
     plain = plain.reshape(math.prod(geometry.batch), geometry.rows, geometry.columns)
@@ -57,7 +58,7 @@ def unswizzle(
 ) -> torch.Tensor:
     """Undo `swizzle`. `shape` is the plain shape; the keywords are those it was swizzled with."""
     data = _as_bytes(data)
-    geometry = _geometry(layout, shape, axis, pad_to, _count_groups(offsets, data))
+    geometry = _geometry(find_layout(layout), shape, axis, pad_to, _count_groups(offsets, data))
     geometry.check_swizzled(data.shape)
     result = data.new_empty(shape)
     swizzled = data.reshape(geometry.shape).mT if geometry.transposes_back else data

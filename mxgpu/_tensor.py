@@ -5,10 +5,22 @@ from collections.abc import Sequence
 
 import torch
 
-from mxgpu._arguments import as_axis, as_bytes, as_format, as_layout, as_tensor_scale, check_device
+from mxgpu._arguments import (
+    ROW_FP8,
+    as_axis,
+    as_bytes,
+    as_format,
+    as_layout,
+    as_scale_layout,
+    as_scales,
+    as_tensor_scale,
+    check_device,
+)
+from mxgpu._folding import Folding
 from mxgpu._launch import ceil_div
+from mxgpu._layouts import find_layout
 from mxgpu._swizzle import swizzle, unswizzle
-from mxref.formats import Format, get_format
+from mxref.formats import Format
 from mxref.layouts import get_layout, swizzled_shape
 
 
@@ -22,8 +34,10 @@ def elements_per_byte(format: Format) -> int:
 
 def plain_shapes(format: Format, shape: Sequence[int], axis: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """The shapes of the data and of the scales."""
-    data = resized(shape, axis, ceil_div(shape[axis], elements_per_byte(format)))
-    return data, resized(shape, axis, ceil_div(shape[axis], format.block_size))
+    data, scales = list(shape), list(shape)
+    data[axis] = ceil_div(data[axis], elements_per_byte(format))
+    scales[axis] = 1 if format.name == ROW_FP8 else ceil_div(scales[axis], format.block_size)
+    return tuple(data), tuple(scales)
 
 
 class MXTensor:
@@ -32,6 +46,8 @@ class MXTensor:
     `data` holds two 4-bit codes a byte along `axis`, the even index in the low nibble, and other codes one a byte.
     `shape` counts elements; it is needed for an odd length of 4-bit codes and for swizzled data.
     """
+
+    _folding: Folding | None = None
 
     def __init__(
         self,
@@ -46,11 +62,11 @@ class MXTensor:
         scale_layout: str | None = None,
     ) -> None:
         description = as_format(format)
-        data, scales = as_bytes("data", data), as_bytes("scales", scales)
+        data, scales = as_bytes("data", data), as_scales(scales, description)
         check_device("scales", scales, "data", data.device)
         self.format = description.name
         self.data_layout = as_layout("data_layout", data_layout, description.element.name)
-        self.scale_layout = as_layout("scale_layout", scale_layout, "scales")
+        self.scale_layout = as_scale_layout(scale_layout, description)
         self.axis = as_axis(axis, data.shape if shape is None else shape, "data")
         if shape is None:
             if data_layout is not None:
@@ -64,8 +80,19 @@ class MXTensor:
             tensor_scale = 1.0
         self.tensor_scale = as_tensor_scale(tensor_scale, description, self.shape, self.axis, data.device)
 
+    @staticmethod
+    def _unchecked(
+        data: torch.Tensor, scales: torch.Tensor, format: str, axis: int, shape: Sequence[int],
+        tensor_scale: torch.Tensor | None, scale_layout: str | None,
+    ) -> "MXTensor":  # fmt: skip
+        """For what `quantize` has just made, where the checks would cost as much as the launch."""
+        mx = object.__new__(MXTensor)
+        mx.data, mx.scales, mx.tensor_scale = data, scales, tensor_scale
+        mx.format, mx.axis, mx.shape, mx.data_layout, mx.scale_layout = format, axis, tuple(shape), None, scale_layout
+        return mx
+
     def _fitted(self, argument: str, found: torch.Tensor, plain: tuple[int, ...], layout: str | None) -> torch.Tensor:
-        expected = plain if layout is None else swizzled_shape(layout, plain, axis=self.axis)
+        expected = plain if layout is None else swizzled_shape(find_layout(layout), plain, axis=self.axis)
         if found.shape == expected:
             return found
         folded = found.ndim == 1 or len(expected) < len(plain)
@@ -100,21 +127,25 @@ class MXTensor:
 
     def contiguous(self) -> "MXTensor":
         data, scales = self.data.contiguous(), self.scales.contiguous()
-        return self._with(data, scales, self.tensor_scale, self.data_layout, self.scale_layout)
+        result = self._with(data, scales, self.tensor_scale, self.data_layout, self.scale_layout)
+        result._folding = self._folding
+        return result
 
     def to(self, device: torch.device | str | int) -> "MXTensor":
         tensor_scale = None if self.tensor_scale is None else self.tensor_scale.to(device)
-        return self._with(
-            self.data.to(device), self.scales.to(device), tensor_scale, self.data_layout, self.scale_layout
-        )
+        data, scales = self.data.to(device), self.scales.to(device)
+        result = self._with(data, scales, tensor_scale, self.data_layout, self.scale_layout)
+        if self._folding is not None:
+            result._folding = Folding(self._folding.shifts.to(device), self._folding.row_scales.to(device))
+        return result
 
     def to_layout(self, data_layout: str | None = None, scale_layout: str | None = None) -> "MXTensor":
         """The same numbers in these layouts. None is the plain layout."""
-        description = get_format(self.format)
-        data_layout = as_layout("data_layout", data_layout, description.element.name)
-        scale_layout = as_layout("scale_layout", scale_layout, "scales")
         if data_layout == self.data_layout and scale_layout == self.scale_layout:
             return self
+        description = as_format(self.format)
+        data_layout = as_layout("data_layout", data_layout, description.element.name)
+        scale_layout = as_scale_layout(scale_layout, description)
         data_shape, scales_shape = plain_shapes(description, self.shape, self.axis)
         data = self._moved(self.data, data_shape, self.data_layout, data_layout)
         scales = self._moved(self.scales, scales_shape, self.scale_layout, scale_layout)

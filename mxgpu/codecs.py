@@ -169,12 +169,19 @@ def dequantize(
         value *= decode(scales, "e4m3")
     else:
         value *= decode_scale(scales)
-    if tensor_scale is not None:
-        if dtype == tl.float32:
-            value *= tensor_scale
-        else:
-            # Rounding the exact product to odd at 13 bits makes the trip through float32 harmless.
-            below: tl.constexpr = 2**40 - 1
-            exact = (value.to(tl.float64) * tl.cast(tensor_scale, tl.float64)).to(tl.int64, bitcast=True)
-            value = ((exact | ((exact & below) + below)) & ~below).to(tl.float64, bitcast=True).to(tl.float32)
-    return narrow(value, dtype)
+    if tensor_scale is None:
+        return narrow(value, dtype)
+    else:
+        return _scaled_once(value, tensor_scale, dtype)
+
+
+@triton.jit
+def _scaled_once(value: tl.tensor, scale: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """The product of two float32, rounded once to `dtype`."""
+    if dtype == tl.float32:
+        return value * scale
+    else:
+        # Rounding the exact product to odd at 13 bits makes the trip through float32 harmless.
+        below: tl.constexpr = 2**40 - 1
+        exact = (value.to(tl.float64) * tl.cast(scale, tl.float64)).to(tl.int64, bitcast=True)
+        return narrow(((exact | ((exact & below) + below)) & ~below).to(tl.float64, bitcast=True).to(tl.float32), dtype)

@@ -12,6 +12,7 @@ import mxref
 from conformance._compile.records import Demands
 from conformance.adapters import _mxgpu_codecs
 from conformance.adapters._mxgpu_hopper import read_swizzled
+from mxgpu._arguments import ROW_FP8
 
 FLOATS = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 _SIZE = 4096
@@ -93,6 +94,10 @@ def casts() -> Iterator[Call]:
         for layout in scale_layouts:
             default = (format, name, axis, layout) == ("mxfp8_e4m3", "bf16", -1, "blackwell_scale")
             yield Call(f"quantize {label}, {layout}", partial(_quantize, x, format, axis, layout), Demands(), default)
+    for name, dtype in FLOATS.items():
+        x, label = empty(_SIZE, _SIZE, dtype=dtype), f"{ROW_FP8}, {name}"
+        yield Call(f"quantize {label}", partial(_quantize, x, ROW_FP8, -1), loads(128), name == "bf16")
+        yield Call(f"dequantize {label}", partial(_dequantize, x, ROW_FP8, -1, 0), loads(128), name == "bf16")
 
 
 def _swizzle(plain: torch.Tensor, layout: str, axis: int, offsets: torch.Tensor | None) -> Callable[[], object]:

@@ -12,6 +12,7 @@ import mxgpu
 import mxref
 from conformance._compile.records import Demands
 from conformance.adapters._mxgpu_calls import FLOATS, Call, empty, with_stride
+from mxgpu._arguments import ROW_FP8
 from mxgpu._gemm.operands import DTYPES, FP8, INTEGERS
 
 _GROUPS = 8
@@ -47,7 +48,7 @@ class _Product:
         a = self._operand(self.a, self.m)
         b = self._operand(self.b, *[_GROUPS] * (self.form == "offsets"), self.n_and_k)
         if not self.multiple and not self.transposed:
-            b = mxgpu.prepare(b)
+            b = mxgpu.prepare(b, accumulate=self.accumulate)
         return ([a] * _GROUPS, [b] * _GROUPS) if self.form == "list" else (a, b)
 
     def _operand(self, kind: str, *leading: int) -> Any:
@@ -85,6 +86,7 @@ _VARIED = (
     _WEIGHT_ONLY, _Product("mxfp8_e4m3", "mxfp8_e5m2"), _Product("fp16", "nvfp4"), _Product("bf16", "bf16"),
     _Product("e4m3", "e4m3", "fp8"), _Product("int8", "uint8"),
 )  # fmt: skip
+_OTHER_DECODERS = (_Product("bf16", "nvfp4"), _Product("bf16", "mxfp8_e4m3"), _Product(ROW_FP8, "mxfp4", "fp8"))
 _DEFAULT = {
     *(replace(each, m=256) for each in _VARIED),
     replace(_WEIGHT_ONLY, m=16),
@@ -116,7 +118,11 @@ def gemms(everything: bool) -> Iterator[Call]:
         yield from (each.call(None, each in _DEFAULT) for each in _variations(pair))
     # The Hopper kernel's configurations are all in the default set, since only one target builds them.
     yield from (_WEIGHT_ONLY.call(config, config.kernel != "portable") for config in _WEIGHT_ONLY.configs())
+    for pair in _OTHER_DECODERS:
+        yield replace(pair, m=16).call(None, in_default_set=True)
+        yield from (replace(pair, form=form, m=m).call() for form in ("dense", "offsets") for m in (64, 256, 8192))
     if everything:
+        yield from (_OTHER_DECODERS[-1].call(config) for config in _OTHER_DECODERS[-1].configs())
         for pair in _pairs():
             yield from (replace(pair, form=form).call() for form in ("dense", "offsets", "list"))
             yield from (pair.call(config) for config in pair.configs())

@@ -9,7 +9,10 @@ import torch
 import conformance
 import mxgpu
 import mxref
-from mxgpu._gemm.operands import DTYPES
+from mxgpu._gemm import hopper
+from mxgpu._gemm.operands import DTYPES, as_operand
+from mxgpu._gemm.problem import most_tiles
+from mxgpu._launch import Target
 
 _DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 _ON_HOPPER = _DEVICE == "cuda" and not torch.version.hip and torch.cuda.get_device_capability() == (9, 0)
@@ -38,9 +41,17 @@ def _slice(matrix: _Matrix, index: int | slice) -> _Matrix:
     return mxgpu.MXTensor(matrix.data[index], matrix.scales[index], matrix.format, tensor_scale=scale)
 
 
+def _in_shared_rounds(a: _Matrix, b: _Matrix, config: mxgpu.GemmConfig) -> torch.Tensor:
+    """The suite's products are too small to share a round, so this pretends to a chip that they just overfill."""
+    (m, _), (n, _) = a.shape, b.shape
+    out, chip = torch.empty(m, n, device=a.device), Target("cuda", 90, most_tiles(config, m, n, 1) * config.split - 1)
+    hopper.run(out, as_operand("a", a, "MK"), as_operand("b", b, "NK"), None, config, chip)
+    return out
+
+
 @dataclass(frozen=True)
 class _Product:
-    """`form` is "dense", "offsets" or "list"."""
+    """`form` is "dense", "offsets", "list", or "shared" for a dense product whose programs pass sums on."""
 
     a: str
     b: str
@@ -63,15 +74,23 @@ class _Product:
         left, right = _wrapped(self.a, a, a_scales, a_tensor_scale), _wrapped(self.b, b, b_scales, b_tensor_scale)
         right = mxgpu.prepare(right) if self.prepared else right
         how: dict[str, Any] = {"out_dtype": self.dtype, "accumulate": self.accumulate, "config": self.config}
+        if self.form == "shared" and self.config and len(a) and len(b) and a.shape[1]:
+            return _in_shared_rounds(left, right, self.config)
         if offsets is None:
             return mxgpu.gemm(left, right, **how)
         if self.form == "offsets":
+            # The choice depends on the number of groups, which `accumulator` is not told.
+            how["config"] = self.config or mxgpu.gemm_configs(*self._operands(len(a), *right.shape[1:]))[0]
             return mxgpu.grouped_gemm(left, right, offsets, **how)
         rows = [_slice(left, slice(start, end)) for start, end in itertools.pairwise(offsets.tolist())]
         return torch.cat(mxgpu.grouped_gemm(rows, [_slice(right, group) for group in range(len(rows))], None, **how))
 
+    @property
+    def is_dense(self) -> bool:
+        return self.form in ("dense", "shared")
+
     def _operands(self, m: int, n: int, k: int) -> tuple[_Matrix, _Matrix]:
-        right = _hollow(self.b, n, k) if self.form == "dense" else _hollow(self.b, 1, n, k)
+        right = _hollow(self.b, n, k) if self.is_dense else _hollow(self.b, 1, n, k)
         return _hollow(self.a, m, k), mxgpu.prepare(right) if self.prepared else right
 
     def accumulator(self, m: int, n: int, k: int) -> str:
@@ -83,7 +102,8 @@ class _Product:
 
     @property
     def name(self) -> str:
-        words = [{"dense": "gemm", "offsets": "grouped_gemm", "list": "grouped_gemm_list"}[self.form], self.a, self.b]
+        verbs = {"dense": "gemm", "shared": "gemm_shared", "offsets": "grouped_gemm", "list": "grouped_gemm_list"}
+        words = [verbs[self.form], self.a, self.b]
         words += ["prepared"] * self.prepared + [f"{self.accumulate}_sums"] * (self.accumulate != "float32")
         words += [f"to_{str(self.dtype).removeprefix('torch.')}"] * (self.dtype != torch.float32)
         return "_".join(words + str(self.config or "").replace("=", "").split())
@@ -114,11 +134,20 @@ if _DEVICE == "cuda":
 if _ON_HOPPER:
     _PRODUCTS.append(_Product("e4m3", "e4m3", accumulate="fp8"))
     _grouped = _Product("bf16", "mxfp4", form="offsets", prepared=True).in_every_configuration()
-    _PRODUCTS += [each for each in _grouped if each.config and each.config.kernel != "portable"][::4]
+    _PRODUCTS += [each for each in _grouped if each.config and each.config.kernel != "portable"][::6]
+    _in_slices = mxgpu.GemmConfig("hopper_mxfp4", 16, 128, 128, 8, 12, split=2)  # one program a multiprocessor
+    _PRODUCTS.append(_Product("bf16", "mxfp4", form="shared", prepared=True, config=_in_slices))
+    # The decoders share every tile with mxfp4, so a few of them will do.
+    for _weights, _kernel in (("nvfp4", "hopper_nvfp4"), ("mxfp8_e4m3", "hopper_mxfp8")):
+        _dense = _Product("bf16", _weights, prepared=True)
+        _PRODUCTS += [_dense, replace(_dense, dtype=torch.bfloat16, form="offsets")]
+        _PRODUCTS += [
+            each for each in _dense.in_every_configuration() if each.config and each.config.kernel == _kernel
+        ][::-8]
 
 for _product in _PRODUCTS:
     conformance.subject(
-        "gemm" if _product.form == "dense" else "grouped_gemm",
+        "gemm" if _product.is_dense else "grouped_gemm",
         _product.a,
         _product.b,
         name=_product.name,
@@ -129,3 +158,27 @@ for _product in _PRODUCTS:
         strided=_product.config is None,
         k_multiple=2 if {_product.a, _product.b} & {"mxfp4", "nvfp4"} else 1,
     )(_product.__call__)
+
+
+def _with_fp8_activations(
+    a: torch.Tensor, a_scales: None, b: torch.Tensor, b_scales: torch.Tensor, offsets: torch.Tensor | None = None
+) -> torch.Tensor:
+    left = mxgpu.MXTensor(a, torch.ones(len(a), 1, device=a.device), "e4m3:row:float32")
+    right = mxgpu.prepare(mxgpu.MXTensor(b, b_scales, "mxfp4"), accumulate="fp8")
+    if offsets is None:
+        return mxgpu.gemm(left, right, torch.float32, accumulate="fp8")
+    return mxgpu.grouped_gemm(left, right, offsets, torch.float32, accumulate="fp8")
+
+
+# Whether a weight folds depends on its values, so these are held to a bound that contains both of their paths.
+for _operation in ("gemm", "grouped_gemm") if _ON_HOPPER else ():
+    conformance.subject(
+        _operation,
+        "e4m3",
+        "mxfp4",
+        name=f"{_operation}_e4m3_mxfp4_folded_fp8_sums",
+        library="mxcheck",
+        accumulator="hopper_fp8,operands=bf16",
+        empty=True,
+        k_multiple=2,
+    )(_with_fp8_activations)

@@ -5,11 +5,14 @@ from typing import Any, TypeAlias, TypeVar, overload
 
 import torch
 
-from mxgpu._arguments import FLOATS, check_device, check_dtype, check_tensor
+from mxgpu._arguments import FLOATS, ROW_FP8, check_device, check_dtype, check_tensor
+from mxgpu._folding import fold
 from mxgpu._gemm import dispatch, table
 from mxgpu._gemm.config import GemmConfig, accumulator_of, to_text
-from mxgpu._gemm.operands import PREPARED, Operand, arithmetic_of, as_operand
+from mxgpu._gemm.operands import Operand, arithmetic_of, as_operand, folded, sums_of
+from mxgpu._gemm.problem import Problem
 from mxgpu._launch import on_hopper
+from mxgpu._layouts import FOLDED, PREPARED
 from mxgpu._tensor import MXTensor
 
 Matrix: TypeAlias = torch.Tensor | MXTensor
@@ -34,7 +37,7 @@ def gemm(
         accumulate: "float32"; "float16" for two float16 operands; "fp8" for the FP8 tensor core's short sums.
         config: Forces a configuration.
     """
-    return _product(*_pair(a, b, ("N", "K")), None, out_dtype, out, accumulate, config)
+    return _product(*_pair(a, b, ("N", "K"), accumulate), None, out_dtype, out, accumulate, config)
 
 
 @overload
@@ -68,7 +71,7 @@ def grouped_gemm(
         if offsets is not None:
             raise ValueError("offsets: expected None, because a is a list of problems")
         return _list_product(*_pairs(a, b), out_dtype, out, accumulate, config)
-    left, right = _pair(a, b, ("groups", "N", "K"))
+    left, right = _pair(a, b, ("groups", "N", "K"), accumulate)
     if not isinstance(offsets, torch.Tensor):
         raise TypeError(f"offsets: expected a torch.Tensor on the device of a; got {type(offsets).__name__}")
     check_dtype("offsets", offsets.dtype, (torch.int32, torch.int64))
@@ -81,18 +84,29 @@ def grouped_gemm(
     return _product(left, right, offsets.contiguous(), out_dtype, out, accumulate, config)
 
 
-def prepare(weight: _Weight) -> _Weight:
-    """The same numbers in the layout in which `gemm` and `grouped_gemm` read `b` fastest on its device."""
+def prepare(weight: _Weight, *, accumulate: str | torch.dtype = "float32") -> _Weight:
+    """The same numbers in the layout in which `gemm` and `grouped_gemm` read `b` fastest on its device.
+
+    `accumulate` is what they will be given. For "fp8" and mxfp4 this waits for the device, to see if the weight folds.
+    """
     stacked = len(getattr(weight, "shape", ())) > 2
     operand = as_operand("weight", weight, ("groups", "N", "K") if stacked else ("N", "K"))
+    for_fp8 = sums_of(accumulate) == "fp8" and operand.kind == "mxfp4"
     result: Any = weight
     if not isinstance(weight, MXTensor):
         result = result.contiguous()
-    elif weight.format == "mxfp4" and weight.shape[-1] % 2 == 0 and on_hopper(operand.data):
-        result = weight.to_layout(*PREPARED)
+    elif weight.format in PREPARED and weight.shape[-1] % 2 == 0 and on_hopper(operand.data):
+        result = _prepare_for_fp8(weight.to_layout()) if for_fp8 else weight.to_layout(*PREPARED[weight.format])
     else:
         result = weight.to_layout().contiguous()
     prepared: _Weight = result
+    return prepared
+
+
+def _prepare_for_fp8(plain: MXTensor) -> MXTensor:
+    folding = fold(plain.data, plain.scales)
+    prepared = plain.to_layout(*PREPARED["mxfp4" if folding is None else FOLDED])
+    prepared._folding = folding
     return prepared
 
 
@@ -115,10 +129,13 @@ def gemm_accumulator(
     On a Hopper GPU the model gives every bit. Elsewhere it gives the bound, through `mxref.error_bound`.
     """
     problem = _problem(a, b, accumulate)
-    return accumulator_of(dispatch.settled(problem, to_text(config)), problem.arithmetic, problem.k, problem.target)
+    model = accumulator_of(dispatch.settled(problem, to_text(config)), problem.arithmetic, problem.k, problem.target)
+    return f"{model},scales=last" if problem.a == ROW_FP8 else model
 
 
-def _pair(a: Matrix, b: Matrix, b_axes: Sequence[str], index: str = "") -> tuple[Operand, Operand]:
+def _pair(
+    a: Matrix, b: Matrix, b_axes: Sequence[str], accumulate: str | torch.dtype, index: str = ""
+) -> tuple[Operand, Operand]:
     left, right = as_operand(f"a{index}", a, ("M", "K")), as_operand(f"b{index}", b, b_axes)
     check_device(f"b{index}", right.data, f"a{index}", left.data.device)
     if left.shape[-1] != right.shape[-1]:
@@ -126,14 +143,18 @@ def _pair(a: Matrix, b: Matrix, b_axes: Sequence[str], index: str = "") -> tuple
             f"b{index}: expected shape ({', '.join(b_axes)}) with K = {left.shape[-1]} as in a{index} "
             f"{tuple(left.shape)}; got {tuple(right.shape)}"
         )
-    return left, right
+    if right.kind == ROW_FP8 or (index and left.kind == ROW_FP8):
+        raise ValueError(
+            f"{'b' if right.kind == ROW_FP8 else 'a'}{index}: {ROW_FP8} is taken only as a, and not in a list"
+        )
+    return left, folded(b, right) if left.kind == ROW_FP8 and sums_of(accumulate) == "fp8" else right
 
 
 def _pairs(a: Sequence[Matrix], b: Any) -> tuple[list[Operand], list[Operand]]:
     if not isinstance(b, list | tuple) or len(b) != len(a) or len(a) == 0:
         found = f"{len(b)} matrices" if isinstance(b, list | tuple) else type(b).__name__
         raise ValueError(f"b: expected a list as long as a, which has {len(a)}, and at least one; got {found}")
-    pairs = [_pair(a[i], b[i], ("N", "K"), f"[{i}]") for i in range(len(a))]
+    pairs = [_pair(a[i], b[i], ("N", "K"), "float32", f"[{i}]") for i in range(len(a))]
     for i, pair in enumerate(pairs):
         for name, operand, first in zip("ab", pair, pairs[0], strict=True):
             check_device(f"{name}[{i}]", operand.data, "a[0]", first.data.device)
@@ -142,11 +163,11 @@ def _pairs(a: Sequence[Matrix], b: Any) -> tuple[list[Operand], list[Operand]]:
     return [pair[0] for pair in pairs], [pair[1] for pair in pairs]
 
 
-def _problem(a: Any, b: Any, accumulate: str | torch.dtype) -> table.Problem:
+def _problem(a: Any, b: Any, accumulate: str | torch.dtype) -> Problem:
     if isinstance(a, list | tuple):
         lefts, rights = _pairs(a, b)
         return dispatch.list_problem_of(lefts, rights, arithmetic_of(lefts[0].kind, rights[0].kind, accumulate))
-    left, right = _pair(a, b, ("groups", "N", "K") if len(getattr(b, "shape", ())) > 2 else ("N", "K"))
+    left, right = _pair(a, b, ("groups", "N", "K") if len(getattr(b, "shape", ())) > 2 else ("N", "K"), accumulate)
     return dispatch.problem_of(left, right, arithmetic_of(left.kind, right.kind, accumulate))
 
 

@@ -1,23 +1,36 @@
 """`GemmConfig`: everything that can be chosen about a launch, and the order of summation that follows from it."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from mxgpu._launch import Target, ceil_div
+from mxgpu._layouts import FOLDED
+from mxref.formats import Format, get_format
 
 HOPPER_SHARED_BYTES = 232448
 TRANSPOSE_BYTES = 4096  # the most shared memory that a Hopper warpgroup takes to store its sums
-_CHOICES: dict[str, tuple[object, ...]] = {
-    "kernel": ("portable", "hopper_mxfp4", "hopper_bf16"),
-    "block_m": (8, 16, 32, 48, 64, 80, 96, 128, 160, 192, 256),
+_HANDOVER = 512  # elements of K that take as long to sum as a program takes to hand over its tails
+# The one Hopper kernel has a name for each kind of weights that it reads.
+HOPPER_WEIGHTS = {
+    "hopper_mxfp4": "mxfp4",
+    "hopper_nvfp4": "nvfp4",
+    "hopper_mxfp8": "mxfp8_e4m3",
+    "hopper_fp8": FOLDED,
+    "hopper_bf16": "bf16",
+}
+_CHOICES: dict[str, Sequence[object]] = {
+    "kernel": ("portable", *HOPPER_WEIGHTS),
+    "block_m": (8, 16, 24, 32, 48, 64, 80, 96, 112, 128, 144, 160, 192, 208, 224, 256),
     # With fewer than 64 columns or 4 warps Triton leaves wgmma, and sums in an order of its own.
     "block_n": (64, 128, 256, 512),
     "block_k": (32, 64, 128, 256, 512, 1024),
     "warps": (4, 8, 16),
-    "stages": tuple(range(1, 17)),
-    "split": tuple(range(1, 33)),
+    "stages": range(1, 17),
+    "split": range(1, 33),
     "cluster": (1, 2),
     "descriptors": (None, "host", "device"),
+    "tails": range(1, 5),
 }
 
 
@@ -26,7 +39,8 @@ class GemmConfig:
     """One way to run a product. `gemm_configs` lists those that the library selects from.
 
     Each output is summed along K in ascending order. With `split`, K is cut into that many slices of whole `block_k`,
-    whose sums are then added in ascending order in float32.
+    whose sums are then added in ascending order in float32. Slices that share a program are added together first.
+    With `tails`, the second of two slices is so much shorter that one program sums it for that many tiles.
     """
 
     kernel: str = "portable"
@@ -38,22 +52,27 @@ class GemmConfig:
     split: int = 1
     cluster: int = 1
     descriptors: str | None = None
+    tails: int = 1
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
             if getattr(self, name) not in choices:
-                expected = f"1 to {choices[-1]}" if len(choices) > 12 else "one of " + ", ".join(map(repr, choices))
+                listed = "one of " + ", ".join(map(repr, choices))
+                expected = f"1 to {choices[-1]}" if isinstance(choices, range) else listed
                 raise ValueError(f"{name}: expected {expected}; got {getattr(self, name)!r}")
-        if pieces(self)[1] and (self.kernel != "hopper_mxfp4" or self.block_n == 64):
-            raise ValueError(f"block_m: expected a power of two for this kernel and block_n; got {self.block_m}")
+        if self.tails > 1 and (self.kernel == "portable" or self.split != 2 or is_deep(self)):
+            raise ValueError(
+                f"tails: expected 1, but for a Hopper tile of 128 columns or more with split=2; got {self}"
+            )
         if self.kernel != "portable":
             _check_hopper(self)
-        elif self.block_m < 16:
-            raise ValueError(f"block_m: expected at least 16 for the portable kernel; got {self.block_m}")
+        elif self.block_m < 16 or len(pieces(self)) > 1:
+            raise ValueError(f"block_m: expected a power of two from 16 for the portable kernel; got {self.block_m}")
 
     def __str__(self) -> str:
         extras = [f" split={self.split}"] * (self.split > 1) + [f" cluster={self.cluster}"] * (self.cluster > 1)
         extras += [f" descriptors={self.descriptors}"] * (self.descriptors is not None)
+        extras += [f" tails={self.tails}"] * (self.tails > 1)
         tile = f"{self.block_m}x{self.block_n}x{self.block_k}"
         return f"{self.kernel} {tile} warps={self.warps} stages={self.stages}{''.join(extras)}"
 
@@ -67,10 +86,10 @@ def to_text(config: GemmConfig | None) -> str | None:
 
 @functools.cache
 def from_text(text: str) -> GemmConfig:
-    kernel, *sizes, descriptors = text.split()
+    kernel, *sizes, descriptors, tails = text.split()
     block_m, block_n, block_k, warps, stages, split, cluster = map(int, sizes)
     made_by = None if descriptors == "None" else descriptors
-    return GemmConfig(kernel, block_m, block_n, block_k, warps, stages, split, cluster, made_by)
+    return GemmConfig(kernel, block_m, block_n, block_k, warps, stages, split, cluster, made_by, int(tails))
 
 
 def is_deep(config: GemmConfig) -> bool:
@@ -78,46 +97,66 @@ def is_deep(config: GemmConfig) -> bool:
     return config.kernel != "portable" and config.block_n == 64
 
 
-def pieces(config: GemmConfig) -> tuple[int, int]:
-    """`block_m` as the largest power of two and the rest."""
-    upper = 1 << config.block_m.bit_length() - 1
-    return upper, config.block_m - upper
+def slices_per_program(config: GemmConfig) -> int:
+    return config.warps // 4 if is_deep(config) else 1
+
+
+def pieces(config: GemmConfig) -> tuple[int, ...]:
+    """`block_m` as a sum of powers of two, the largest first."""
+    return tuple(1 << bit for bit in range(8, 2, -1) if config.block_m >> bit & 1)
 
 
 def warpgroup_columns(config: GemmConfig) -> int:
     return 64 if is_deep(config) else config.block_n * 4 // config.warps
 
 
+def weight_format(config: GemmConfig) -> Format:
+    return get_format("mxfp4" if config.kernel == "hopper_fp8" else HOPPER_WEIGHTS[config.kernel])
+
+
+@functools.cache
+def weight_bits(config: GemmConfig) -> float:
+    """What a Hopper kernel reads for one weight, with its share of a scale."""
+    if config.kernel == "hopper_bf16":
+        return 16
+    return weight_format(config).element.bits + 8 / weight_format(config).block_size
+
+
+def chunk_length(config: GemmConfig) -> int:
+    """The elements of K in 128 bytes of activations, which a Hopper kernel decodes and multiplies at a time."""
+    return 128 if config.kernel == "hopper_fp8" else 64
+
+
+@functools.cache
 def stage_bytes(config: GemmConfig) -> int:
-    """What one stage of a Hopper kernel's ring holds. A tile of scales always covers 128 columns."""
-    warpgroups, columns = config.warps // 4, warpgroup_columns(config)
-    activations = 2 * config.block_m * config.block_k * (warpgroups if is_deep(config) else 1)
-    per_k = columns // 2 + 128 // 32 if config.kernel == "hopper_mxfp4" else 2 * columns
-    return activations + warpgroups * per_k * config.block_k
+    """What one stage of a Hopper kernel's ring holds."""
+    activations = config.block_m * config.block_k // chunk_length(config) * 128
+    return slices_per_program(config) * (activations + int(config.block_n * config.block_k * weight_bits(config) / 8))
 
 
 def shared_bytes(config: GemmConfig) -> int:
-    """The ring, the room to finish a tile in, and the barriers."""
+    """The ring with its barriers and jobs, and the room to finish a tile in."""
     warpgroups = config.warps // 4
     others = (warpgroups - 1) * (64 * config.block_m * 4 if is_deep(config) else TRANSPOSE_BYTES)
-    return config.stages * stage_bytes(config) + TRANSPOSE_BYTES + others + 512
+    return config.stages * (stage_bytes(config) + 48) + TRANSPOSE_BYTES + others + 256
 
 
+@functools.cache
 def programs_per_processor(config: GemmConfig) -> int:
-    """Two small Hopper programs share a multiprocessor, which divides the work more evenly than one twice as wide."""
-    small = config.warps == 8 and config.block_m * warpgroup_columns(config) <= 4096
+    """Two small Hopper programs share a multiprocessor, so that each hides the other's waits."""
+    small = config.warps == 8 and config.block_m * warpgroup_columns(config) <= 6144
     return 2 if small and 2 * shared_bytes(config) + 1024 <= HOPPER_SHARED_BYTES else 1
 
 
 def _check_hopper(config: GemmConfig) -> None:
     warpgroups, columns = config.warps // 4, warpgroup_columns(config)
+    deepest = {"hopper_bf16": 64, "hopper_mxfp8": 256}.get(config.kernel, 512)
     rules = [
         (warpgroups in (2, 4), "warps to be 8 or 16"),
         (columns in (64, 128), "block_n to be 64, or to give 64 or 128 columns to every four warps"),
-        (warpgroups * columns * config.block_m <= (32768 if warpgroups == 2 else 16384), "sums that fit the registers"),
-        (config.block_k == 64 or config.kernel == "hopper_mxfp4", "block_k to be 64"),
-        (64 <= config.block_k <= 512, "block_k from 64 to 512"),
-        (not is_deep(config) or config.split == warpgroups, "split to be warps / 4 when block_n is 64"),
+        (warpgroups * columns * config.block_m <= 32768, "sums that fit the registers"),
+        (chunk_length(config) <= config.block_k <= deepest, f"block_k from {chunk_length(config)} to {deepest}"),
+        (config.split % slices_per_program(config) == 0, "split to be a multiple of warps / 4 when block_n is 64"),
         (config.stages > 1, "at least 2 stages"),
         (shared_bytes(config) <= HOPPER_SHARED_BYTES, "stages that fit the shared memory"),
         (config.cluster == 1 and config.descriptors != "device", "no cluster, and descriptors made by the host"),
@@ -128,6 +167,8 @@ def _check_hopper(config: GemmConfig) -> None:
 
 
 def slice_length(config: GemmConfig, k: int) -> int:
+    if config.tails > 1:
+        return ceil_div(config.tails * k + _HANDOVER, config.block_k * (config.tails + 1)) * config.block_k
     return ceil_div(k, config.block_k * config.split) * config.block_k
 
 
@@ -135,7 +176,9 @@ def accumulator_of(config: GemmConfig, arithmetic: str, k: int, target: Target) 
     """The model as `mxref` names it."""
     if arithmetic == "int8":
         return "exact"
-    if target.sm or arithmetic in ("half", "fp8"):
+    if config.kernel == "hopper_fp8":
+        model = "hopper_fp8,fp4=widened"
+    elif target.sm or arithmetic in ("half", "fp8"):
         # Blackwell's fp16 and tf32 sums have no model of their own, and Hopper's bound them.
         family = "ampere" if 0 < target.sm < 90 else "hopper"
         model = {
@@ -147,4 +190,9 @@ def accumulator_of(config: GemmConfig, arithmetic: str, k: int, target: Target) 
         }[arithmetic]
     else:
         model = f"float32,operands={arithmetic}"
-    return model if config.split == 1 or k == 0 else f"{model},split={slice_length(config, k)}"
+    length, together = slice_length(config, k), slices_per_program(config)
+    if config.split == 1 or k == 0:
+        return model
+    if 1 < together < config.split:
+        return f"{model},promote={length},split={together * length}"
+    return f"{model},split={length}"

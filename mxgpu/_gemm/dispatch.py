@@ -7,8 +7,9 @@ import torch
 from mxgpu._gemm import hopper, portable, table
 from mxgpu._gemm.config import GemmConfig, from_text
 from mxgpu._gemm.operands import Operand
-from mxgpu._gemm.table import Problem
+from mxgpu._gemm.problem import Problem
 from mxgpu._launch import operation, target_of
+from mxgpu._replay import replayed
 
 
 def _supported(problem: Problem) -> Problem:
@@ -45,6 +46,7 @@ def _check_edges(edges: list[int], rows: int) -> None:
 
 
 @operation("out")
+@replayed
 def multiply(
     out: torch.Tensor, offsets: torch.Tensor | None, arithmetic: str, forced: str | None,
     a: torch.Tensor, a_scales: torch.Tensor | None, a_scale: torch.Tensor | None, a_kind: str, a_shape: Sequence[int],

@@ -2,9 +2,10 @@
 
 import torch
 
+from mxgpu._arguments import ROW_FP8
 from mxgpu._gemm.operands import Operand
 from mxgpu._gemm.shared import add_slices_kernel
-from mxgpu._launch import Target, ceil_div, launch
+from mxgpu._launch import Target, ceil_div, launch, scratch
 
 Strides = tuple[int | None, int | None, int | None]
 _SUMS_PER_PROGRAM = 1024
@@ -44,14 +45,15 @@ def for_tma(matrix: torch.Tensor) -> torch.Tensor:
     return matrix if suits_tma(matrix) else empty_for_tma(matrix, matrix.shape, matrix.dtype).copy_(matrix)
 
 
-def tensor_scales(a: Operand, b: Operand) -> tuple[torch.Tensor | None, torch.Tensor | None, int]:
+def outer_scales(a: Operand, b: Operand) -> tuple[torch.Tensor | None, torch.Tensor | None, int]:
     """Both pointers, and the step of b's from group to group."""
-    per_group = b.tensor_scale is not None and b.tensor_scale.ndim > 0
-    return a.tensor_scale, b.tensor_scale, b.tensor_scale.stride(0) if b.tensor_scale is not None and per_group else 0
+    per_group = len(b.shape) == 3 and b.outer_scale is not None and b.outer_scale.ndim > 0
+    return a.outer_scale, b.outer_scale, b.outer_scale.stride(0) if b.outer_scale is not None and per_group else 0
 
 
 def empty_slices(out: torch.Tensor, split: int) -> torch.Tensor:
-    return out.new_empty((split, *out.shape), dtype=torch.float32 if out.is_floating_point() else torch.int32)
+    dtype = torch.float32 if out.is_floating_point() else torch.int32
+    return scratch(out, split * out.numel(), dtype).view(split, *out.shape)
 
 
 def add_slices(out: torch.Tensor, slices: torch.Tensor, a: Operand, b: Operand, target: Target) -> None:
@@ -61,11 +63,12 @@ def add_slices(out: torch.Tensor, slices: torch.Tensor, a: Operand, b: Operand, 
     launch(
         add_slices_kernel,
         (m * ceil_div(n, _SUMS_PER_PROGRAM),),
-        *(out, *(aligned or strides_of(out))[1:], slices, a.tensor_scale, b.tensor_scale, m, n),
+        *(out, *(aligned or strides_of(out))[1:], slices, a.outer_scale, b.outer_scale, m, n),
         SPLIT=split,
         BLOCK=_SUMS_PER_PROGRAM,
         ALIGN=16 // out.element_size() if aligned else 1,
         EARLY=early,
+        BY_ROW=a.kind == ROW_FP8,
         num_warps=4 if target.sm else 2,
         **({"launch_pdl": True} if early else {}),
     )

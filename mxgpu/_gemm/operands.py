@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 import torch
 
+from mxgpu._arguments import ROW_FP8
+from mxgpu._layouts import FOLDED, PREPARED
 from mxgpu._tensor import MXTensor
 
 DTYPES = {
@@ -17,17 +19,20 @@ DTYPES = {
 }
 FP8 = ("e4m3", "e5m2")
 INTEGERS = ("int8", "uint8")
-PREPARED = ("hopper_value_mma3", "hopper_scale_w4")
+_MATRICES = (MXTensor, torch.Tensor)
 _KINDS = {dtype: kind for kind, dtype in DTYPES.items()}
 _ACCUMULATIONS = {"float32": "float32", "fp32": "float32", "float16": "float16", "fp16": "float16", "fp8": "fp8"}
 
 
 class Operand(NamedTuple):
-    """`kind` is a block format or a key of `DTYPES`. FP8 data is viewed as uint8, which every target accepts."""
+    """`kind` is a format, `FOLDED` or a key of `DTYPES`. FP8 data is viewed as uint8, which every target accepts.
+
+    `scales` multiply the elements, and `outer_scale` the sums: it is a tensor scale, or one scale for each row.
+    """
 
     data: torch.Tensor
     scales: torch.Tensor | None
-    tensor_scale: torch.Tensor | None
+    outer_scale: torch.Tensor | None
     kind: str
     shape: Sequence[int]
     data_layout: str | None = None
@@ -35,7 +40,7 @@ class Operand(NamedTuple):
 
     @property
     def is_prepared(self) -> bool:
-        return self.kind == "mxfp4" and (self.data_layout, self.scale_layout) == PREPARED
+        return (self.data_layout, self.scale_layout) == PREPARED.get(self.kind)
 
     def in_layouts(self, data_layout: str | None = None, scale_layout: str | None = None) -> "Operand":
         if self.scales is None or (self.data_layout, self.scale_layout) == (data_layout, scale_layout):
@@ -52,12 +57,14 @@ class Operand(NamedTuple):
         plain = self.in_layouts()
         data = plain.data[first : first + count]
         scales = None if plain.scales is None else plain.scales[first : first + count]
-        return plain._replace(data=data, scales=scales, shape=(len(data), self.shape[1]))
+        outer = plain.outer_scale
+        outer = outer[first : first + count] if outer is not None and self.kind == ROW_FP8 else outer
+        return plain._replace(data=data, scales=scales, outer_scale=outer, shape=(len(data), self.shape[1]))
 
 
 def as_operand(argument: str, value: torch.Tensor | MXTensor, axes: Sequence[str]) -> Operand:
     """`axes` names the axes that it must have."""
-    if not isinstance(value, torch.Tensor | MXTensor):
+    if not isinstance(value, _MATRICES):
         raise TypeError(f"{argument}: expected a torch.Tensor or an MXTensor; got {type(value).__name__}")
     if len(value.shape) != len(axes):
         raise ValueError(f"{argument}: expected shape ({', '.join(axes)}); got {tuple(value.shape)}")
@@ -67,27 +74,48 @@ def as_operand(argument: str, value: torch.Tensor | MXTensor, axes: Sequence[str
                 f"{argument}: expected blocks along K, the last axis; got axis {value.axis}. "
                 "For a weight stored as (K, N), pass its `.mT`"
             )
+        if value.format == ROW_FP8:
+            return Operand(value.to_layout().data, None, value.scales.contiguous(), ROW_FP8, value.shape)
         layouts = value.data_layout, value.scale_layout
         return Operand(value.data, value.scales, value.tensor_scale, value.format, value.shape, *layouts)
     if value.dtype not in _KINDS:
         known = ", ".join([str(dtype) for dtype in _KINDS])
         raise TypeError(f"{argument}: expected an MXTensor or one of {known}; got {value.dtype}")
     kind = _KINDS[value.dtype]
-    return Operand(value.detach().view(torch.uint8) if kind in FP8 else value.detach(), None, None, kind, value.shape)
+    value = value.detach() if value.requires_grad else value
+    return Operand(value.view(torch.uint8) if kind in FP8 else value, None, None, kind, value.shape)
+
+
+def folded(weight: torch.Tensor | MXTensor, operand: Operand) -> Operand:
+    """The weight as the FP8 tensor core reads it, if it was prepared for that. Otherwise `operand`."""
+    if not isinstance(weight, MXTensor) or weight._folding is None:
+        return operand
+    return Operand(weight.data, *weight._folding, FOLDED, weight.shape, *PREPARED[FOLDED])
+
+
+def sums_of(accumulate: str | torch.dtype) -> str:
+    if isinstance(accumulate, str) and accumulate in _ACCUMULATIONS:
+        return _ACCUMULATIONS[accumulate]
+    sums = _ACCUMULATIONS.get(str(accumulate).lower().removeprefix("torch."))
+    if sums is None:
+        raise ValueError(f"accumulate: expected 'float32', 'float16' or 'fp8'; got {accumulate!r}")
+    return sums
 
 
 def arithmetic_of(a: str, b: str, accumulate: str | torch.dtype) -> str:
     """What the tensor core is given: "bf16", "fp16", "tf32", "int8", "fp8", or "half" for fp16 with fp16 sums."""
-    sums = _ACCUMULATIONS.get(str(accumulate).lower().removeprefix("torch."))
-    if sums is None:
-        raise ValueError(f"accumulate: expected 'float32', 'float16' or 'fp8'; got {accumulate!r}")
+    sums = sums_of(accumulate)
     if sums == "float16":
         if a != "fp16" or b != "fp16":
             raise ValueError(f"accumulate: 'float16' needs two float16 operands; got {a} and {b}")
         return "half"
     if sums == "fp8":
+        if a == ROW_FP8 and b in ("mxfp4", FOLDED):
+            return "fp8" if b == FOLDED else "bf16"
         if a not in FP8 or b not in FP8:
-            raise ValueError(f"accumulate: 'fp8' needs two unscaled FP8 operands; got {a} and {b}")
+            raise ValueError(
+                f"accumulate: 'fp8' needs two unscaled FP8 operands, or {ROW_FP8} and mxfp4; got {a} and {b}"
+            )
         return "fp8"
     if a in INTEGERS or b in INTEGERS:
         if a not in INTEGERS or b not in INTEGERS:

@@ -10,10 +10,12 @@ import triton
 import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from mxgpu._arguments import ROW_FP8
 from mxgpu._gemm import memory
 from mxgpu._gemm.config import GemmConfig, slice_length
 from mxgpu._gemm.operands import DTYPES, Operand
 from mxgpu._gemm.portable_kernel import gemm_kernel, gemm_list_kernel
+from mxgpu._gemm.problem import most_tiles
 from mxgpu._launch import Target, ceil_div, launch
 
 # A CUDA graph copies its table from the same host memory on every replay, so that memory must outlive the call.
@@ -21,6 +23,7 @@ _captured_tables: list[torch.Tensor] = []
 
 
 class _How(NamedTuple):
+    by_row: tl.constexpr
     a: tl.constexpr
     b: tl.constexpr
     arithmetic: tl.constexpr
@@ -42,7 +45,8 @@ def _constants(
     pins = target.sm > 0 and target.sm // 10 not in (10, 11)  # tcgen05 takes no operand from registers
     tile = config.block_m, config.block_n, config.block_k
     capacity = max(256, triton.next_power_of_2(groups))
-    how = (a, b, arithmetic, target.sm > 0, pins, *tile, config.descriptors or "none", capacity, aligned, out_align)
+    kinds = a == ROW_FP8, "e4m3" if a == ROW_FP8 else a, b
+    how = (*kinds, arithmetic, target.sm > 0, pins, *tile, config.descriptors or "none", capacity, aligned, out_align)
     options = {"num_warps": config.warps, "num_stages": config.stages, "num_ctas": config.cluster}
     return {"HOW": _How(*map(tl.constexpr, how)), **options}
 
@@ -88,11 +92,11 @@ def run(
     result_strides = memory.aligned_strides(result, column_major=offsets is None)
     out_align = 16 // result.element_size() if result_strides else 1
     groups = 1 if offsets is None else b.shape[0]
-    grid = (min(ceil_div(m, config.block_m) + groups - 1, m) * ceil_div(n, config.block_n) * config.split,)
+    grid = (most_tiles(config, m, n, groups) * config.split,)
     arguments = (
         *(result, *(result_strides or memory.strides_of(result))),
         *(left, *(left_strides or ()), *_scales(a), right, *(right_strides or ()), *_scales(b)),
-        *(memory.tensor_scales(a, b) if config.split == 1 else (None, None, 0)),
+        *(memory.outer_scales(a, b) if config.split == 1 else (None, None, 0)),
         *(offsets, groups, m, n, k, slice_length(config, k) // config.block_k),
     )
     constants = _constants(a.kind, b.kind, arithmetic, config, target, groups, aligned, out_align)
@@ -132,7 +136,7 @@ def run_list(
         entry = [programs, *out.shape, a.shape[1], *_words(out)]
         for operand in (a, b):
             entry += [*_words(operand.data), *_words(operand.scales)]
-            entry.append(0 if operand.tensor_scale is None else operand.tensor_scale.data_ptr())
+            entry.append(0 if operand.outer_scale is None else operand.outer_scale.data_ptr())
             aligned &= bool(memory.aligned_strides(operand.data, column_major=False)) and _whole_bytes(operand)
         out_aligned &= bool(memory.aligned_strides(out, column_major=False))
         entries.append(entry)

@@ -9,7 +9,7 @@ import triton.language as tl
 
 from mxgpu import codecs
 from mxgpu._describe import element_fact, element_of, format_fact
-from mxgpu._gemm.shared import apply_tensor_scales, group_bounds, place_tile
+from mxgpu._gemm.shared import apply_outer_scales, group_bounds, place_tile
 from mxgpu._tiling import locate
 
 _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
@@ -195,7 +195,8 @@ def gemm_kernel(
             tl.minimum(split * steps + steps, tl.cdiv(K, HOW.block_k)),
             HOW,
         )
-        sums = apply_tensor_scales(sums, a_scale, b_scale, group * b_scale_group)
+        rows = tl.minimum(row + tl.arange(0, HOW.block_m), M - 1)[None, :] if HOW.by_row else None
+        sums = apply_outer_scales(sums, a_scale, rows, b_scale, group * b_scale_group)
         _store(sums, out, (out_batch, out_row, out_step), (split.to(tl.int64), row, column), (end, N), HOW)
 
 
@@ -240,7 +241,7 @@ def gemm_list_kernel(
     left_scale = None if a_scale is None else _address(entry + 13, a_scale, False)
     right_scale = None if b_scale is None else _address(entry + 20, b_scale, False)
     _store(
-        apply_tensor_scales(sums, left_scale, right_scale, 0),
+        apply_outer_scales(sums, left_scale, None, right_scale, 0),
         _address(entry + 4, out, HOW.out_align > 1),
         (0, tl.load(entry + 5), None if HOW.out_align > 1 else tl.load(entry + 6)),
         (0, row, column),

@@ -1,6 +1,7 @@
 """Operands for the GEMM tests, and the one judge that they share."""
 
 import numpy as np
+import pytest
 import torch
 
 import mxgpu
@@ -16,6 +17,7 @@ UNSCALED = {
     "uint8": torch.uint8,
 }
 ON_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
+needs_hopper = pytest.mark.skipif(not ON_HOPPER, reason="needs a Hopper GPU, and this machine has none")
 
 
 def operand(kind, shape, device, seed=0):

@@ -57,13 +57,15 @@ def test_every_amax_under_each_rule(format, rule, device):
     assert_quantized(actual, mxref.quantize(x, format, scale_rule=rule))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, *(pytest.param(each, marks=pytest.mark.gpu) for each in FLOATS[1:])])
 @pytest.mark.parametrize("tensor_scale", [1.0, 0.37, 2.0**-149, 3e-41, 1e30, 3e38])
-def test_nvfp4_under_any_tensor_scale(tensor_scale, device):
-    x = every_pattern(torch.float32)
+def test_nvfp4_under_any_tensor_scale(tensor_scale, dtype, device):
+    x = every_pattern(dtype)
     actual = mxgpu.quantize(to_torch(x, device), "nvfp4", tensor_scale=tensor_scale)
     expected = mxref.quantize(x, "nvfp4", tensor_scale=tensor_scale)
     assert_quantized(actual, expected)
-    assert_same_bits(mxgpu.dequantize(actual, torch.bfloat16), mxref.dequantize(expected, NUMPY[torch.bfloat16]))
+    narrow = torch.bfloat16 if dtype == torch.float32 else dtype
+    assert_same_bits(mxgpu.dequantize(actual, narrow), mxref.dequantize(expected, NUMPY[narrow]))
 
 
 @every_format
@@ -92,6 +94,29 @@ def test_nvfp4_quotients_beside_every_tie(device):
     x = np.concatenate([x, -x], axis=-1)
     actual = mxgpu.quantize(to_torch(x, device), "nvfp4", tensor_scale=to_torch(tensor_scales, device))
     assert_quantized(actual, mxref.quantize(x, "nvfp4", tensor_scale=tensor_scales))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_nvfp4_of_16_bit_floats_beside_every_tie(dtype, device):
+    """Each matrix's tensor scale is within three float32 steps of one that puts an element, or a product, on a tie."""
+    count, rng, narrow = (1 << 17 if device == "cuda" else 48), np.random.default_rng(0), NUMPY[dtype]
+    bits = rng.integers(1, 0x7C80 if dtype == torch.bfloat16 else 0x6800, count).astype(np.uint16)
+    below, value, above = ((bits + np.int32(step)).astype(np.uint16).view(narrow).astype(float) for step in (-1, 0, 1))
+
+    def beside(scales):
+        return (scales.astype(np.float32).view(np.int32) + rng.integers(-3, 4, count, np.int32)).view(np.float32)
+
+    scales = beside(value / rng.choice([0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5], count))
+    half = np.stack([below, value, above, 6.0 * scales], axis=1)
+    x = rng.permuted(np.tile(np.concatenate([half, -half], axis=1), 4).reshape(count, 2, 16), axis=2).astype(narrow)
+    actual = mxgpu.quantize(to_torch(x, device), "nvfp4", tensor_scale=to_torch(scales, device))
+    assert_quantized(actual, mxref.quantize(x, "nvfp4", tensor_scale=scales))
+
+    scales = beside((value + above) / 2 / rng.choice([0.5, 1, 1.5, 2, 3, 4, 6], count) / 1.125)
+    codes = np.tile(np.arange(16, dtype=np.uint8), (count, 2, 1))
+    mx = mxref.MXArray(codes, np.full((count, 2, 1), 0x39, np.uint8), "nvfp4", tensor_scale=scales)
+    assert_same_bits(mxgpu.dequantize(to_kernels(mx, device), dtype), mxref.dequantize(mx, narrow))
 
 
 def test_nvfp4_dequantize_rounds_once(device):

@@ -9,7 +9,7 @@ import mxref
 from mxgpu._gemm import hopper
 from mxgpu._launch import Target, recording
 from tests.gpu.bridge import FLOATS, assert_same_bits, to_kernels
-from tests.gpu.products import ON_HOPPER, assert_product, check_gemm, operand
+from tests.gpu.products import ON_HOPPER, assert_product, check_gemm, needs_hopper, operand
 
 MX = [name for name in mxref.FORMATS if name != "nvfp4"]
 PAIRS = [
@@ -20,7 +20,6 @@ PAIRS = [
     *itertools.product(["bf16", "fp16", "e4m3", "e5m2"], repeat=2),
     *itertools.product(["int8", "uint8"], repeat=2),
 ]
-needs_hopper = pytest.mark.skipif(not ON_HOPPER, reason="needs a Hopper GPU, and this machine has none")
 
 
 def wide(kind):
@@ -108,7 +107,7 @@ def test_swizzled_operands(layouts, device):
     check_gemm(a.to_layout(None, "blackwell_scale"), b.to_layout(*layouts), torch.float32)
 
 
-@pytest.mark.parametrize("format", ["mxfp4", "nvfp4"])
+@pytest.mark.parametrize("format", ["mxfp4", "nvfp4", "mxfp8_e4m3"])
 def test_prepare_keeps_the_numbers(format, device):
     weight = operand(format, (70, 160), device)
     assert torch.equal(mxgpu.dequantize(mxgpu.prepare(weight)), mxgpu.dequantize(weight))

@@ -1,0 +1,193 @@
+"""Which program sums what, and the warp that feeds it by TMA. `hopper_kernel` has the warps that multiply.
+
+A unit is one tile over one slice of K. Units are dealt out in turn, but a last round that would leave programs idle is
+shared out by steps, together with the round before it. A unit that is cut in two is begun by one program, first thing,
+and ended by the next, last thing, from the running sums that the first one parked. So cutting changes no bit.
+Where second slices are short, the first programs are helpers that sum several of those each.
+
+A program waits only for programs before it, which the GPU has started already.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+
+from mxgpu._gemm.shared import group_bounds, place_tile
+
+# What becomes of a job's sums: they finish the tile, are left for the job that does, or are parked halfway.
+FINISH, SLICE, PARK = gl.constexpr(0), gl.constexpr(1), gl.constexpr(2)
+JOB_WORDS = gl.constexpr(8)
+_GROUPS_AT_ONCE = gl.constexpr(128)
+# Triton 3.9 has only the newer name, and 3.6 only the older.
+_start_copy = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+
+
+@gluon.jit
+def advance(slot: gl.tensor, phase: gl.tensor, STAGES: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+    wraps = slot == STAGES - 1
+    return gl.where(wraps, 0, slot + 1), phase ^ wraps.to(gl.int32)
+
+
+@gluon.jit
+def _post_job(words: gl.shared_memory_descriptor, job: gl.tuple) -> None:
+    index = gl.arange(0, JOB_WORDS, gl.BlockedLayout([JOB_WORDS], [32], [1], [0]))
+    values = gl.zeros_like(index)
+    for field in gl.static_range(len(job)):
+        values = gl.where(index == field, job[field], values)
+    words.store(values)
+
+
+@gluon.jit
+def read_job(words: gl.shared_memory_descriptor) -> gl.tuple:
+    """Steps, first row, end of the rows, column, group, where to resume from or -1, fate, and that fate's place."""
+    layout: gl.constexpr = gl.BlockedLayout([JOB_WORDS], [32], [4], [0])
+    values = words.load(layout)
+    job: gl.tuple = ()
+    for field in gl.static_range(JOB_WORDS):
+        job += (gl.sum(gl.where(gl.arange(0, JOB_WORDS, layout) == field, values, 0), 0),)
+    return job
+
+
+@gluon.jit
+def _tiles_down(groups: gl.tuple, first: gl.tensor, SHAPE: gl.constexpr) -> gl.tensor:
+    """For each of the groups from `first` on."""
+    offsets, count, M = groups
+    group = first + gl.arange(0, _GROUPS_AT_ONCE, gl.BlockedLayout([_GROUPS_AT_ONCE // 32], [32], [1], [0]))
+    start, end = group_bounds(offsets, gl.minimum(group, count - 1), M)
+    return gl.where(group < count, gl.cdiv(end - start, SHAPE.block_m), 0)
+
+
+@gluon.jit
+def _add(one: gl.tensor, other: gl.tensor) -> gl.tensor:
+    return one + other
+
+
+@gluon.jit
+def _find_group(groups: gl.tuple, down: gl.tensor, SHAPE: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+    """The group that has the row of tiles with this index, and how many rows of tiles come before that group."""
+    group, before, first = 0, 0, 0
+    while group == first and first < groups[1]:
+        tiles = _tiles_down(groups, first, SHAPE)
+        passed = before + gl.associative_scan(tiles, 0, _add) <= down
+        group += gl.sum(passed.to(gl.int32), 0)
+        before += gl.sum(gl.where(passed, tiles, 0), 0)
+        first += _GROUPS_AT_ONCE
+    return group, before
+
+
+@gluon.jit
+def _locate(tile: gl.tensor, groups: gl.tuple, N: gl.tensor, SHAPE: gl.constexpr) -> gl.tuple:
+    """A tile's first row, the end of its group's rows, its first column and its group."""
+    group = 0
+    if groups[0] is not None:
+        across = gl.cdiv(N, SHAPE.block_n)
+        group, before = _find_group(groups, tile // across, SHAPE)
+        tile -= before * across
+    start, end = group_bounds(groups[0], group, groups[2])
+    row, column, _ = place_tile(tile, end - start, N, SHAPE.block_m, SHAPE.block_n, SHAPE.band)
+    return start + row, end, column, group
+
+
+@gluon.jit
+def _fill_activations(
+    a: gl.tensor, buffers: gl.shared_memory_descriptor, place: gl.tensor, at: gl.tuple,
+    arrived: gl.shared_memory_descriptor, SHAPE: gl.constexpr,
+) -> None:  # fmt: skip
+    row, step = at
+    chunks: gl.constexpr = SHAPE.block_k // SHAPE.chunk
+    if len(a.block_type.shape) == 3:
+        _start_copy(a, [step * chunks, row, 0], arrived, buffers.index(place))
+    else:
+        for chunk in gl.static_range(chunks):
+            _start_copy(a, [row, (step * chunks + chunk) * SHAPE.chunk], arrived, buffers.index(place * chunks + chunk))
+
+
+@gluon.jit
+def _fill(descriptors: gl.tuple, ring: gl.tuple, slot: gl.tensor, at: gl.tuple, SHAPE: gl.constexpr) -> None:
+    """Start the copies for one slot of the ring. Positions along K count steps."""
+    a, b, scales = descriptors
+    a_rings, b_ring, scales_ring, full, _, _ = ring
+    row, column, step, slice_steps, b_first, scales_first = at
+    arrived = full.index(slot)
+    mbarrier.expect(arrived, SHAPE.slot_bytes)
+    for owner in gl.static_range(SHAPE.warpgroups):
+        n = column if SHAPE.deep else column + owner * SHAPE.columns
+        k = step + owner * slice_steps if SHAPE.deep else step
+        place = slot * SHAPE.warpgroups + owner
+        if scales is None:
+            _start_copy(b, [b_first + n, k * SHAPE.block_k], arrived, b_ring.index(place))
+        else:
+            _start_copy(b, [b_first + n // 4, k * b_ring.shape[2]], arrived, b_ring.index(place))
+            corner = [scales_first + n // 128 * 4, k * scales_ring.shape[2], n % 128 // 8]
+            _start_copy(scales, corner, arrived, scales_ring.index(place))
+        if SHAPE.deep or owner == 0:
+            first = row
+            for piece in gl.static_range(len(a)):
+                _fill_activations(a[piece], a_rings[piece], place if SHAPE.deep else slot, (first, k), arrived, SHAPE)
+                first += a_rings[piece].shape[-2]
+
+
+@gluon.jit
+def _share(units: gl.tensor, steps: gl.tensor, least_gain: gl.tensor) -> gl.tuple:
+    """How many units are dealt out whole, and this program's range of the steps of the others."""
+    programs, program = gl.num_programs(0), gl.program_id(0)
+    dealt, begin, end = units, 0, 0
+    if units > programs:
+        left_over = units % programs
+        if left_over > 0 and (programs - left_over) * steps >= least_gain:
+            dealt = units - left_over - programs
+            each, extra = steps + left_over * steps // programs, left_over * steps % programs
+            begin = program * each + gl.minimum(program, extra)
+            end = begin + each + (program < extra).to(gl.int32)
+    return dealt, begin, end
+
+
+@gluon.jit
+def produce(descriptors: gl.tuple, ring: gl.tuple, problem: gl.tuple, SHAPE: gl.constexpr) -> None:
+    """Posts each job beside the slot of its first step, and last a job of no steps."""
+    groups, N, per_group, division = problem
+    most_tiles, steps, splits, least_gain, helpers, last_steps = division
+    full, empty, jobs = ring[3], ring[4], ring[5]
+    tiles = most_tiles
+    if groups[0] is not None:
+        down = 0
+        for first_group in range(0, groups[1], _GROUPS_AT_ONCE):
+            down += gl.sum(_tiles_down(groups, first_group, SHAPE), 0)
+        # Offsets that fall could ask for more tiles than the workspace has room for.
+        tiles = gl.minimum(down * gl.cdiv(N, SHAPE.block_n), most_tiles)
+    dealt, begin, end = _share(tiles * splits, steps, least_gain)
+    parking = most_tiles * (splits - 1) + gl.program_id(0)
+
+    turn, stride = gl.program_id(0), gl.num_programs(0)
+    if turn < helpers:
+        stride, dealt = helpers, tiles
+    elif helpers > 0:
+        turn += tiles - helpers
+
+    slot, phase = 0, 1
+    while turn < dealt or begin < end:
+        unit, first, last = turn, 0, steps
+        if turn < dealt:
+            turn += stride
+        else:
+            shared = (end - 1) // steps
+            unit, first, last = dealt + shared, gl.maximum(begin - shared * steps, 0), end - shared * steps
+            end = shared * steps
+        # The first slice comes last, because it is the one to which the others are added.
+        tile, split = unit % tiles, splits - 1 - unit // tiles
+        row, rows_end, column, group = _locate(tile, groups, N, SHAPE)
+        fate = gl.where(last < steps, PARK, gl.where(split > 0, SLICE, FINISH))
+        place = gl.where(last < steps, parking, tile * (splits - 1) + gl.maximum(split - 1, 0))
+        last = gl.where(split > 0, gl.minimum(last, last_steps), last)
+        source = gl.where(first > 0, parking - 1, -1)
+        mbarrier.wait(empty.index(slot), phase)
+        _post_job(jobs.index(slot), (last - first, row, rows_end, column, group, source, fate, place))
+        start = split * steps * (SHAPE.warpgroups if SHAPE.deep else 1)
+        for step in range(start + first, start + last):
+            mbarrier.wait(empty.index(slot), phase)
+            at = (row, column, step, steps, group * per_group[0], group * per_group[1])
+            _fill(descriptors, ring, slot, at, SHAPE)
+            slot, phase = advance(slot, phase, SHAPE.stages)
+    mbarrier.wait(empty.index(slot), phase)
+    _post_job(jobs.index(slot), ())
+    mbarrier.arrive(full.index(slot))
