@@ -1,5 +1,7 @@
 """Every GPU table of docs/performance.md: `python -m benchmarks [PART ...] [--plot FILE]`."""
 
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -7,7 +9,7 @@ import torch
 import triton
 import typer
 
-from benchmarks import casts, gemm, layouts
+from benchmarks import casts, gemm, grid, layouts
 from benchmarks.plot import draw
 from benchmarks.tables import Table
 from benchmarks.timing import copy_bandwidth
@@ -26,13 +28,12 @@ def _layouts() -> list[Table]:
     return [table.close()]
 
 
-PARTS = {
+PARTS: dict[str, Callable[[], list[Table]]] = {
     "casts": casts.report,
     "layouts": _layouts,
-    "dense": gemm.dense,
-    "nearby": gemm.nearby,
+    "dense": partial(grid.report, "Dense"),
+    "grouped": partial(grid.report, "Grouped"),
     "both_mx": gemm.both_mx,
-    "grouped": gemm.grouped,
     "host": gemm.host,
 }
 
@@ -53,8 +54,8 @@ def main(
     card = torch.cuda.get_device_name()
     print(f"{card}, torch {torch.__version__}, Triton {triton.__version__}; copy {copy_bandwidth():,.0f} GB/s")
     tables = [table for part in parts or PARTS for table in PARTS[part]()]
-    if plot:
-        draw([table for table in tables if table.title in (gemm.DENSE_TITLE, gemm.GROUPED_TITLE)], card, plot)
+    if plot and (forms := [part.title() for part in parts or PARTS if part in ("dense", "grouped")]):
+        draw(forms, card, plot)
     missed = sum(table.missed for table in tables)
     print(f"\nTargets missed: {missed}")
     raise typer.Exit(missed > 0)

@@ -25,10 +25,6 @@ class Row(NamedTuple):
     axis: int
     dtype: torch.dtype = torch.bfloat16
 
-    @property
-    def neighbour(self) -> "Row":
-        return Row(self.operation, "mxfp4" if self.format == "mxfp4" else "mxfp8_e4m3", self.axis)
-
 
 TARGETS = {
     Row("quantize", "mxfp4", -1): (0.85, _OF_COPY),
@@ -36,17 +32,19 @@ TARGETS = {
     Row("dequantize", "mxfp4", -1): (1.2, _OVER_PEER),
     Row("dequantize", "mxfp8_e4m3", -1): (1.0, _OVER_PEER),
     **{
-        Row(operation, format, 0): (0.7, _OF_COPY)
+        Row(operation, format, 0): (0.85, _OF_COPY)
         for operation in ("quantize", "dequantize")
         for format in ("mxfp4", "mxfp8_e4m3")
     },
 }
+_OTHERS_TARGET = 0.85
 OTHERS = [
     Row(operation, format, -1, dtype)
     for operation in ("quantize", "dequantize")
     for format, dtype in [
         *((format, dtype) for format in ("mxfp4", "mxfp8_e4m3") for dtype in (torch.float16, torch.float32)),
         *((format, torch.bfloat16) for format in ("mxfp8_e5m2", "mxint8", "mxfp6_e2m3", "mxfp6_e3m2", "nvfp4")),
+        ("e4m3:row:float32", torch.bfloat16),
     ]
 ]
 
@@ -100,22 +98,22 @@ class _Cast:
 def report() -> list[Table]:
     x = torch.randn(SIZE, SIZE, dtype=torch.bfloat16, device="cuda")
     columns = ["Operation", "mxgpu", "Of copy", "triton_kernels", "Speed-up", "torchao, compiled", "Target"]
-    main, shares = Table(f"Casts, {SIZE} × {SIZE} bf16, µs", columns), {}
+    main = Table(f"Casts, {SIZE} × {SIZE} bf16, µs", columns)
     for row, (target, unit) in TARGETS.items():
         cast = _Cast(row, x)
         ours, (triton_kernels, torchao) = cast.ours(), cast.theirs(main)
-        shares[row] = cast.of_copy(ours)
-        verdict = main.verdict(shares[row] if unit == _OF_COPY else triton_kernels / ours, target, unit)
+        verdict = main.verdict(cast.of_copy(ours) if unit == _OF_COPY else triton_kernels / ours, target, unit)
         name = f"{row.operation} {row.format}, {'last' if row.axis else 'first'} axis"
-        main.add(name, ours, f"{shares[row]:.0%}", triton_kernels, times(triton_kernels / ours), torchao, verdict)
+        main.add(
+            name, ours, f"{cast.of_copy(ours):.0%}", triton_kernels, times(triton_kernels / ours), torchao, verdict
+        )
     main.close()
 
     others = Table("The other casts, last axis, µs", ["Operation", "Values", "mxgpu", "Of copy", "Target"])
     for row in OTHERS:
         cast = _Cast(row, x)
         ours = cast.ours()
-        target = 0.6 if row.format.startswith(("nvfp4", "mxfp6")) else 0.9 * shares[row.neighbour]
-        verdict = others.verdict(cast.of_copy(ours), target, _OF_COPY)
+        verdict = others.verdict(cast.of_copy(ours), _OTHERS_TARGET, _OF_COPY)
         others.add(f"{row.operation} {row.format}", str(row.dtype)[6:], ours, f"{cast.of_copy(ours):.0%}", verdict)
     cast = _Cast(Row("quantize", "nvfp4", -1), x)
     ours = checked_time(partial(mxgpu.quantize, x, "nvfp4"), cast.check_quantized)

@@ -3,7 +3,8 @@
 Formats go by mxcheck's names. Packed data and scales are uint8, and weights are (N, K) or (groups, N, K).
 """
 
-from collections.abc import Callable
+import json
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +15,11 @@ Cast = Callable[[], tuple[torch.Tensor, torch.Tensor]]
 Call = Callable[[], torch.Tensor]
 
 _STORAGE = {"mxfp4": torch.uint8, "mxfp8_e4m3": torch.float8_e4m3fn, "mxfp8_e5m2": torch.float8_e5m2}
+_HUMMING_WEIGHTS = {
+    "mxfp4": ("float4e2m1", 32, "float8e8m0", torch.float8_e8m0fnu),
+    "nvfp4": ("float4e2m1", 16, "float8e4m3", torch.float8_e4m3fn),
+    "mxfp8_e4m3": ("float8e4m3", 32, "float8e8m0", torch.float8_e8m0fnu),
+}
 
 
 def triton_kernels_quantize(x: torch.Tensor, format: str, axis: int = -1) -> Cast:
@@ -48,12 +54,11 @@ def triton_kernels_hopper_swizzle(data: torch.Tensor) -> Call:
     return lambda: transformation.swizzle_data(data)
 
 
-def triton_kernels_gemm(
-    a: torch.Tensor, data: torch.Tensor, scales: torch.Tensor, offsets: torch.Tensor | None = None, warps: int = 8
-) -> Call:
-    """bf16 × mxfp4 in its Hopper layouts, ragged when `offsets` is given. `warps` is 4 or 8; time both.
+def triton_kernels_layer(data: torch.Tensor, scales: torch.Tensor, warps: int = 8) -> Callable[..., Call]:
+    """mxfp4 in its Hopper layouts. It makes calls of bf16 activations, and of offsets if the weights are a stack.
 
-    The ragged schedule is built outside the call. Split-K is off on Triton 3.6, which cannot compile its reduction.
+    `warps` is 4 or 8; time both. The ragged schedule is built outside the call. Split-K is off on Triton 3.6, which
+    cannot compile its reduction.
     """
     import_triton_kernels()
     import triton
@@ -64,14 +69,18 @@ def triton_kernels_gemm(
     weight = convert_layout(wrap_torch_tensor(data.mT, dtype=FP4), HopperMXValueLayout(mx_axis=-2, mma_version=3))
     weight_scales = convert_layout(wrap_torch_tensor(scales.mT), HopperMXScaleLayout(mx_axis=-2, num_warps=warps))
     precision = PrecisionConfig(b_mx_scale=weight_scales, b_microblock_size=32, out_dtype=torch.bfloat16)
-    ragged = None if offsets is None else make_ragged_tensor_metadata(offsets.diff().int(), len(a))
     constraints = {"split_k": 1} if triton.__version__.startswith("3.6.") else {}
 
-    def call() -> Any:
-        with scoped_opt_flags_constraints(constraints):
-            return matmul(a, weight, None, a_ragged_metadata=ragged, precision_config=precision)
+    def make(a: torch.Tensor, offsets: torch.Tensor | None = None) -> Call:
+        ragged = None if offsets is None else make_ragged_tensor_metadata(offsets.diff().int(), len(a))
 
-    return call
+        def call() -> Any:
+            with scoped_opt_flags_constraints(constraints):
+                return matmul(a, weight, None, a_ragged_metadata=ragged, precision_config=precision)
+
+        return call
+
+    return make
 
 
 def torchao_quantize(x: torch.Tensor, format: str) -> Cast:
@@ -94,19 +103,33 @@ def torchao_blackwell_swizzle(scales: torch.Tensor) -> Call:
     return lambda: to_blocked(scales, use_triton_kernel=True)
 
 
-def humming_layer(data: torch.Tensor, scales: torch.Tensor) -> Callable[[torch.Tensor], torch.Tensor]:
-    """A function of bf16 activations. Its first call compiles the kernels for every M, so keep one per weight."""
-    from humming.layer import HummingLayer
+def humming_layer(
+    data: torch.Tensor, scales: torch.Tensor, format: str, rows: Sequence[int], fp8: bool = False
+) -> Callable[..., torch.Tensor]:
+    """A function of bf16 activations, and of int64 offsets if the weights are a stack. With `fp8` it quantizes them.
 
+    Its first call compiles the kernels that Humming selects for each number of `rows`, so keep one per weight.
+    """
+    from humming.layer import HummingLayer
+    from humming.tune import get_heuristics_config
+
+    element, block, scale, scale_dtype = _HUMMING_WEIGHTS[format]
+    grouped = data.ndim == 3
     layer = HummingLayer(
-        shape_n=data.shape[0],
-        shape_k=2 * data.shape[1],
-        weight_config={"dtype": "float4e2m1", "group_size": 32, "scale_dtype": "float8e8m0"},
+        shape_n=data.shape[-2],
+        shape_k=block * scales.shape[-1],
+        num_experts=len(data) if grouped else None,
+        weight_config={"dtype": element, "group_size": block, "scale_dtype": scale},
+        input_config={"dtype": "float8e4m3"} if fp8 else None,
         torch_dtype=torch.bfloat16,
     ).to(data.device)
-    layer.load_from_tensors({"weight": data.view(torch.int32), "weight_scale": scales.view(torch.float8_e8m0fnu)})
+    layer.load_from_tensors({"weight": data.view(torch.int32), "weight_scale": scales.view(scale_dtype)})
     layer.transform()
-    return lambda a: layer(a)
+    kind = "grouped_contiguous" if grouped else "dense"
+    ranges = get_heuristics_config(layer.humming_config, gemm_type=kind)
+    tuning = json.dumps([each for each in ranges if any(each[0] < m <= each[1] for m in rows)])
+    compute = json.dumps({"gemm_type": kind})
+    return lambda a, offsets=None: layer(a, expert_layout=offsets, compute_config=compute, tuning_config=tuning)
 
 
 def torch_grouped_gemm(a: torch.Tensor, weights: torch.Tensor, offsets: torch.Tensor) -> Call:

@@ -1,33 +1,30 @@
-"""Bar charts of timing tables: each library's speed beside mxgpu's."""
+"""The grid of GEMMs as a chart: Humming's time over mxgpu's, at each number of rows."""
 
 from collections.abc import Sequence
 from pathlib import Path
 
-from benchmarks.tables import Table
+from benchmarks.grid import WORKS, mean_and_worst, measure
 
-_COLOURS = {"mxgpu": "#0072b2", "Humming": "#e69f00", "triton_kernels": "#009e73"}
+_COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7")
 
 
-def draw(tables: Sequence[Table], card: str, path: Path) -> None:
+def draw(forms: Sequence[str], card: str, path: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(12, 4), layout="constrained")
-    widths = [len(table.rows) for table in tables] or [1]
-    for axes, table in zip(
-        figure.subplots(1, len(widths), width_ratios=widths, squeeze=False)[0], tables, strict=False
-    ):
-        timed = [i for i, cell in enumerate(table.rows[0]) if isinstance(cell, float)]
-        for place, i in enumerate(timed):
-            positions = [row + (place - (len(timed) - 1) / 2) * 0.21 for row in range(len(table.rows))]
-            speeds = [float(row[1]) / float(row[i]) for row in table.rows]
-            name = table.columns[i].replace("`", "")
-            bars = axes.bar(positions, speeds, 0.2, label=name, color=_COLOURS.get(name, "#999999"))
-            axes.bar_label(bars, [f"{row[i]:.0f}" for row in table.rows], fontsize=7, rotation=90, padding=2)
-        axes.set_xticks(range(len(table.rows)), [str(row[0]) for row in table.rows])
-        axes.set(xlabel=table.columns[0], ylabel="speed relative to mxgpu (labels: µs)")
-        axes.set_title(table.title.removesuffix(", µs"), fontsize=9)
-        axes.margins(y=0.3)
-        axes.legend(ncols=2, fontsize=8, frameon=False, loc="upper left")
+    figure = Figure(figsize=(11, 4), layout="constrained")
+    for axes, form in zip(figure.subplots(1, len(forms), sharey=True, squeeze=False)[0], forms, strict=True):
+        points = measure(form)
+        rows = sorted({point.rows for point in points})
+        for work, colour in zip(WORKS, _COLOURS, strict=True):
+            own = [point for point in points if point.work == work]
+            means = [mean_and_worst([point for point in own if point.rows == m], "Humming")[0] for m in rows]
+            axes.plot(rows, means, color=colour, label=work.name)
+            axes.scatter([point.rows for point in own], [point.speed_up("Humming") for point in own], 6, colour)
+        axes.axhline(1, color="#999999", linewidth=0.8)
+        axes.set(xscale="log", xlabel="rows of activations", ylabel="Humming's time over mxgpu's", title=form)
+        axes.set_xticks(rows, [str(m) for m in rows], fontsize=8)
+        axes.minorticks_off()
+        axes.legend(ncols=2, fontsize=8, frameon=False)
         axes.spines[["top", "right"]].set_visible(False)
-    figure.suptitle(card, fontsize=10)
+    figure.suptitle(f"{card}. Each dot is a layer, and the lines are geometric means", fontsize=10)
     figure.savefig(path, dpi=110)

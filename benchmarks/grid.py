@@ -1,0 +1,152 @@
+"""The GEMMs on the layers of real models, beside Humming, cuBLAS and triton_kernels."""
+
+import functools
+import math
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+import mxgpu
+from benchmarks import peers
+from benchmarks.products import Judge, Matrix, gaussian
+from benchmarks.shapes import DENSE_ROWS, GROUPED_ROWS, LAYERS, Layer
+from benchmarks.tables import Table, checked_time, times
+
+PEERS = ("Humming", "cuBLAS", "triton_kernels")
+
+
+class Work(NamedTuple):
+    """`mean` and `worst` are the targets for Humming's time over ours."""
+
+    name: str
+    weights: str
+    mean: float
+    worst: float
+    fp8: bool = False
+
+
+WORKS = [
+    Work("bf16 × mxfp4", "mxfp4", 1.15, 0.95),
+    Work("bf16 × nvfp4", "nvfp4", 1.05, 0.9),
+    Work("bf16 × mxfp8", "mxfp8_e4m3", 1.05, 0.9),
+    Work("FP8 × mxfp4", "mxfp4", 1.0, 0.85, fp8=True),
+]
+
+
+class Point(NamedTuple):
+    """Times in µs. A peer that gave none has NaN."""
+
+    work: Work
+    layer: Layer
+    rows: int
+    ours: float
+    theirs: dict[str, float]
+
+    def speed_up(self, peer: str) -> float:
+        return self.theirs[peer] / self.ours
+
+
+def _offsets(layer: Layer, rows: int, dtype: torch.dtype = torch.int32) -> torch.Tensor | None:
+    return torch.tensor(layer.edges(rows), dtype=dtype, device="cuda") if layer.groups else None
+
+
+def _judge(a: Matrix, b: Matrix, layer: Layer) -> Judge:
+    return Judge(a, b, layer.edges(a.shape[0]) if layer.groups else None)
+
+
+def _ours(work: Work, layer: Layer, a: torch.Tensor, weight: mxgpu.MXTensor, prepared: mxgpu.MXTensor) -> float:
+    """FP8 activations are quantized inside the timed call, as Humming's are."""
+    offsets, accumulate = _offsets(layer, len(a)), "fp8" if work.fp8 else "float32"
+
+    def left() -> Matrix:
+        return mxgpu.quantize(a, "e4m3:row:float32") if work.fp8 else a
+
+    def call() -> torch.Tensor:
+        if offsets is None:
+            return mxgpu.gemm(left(), prepared, accumulate=accumulate)
+        return mxgpu.grouped_gemm(left(), prepared, offsets, accumulate=accumulate)
+
+    accumulator = mxgpu.gemm_accumulator(left(), prepared, accumulate=accumulate)
+    return checked_time(call, partial(_judge(left(), weight, layer), accumulator=accumulator))
+
+
+@functools.cache
+def _cublas(layer: Layer) -> dict[int, float]:
+    """On weights that were never quantized. Groups go through `torch._grouped_mm`."""
+    weight, found = gaussian(*layer.shape), {}
+    for rows in layer.rows:
+        a, offsets = gaussian(rows, layer.k), _offsets(layer, rows)
+        call = partial(torch.mm, a, weight.T) if offsets is None else peers.torch_grouped_gemm(a, weight, offsets)
+        found[rows] = checked_time(call, _judge(a, weight, layer))
+    return found
+
+
+def _points(work: Work, layer: Layer, table: Table) -> Iterator[Point]:
+    weight = mxgpu.quantize(gaussian(*layer.shape), work.weights, tensor_scale=1.0 if work.weights == "nvfp4" else None)
+    prepared = mxgpu.prepare(weight, accumulate="fp8" if work.fp8 else "float32")
+    parts = weight.data, weight.scales
+    humming_layer = functools.cache(partial(peers.humming_layer, *parts, work.weights, layer.rows, work.fp8))
+    triton_layer = functools.cache(partial(peers.triton_kernels_layer, *parts))
+
+    def humming(a: torch.Tensor) -> Callable[[], torch.Tensor]:
+        return partial(humming_layer(), a, _offsets(layer, len(a), torch.int64))
+
+    def triton_kernels(a: torch.Tensor, warps: int) -> Callable[[], torch.Tensor]:
+        return triton_layer(warps)(a, _offsets(layer, len(a)))
+
+    for rows in layer.rows:
+        a = gaussian(rows, layer.k)
+        judge = _judge(a, weight, layer)
+        theirs = {"cuBLAS": _cublas(layer)[rows], "triton_kernels": math.nan}
+        ours = _ours(work, layer, a, weight, prepared)
+        theirs["Humming"] = table.peer("Humming", partial(humming, a), judge)
+        if work == WORKS[0]:
+            both = [table.peer("triton_kernels", partial(triton_kernels, a, warps), judge) for warps in (4, 8)]
+            theirs["triton_kernels"] = float(np.fmin(*both))
+        # Each graph leaves memory of its own behind.
+        torch.cuda.empty_cache()
+        yield Point(work, layer, rows, ours, theirs)
+
+
+@functools.cache
+def measure(form: str) -> tuple[Point, ...]:
+    """`form` is "Dense" or "Grouped". Prints every point as it goes."""
+    layers = [layer for layer in LAYERS if (layer.groups is None) == (form == "Dense")]
+    rows = DENSE_ROWS if form == "Dense" else GROUPED_ROWS
+    table = Table(f"{form}: µs, and Humming's time over that", ["Work", "Layer", *(f"M = {m}" for m in rows)])
+    points: list[Point] = []
+    for work in WORKS:
+        for layer in layers:
+            line = list(_points(work, layer, table))
+            name = f"{layer.name}, {' × '.join(map(str, layer.shape))}{', held out' if layer.held_out else ''}"
+            table.add(work.name, name, *(f"{each.ours:.1f}, {times(each.speed_up('Humming'))}" for each in line))
+            points += line
+    table.close()
+    return tuple(points)
+
+
+def mean_and_worst(points: Sequence[Point], peer: str) -> tuple[float, float]:
+    """NaN unless the peer has a time at every point."""
+    ratios = [point.speed_up(peer) for point in points]
+    if any(map(math.isnan, ratios)):
+        return math.nan, math.nan
+    return statistics.geometric_mean(ratios), min(ratios)
+
+
+def report(form: str) -> list[Table]:
+    points = measure(form)
+    title = f"{form}: each peer's time over ours, as geometric mean and worst point"
+    table = Table(title, ["Work", "Layers", *PEERS, "Target for the mean", "For the worst"])
+    for work in WORKS:
+        for held_out in (False, True):
+            chosen = [point for point in points if point.work == work and point.layer.held_out == held_out]
+            figures = [mean_and_worst(chosen, peer) for peer in PEERS]
+            cells = ["n/a" if math.isnan(mean) else f"{times(mean)}, {times(worst)}" for mean, worst in figures]
+            targets = zip(figures[0], (work.mean, work.worst), strict=True)
+            verdicts = [table.verdict(reached, target, "≥ {:.2f}×") for reached, target in targets]
+            table.add(work.name, "held out" if held_out else "fitted", *cells, *verdicts)
+    return [table.close()]

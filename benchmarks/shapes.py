@@ -1,0 +1,44 @@
+"""Layers of real models. Those that are held out took no part in fitting or choosing anything in `mxgpu`."""
+
+import itertools
+from typing import NamedTuple
+
+import numpy as np
+
+DENSE_ROWS = (1, 8, 24, 48, 100, 160, 300, 600, 1500, 4096)
+GROUPED_ROWS = (8, 64, 256, 1024, 4096, 16384)
+
+
+class Layer(NamedTuple):
+    name: str
+    groups: int | None
+    n: int
+    k: int
+    held_out: bool = False
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.n, self.k) if self.groups is None else (self.groups, self.n, self.k)
+
+    @property
+    def rows(self) -> tuple[int, ...]:
+        return DENSE_ROWS if self.groups is None else GROUPED_ROWS
+
+    def edges(self, rows: int) -> list[int]:
+        """Where each group's rows start and end, when each row goes to a random group, as a router sends it."""
+        groups = self.groups or 1
+        return [0, *itertools.accumulate(np.random.default_rng(rows).multinomial(rows, [1 / groups] * groups).tolist())]
+
+
+LAYERS = [
+    Layer("Llama 3 8B, QKV", None, 6144, 4096),
+    Layer("Llama 3 70B, QKV", None, 10240, 8192),
+    Layer("DeepSeek V3, shared gate", None, 2048, 7168),
+    Layer("Qwen3 32B, down", None, 5120, 25600, held_out=True),
+    Layer("Phi-4, gate and up", None, 35840, 5120, held_out=True),
+    Layer("Gemma 2 9B, output", None, 3584, 4096, held_out=True),
+    Layer("gpt-oss-20b, gate and up, padded", 32, 5888, 3072),
+    Layer("Qwen3 30B-A3B, gate and up", 128, 1536, 2048),
+    Layer("Mixtral 8x7B, down", 8, 4096, 14336, held_out=True),
+    Layer("DeepSeek V2 Lite, gate and up", 64, 2816, 2048, held_out=True),
+]
