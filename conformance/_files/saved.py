@@ -156,6 +156,14 @@ def load_case(path: str | os.PathLike[str]) -> SavedCase:
     return saved
 
 
+def load_corpus(folder: Path, required: bool) -> tuple[SavedCase, ...]:
+    """A corpus is a folder of saved cases, which `fuzz` fills and every run replays first."""
+    if not folder.is_dir() and (required or folder.exists()):
+        raise InputError(f"the corpus {folder} is not a folder")
+    # Hidden files are not cases: macOS leaves a ._NAME beside each file that it copies.
+    return tuple(load_case(path) for path in sorted(folder.glob("[!.]*.npz")))
+
+
 def _members(content: bytes) -> dict[str, Array]:
     try:
         with zipfile.ZipFile(io.BytesIO(content)) as archive:

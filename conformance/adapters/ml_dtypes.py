@@ -5,7 +5,9 @@ import numpy as np
 import torch
 
 import conformance
-from conformance.adapters._numpy import DTYPES, to_array, to_tensor
+from conformance._core.numbers import FLOATS
+from conformance._core.subject import dtype_name
+from conformance._worker.tensors import to_array
 
 _ELEMENTS = {
     "e2m1": ml_dtypes.float4_e2m1fn,
@@ -26,7 +28,8 @@ def _declare(element: str, small: type) -> None:
     @conformance.subject("decode", element, name=f"from_{element}", device="cpu", library="ml_dtypes")
     def decode(codes: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         with np.errstate(all="ignore"):
-            return to_tensor(codes.numpy().view(small).astype(DTYPES[dtype]))
+            values = codes.numpy().view(small).astype(FLOATS[dtype_name(dtype, "dtype")])
+        return torch.from_numpy(values.view(f"i{values.itemsize}")).view(dtype)
 
 
 for _element, _small in _ELEMENTS.items():

@@ -12,18 +12,8 @@ from conformance._version import VERSION
 
 __all__ = ["app", "main"]
 
-# name -> settings for `app.command`. The module `conformance.cli._NAME` defines the function `NAME`.
-_COMMANDS: dict[str, dict[str, bool]] = {
-    "compile": {},
-    "run": {},
-    "replay": {},
-    "fuzz": {},
-    "list": {},
-    "explain": {"ignore_unknown_options": True},
-    "inspect": {},
-    "compare": {},
-    "report": {},
-}  # fmt: skip
+# The module `conformance.cli._NAME` defines the function `NAME`.
+_COMMANDS = ("compile", "run", "replay", "fuzz", "list", "explain", "inspect", "compare", "report")
 
 app = typer.Typer(
     name="mxcheck",
@@ -48,7 +38,9 @@ def _options(
     """Bit-exact verification of MXFP4, MXFP8 and NVFP4 kernels."""
 
 
-for _name, _settings in _COMMANDS.items():
+for _name in _COMMANDS:
+    # A negative number is one of `explain`'s values.
+    _settings = {"ignore_unknown_options": _name == "explain"}
     app.command(_name, context_settings=_settings)(getattr(importlib.import_module(f"{__name__}._{_name}"), _name))
 app.add_typer(importlib.import_module(f"{__name__}._vectors").vectors, name="vectors")
 

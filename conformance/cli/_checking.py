@@ -13,6 +13,7 @@ from conformance._core.errors import InputError
 from conformance._core.results import Results
 from conformance._core.text import printable
 from conformance._files.io import write_atomic
+from conformance.cli._views import import_reports
 
 if TYPE_CHECKING:
     from conformance._engine.settings import Settings
@@ -69,8 +70,6 @@ def check(targets: Sequence[str] | None, settings: "Settings") -> Results:
 
 def present(results: Results, out: Path | None) -> None:
     from rich.console import Console
-
-    from conformance.cli._views import import_reports
 
     reports, parsed = import_reports(), results.as_json()
     if out is not None:

@@ -2,10 +2,13 @@
 
 from typing import Annotated
 
+import numpy as np
 import typer
 
+import mxref
 from conformance._core.errors import InputError
 from conformance._core.kind import Kind
+from conformance._core.text import number_text
 
 _DTYPES = {
     **dict.fromkeys(("float32", "fp32", "f32"), "float32"),
@@ -24,10 +27,6 @@ def explain(
     nvfp4_order: Annotated[str, typer.Option(help="modelopt, torchao or compressed_tensors.")] = "modelopt",
 ) -> None:
     """Show how a block is quantized, step by step, and how the scale rules differ on it."""
-    import numpy as np
-
-    import mxref
-    from conformance._core.text import number_text
     from conformance._explain.parsing import parse_number, words
     from conformance._explain.steps import Question, explanation
 
@@ -60,7 +59,5 @@ def explain(
 
 
 def _differ(typed: float, shown: str) -> bool:
-    import numpy as np
-
     with np.errstate(over="ignore"):
         return typed == typed and typed not in (float(shown), float(np.float32(shown)))

@@ -29,8 +29,8 @@ def fuzz(
     Exit 0: nothing new was found. Exit 1: findings. Exit 2: it could not run, or ran no case.
     """
     from conformance._engine.settings import Settings
-    from conformance._files.corpus import load_corpus
     from conformance._files.known import load_known
+    from conformance._files.saved import load_corpus
 
     settings = Settings(
         out=out,

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+import mxref
 from conformance._core.errors import InputError
 from conformance._core.text import printable, table
 from conformance.cli import _checkpoint_output as output
@@ -54,8 +55,6 @@ def inspect(
 
 
 def _row(audit: "Audit") -> tuple[str, ...]:
-    import mxref
-
     span = scales = saturated = zeros = "-"
     if audit.scale_bytes:
         scale = mxref.get_format(audit.format).scale

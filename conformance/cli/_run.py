@@ -34,8 +34,8 @@ def run(
     Exit 0: nothing new was found. Exit 1: findings. Exit 2: it could not run, or ran no case.
     """
     from conformance._engine.settings import Settings, parse_level, parse_shard
-    from conformance._files.corpus import load_corpus
     from conformance._files.known import load_known
+    from conformance._files.saved import load_corpus
     from conformance.cli._data import load_data
 
     chosen = parse_level(level)

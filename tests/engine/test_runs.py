@@ -8,9 +8,8 @@ import pytest
 
 from conformance._core.errors import InputError
 from conformance._engine.settings import Shard
-from conformance._files.corpus import load_corpus
 from conformance._files.known import load_known
-from conformance._files.saved import load_case
+from conformance._files.saved import load_case, load_corpus
 from tests.engine.driving import SUBJECTS, causes, exit_code
 
 SOUND = "@subject()\ndef mine(x):\n    return quantize(x)\n"
