@@ -7,7 +7,7 @@ import os
 import re
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
@@ -26,6 +26,7 @@ def as_tests(
     select: str | None = None,
     known: str | os.PathLike[str] | None = None,
     out: str | os.PathLike[str] = "mxcheck-out/pytest",
+    fail_on: str | Iterable[str] | None = None,
 ) -> Callable[..., None]:
     """One pytest test for each subject: `test_kernels = conformance.as_tests("my_kernel.py")`.
 
@@ -39,6 +40,8 @@ def as_tests(
         select: Only subjects whose name has this text or fits this glob.
         known: The file of known findings, looked for like a target. The default is mxcheck-known.toml, if it is there.
         out: Each subject's results.json and saved cases go to a folder under this one.
+        fail_on: The reaches that fail a test, as in "ordinary,view". Other findings are expected failures. The default
+            is all of them.
     """
     if is_collecting():
         # A worker is loading the test file for its subjects.
@@ -46,12 +49,14 @@ def as_tests(
 
     import pytest
 
+    from conformance._core.reach import parse_reaches
     from conformance._engine.interrupts import Interrupts
     from conformance._engine.runner import Runner, find_jobs
     from conformance._engine.settings import Settings, parse_level
     from conformance._files.known import DEFAULT_FILE, load_known
     from conformance._worker.targets import parse_target
 
+    reaches = parse_reaches("fail_on", fail_on)
     caller = Path(sys._getframe(1).f_globals.get("__file__", "")).absolute()
     parsed = [parse_target(_beside(caller, target)) for target in targets or [caller]]
     known_file = Path(_beside(caller, known or DEFAULT_FILE))
@@ -77,8 +82,8 @@ def as_tests(
         record = results.subjects[0]
         if record.verdict == "unsupported":
             pytest.skip(f"unsupported: {record.reason}")
-        if record.verdict == "known":
-            pytest.xfail("; ".join(f"{found.cause}: {found.known}" for found in record.findings))
+        if record.verdict_under(reaches) == "known":
+            pytest.xfail("; ".join(f"{found.cause}: {found.known or found.reach}" for found in record.findings))
         if record.verdict != "pass":
             pytest.fail(_describe(record, settings.out), pytrace=False)
 
@@ -109,7 +114,8 @@ def _describe(record: SubjectRecord, out: Path) -> str:
     lines = (record.reason or "").splitlines()
     for finding in record.findings:
         if finding.known is None:
-            lines += [f"{finding.cause}: {finding.summary}", *(f"  {text}" for text in finding.pattern)]
+            lines += [f"{finding.cause}: {finding.summary}", f"  Reach: {finding.reach}."]
+            lines += [f"  {text}" for text in finding.pattern]
             for table in finding.tables[:1]:
                 for row in [row for row in table.rows if row.wrong][:4]:
                     cells = zip(table.columns, row.cells, strict=False)

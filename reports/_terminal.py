@@ -89,14 +89,15 @@ class _Printer:
 
     def findings(self, results: Results) -> None:
         """The first finding of each cause in detail, its other subjects by name."""
-        by_cause: dict[tuple[str, bool], list[tuple[SubjectRecord, FindingRecord]]] = {}
+        by_cause: dict[tuple[str, bool, int], list[tuple[SubjectRecord, FindingRecord]]] = {}
         for subject, finding in results.findings:
-            by_cause.setdefault((finding.cause, subject.accepts(finding)), []).append((subject, finding))
-        for index, ((cause, known), pairs) in enumerate(by_cause.items()):
+            by_cause.setdefault((finding.cause, subject.accepts(finding), finding.rank), []).append((subject, finding))
+        for index, ((cause, known, _), pairs) in enumerate(by_cause.items()):
             self.console.print()
             for position, (subject, finding) in enumerate(pairs[:_SUBJECTS_PER_CAUSE]):
                 title = self.text(f"{cause}{' (known)' if known else ''}", _STYLES["known" if known else "fail"])
-                self.console.print(title, self.text(f"in {subject.name}", "bold"), soft_wrap=True)
+                reach = [self.text(f"({finding.reach})", "dim")] if finding.reach else []
+                self.console.print(title, self.text(f"in {subject.name}", "bold"), *reach, soft_wrap=True)
                 if position == 0 or finding.summary != pairs[position - 1][1].summary:
                     self.line(f"  {finding.summary}")
                 if position == 0 and not known and index < _DETAILED_FINDINGS:

@@ -7,6 +7,8 @@ from typing import get_args
 
 from conformance._core.results import FindingRecord, Place, Results, SubjectRecord, Verdict
 
+from . import _reach
+
 VERDICTS = get_args(Verdict)
 GLYPHS = {"pass": "✓", "fail": "✗", "known": "≈", "unsupported": "–", "error": "!", "ok": "○"}
 
@@ -105,7 +107,8 @@ def outcome(results: Results) -> Outcome:
         if len(set(causes)) < len(causes):
             found += f" with {count(len(set(causes)), 'cause')}"
         rest = f" {count(verdicts['error'], 'subject')} could not be checked." if verdicts["error"] else ""
-        return Outcome("fail", "Failed", f"{found} in {verdicts['fail']:,} of {subjects}, after {ran}.{rest}")
+        totals = f"{found} in {verdicts['fail']:,} of {subjects}, after {ran}.{rest}"
+        return Outcome("fail", "Failed", f"{_reach.headline(results)} {totals}".lstrip())
     if statuses["fail"]:
         builds = count(len(results.compile), "compilation")
         return Outcome("fail", "Failed", f"{statuses['fail']:,} of {builds} failed.")
@@ -149,6 +152,7 @@ def facts(finding: FindingRecord) -> list[tuple[str, str]]:
     rate = finding.rate
     axes = f" ({times(finding.axes)})" if finding.axes and finding.shape else ""
     stated = [
+        *_reach.facts(finding),
         ("Rule", finding.rule),
         ("Known", finding.known or ""),
         ("Rate", f"{rate.failed:,} of {count(rate.runs, 'call')}" if rate and rate.failed < rate.runs else ""),

@@ -43,6 +43,22 @@ class Judgement(Generic[_Dialect]):
 
 
 @dataclass(frozen=True, eq=False)
+class Changes:
+    """One cause changes `count` of `compared` values. `errors` says by how much, where the values are numbers."""
+
+    count: int
+    compared: int
+    errors: Array = field(default_factory=lambda: np.zeros(0))
+
+    @staticmethod
+    def between(actual: Array, right: Array, blamed: Array) -> "Changes":
+        """The errors are in units of the right values' root mean square."""
+        finite = right[np.isfinite(right)]
+        unit = np.sqrt(np.mean(np.square(finite))) if finite.any() else 1.0
+        return Changes(int(np.count_nonzero(blamed)), blamed.size, np.abs(actual - right)[blamed] / unit)
+
+
+@dataclass(frozen=True, eq=False)
 class Expected:
     """What one output should be, for the stand-alone script of a finding. It is compared flat, in row-major order.
 

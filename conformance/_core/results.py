@@ -3,8 +3,9 @@
 Every field has a default, so a file may lack any key. docs/results.md says what each means.
 """
 
+from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 import msgspec
 from msgspec import Meta, Struct, field
@@ -13,6 +14,10 @@ SCHEMA = 1
 MOST_SHAPES = 200
 
 Verdict = Literal["fail", "error", "known", "unsupported", "pass"]
+# The least that a finding needs of an input, the most ordinary first.
+Reach = Literal["ordinary", "view", "extreme", "non-finite"]
+REACHES: tuple[Reach, ...] = get_args(Reach)
+Source = Literal["model-like", "data"]
 Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Seconds = Annotated[float, Meta(ge=0, le=1e18)]
 ShardNumber = Annotated[int, Meta(ge=1, le=100_000)]
@@ -84,8 +89,26 @@ class Rate(Struct):
     runs: Count = 0
 
 
+class Impact(Struct):
+    """`mean` and `largest` are of the finite changes, in units of the right result's root mean square."""
+
+    on: Source = "model-like"
+    dtype: str = ""
+    changed: Count = 0
+    compared: Count = 0
+    mean: float | None = None
+    largest: float | None = None
+    non_finite: Count = 0
+
+    @property
+    def share(self) -> float:
+        return self.changed / max(self.compared, 1)
+
+
 class FindingRecord(Struct):
     cause: str = "unexplained"
+    reach: Reach | None = None
+    impact: list[Impact] = []
     summary: str = ""
     rule: str = ""
     pattern: list[str] = []
@@ -102,6 +125,11 @@ class FindingRecord(Struct):
     log: str | None = None
     tables: list[Table] = []
     pictures: list[Picture] = []
+
+    @property
+    def rank(self) -> int:
+        """The place of its reach. One that has none may be ordinary."""
+        return REACHES.index(self.reach or "ordinary")
 
 
 class Place(Struct):
@@ -140,6 +168,8 @@ class SubjectRecord(Struct):
     notes: list[str] = []
     findings: list[FindingRecord] = []
     coverage: CoverageRecord = field(default_factory=CoverageRecord)
+    # Whether every case of the level had its turn. None where there is no level, as in a replay.
+    finished: bool | None = None
 
     @property
     def ran_on_gpu(self) -> bool:
@@ -148,6 +178,18 @@ class SubjectRecord(Struct):
     def accepts(self, finding: FindingRecord) -> bool:
         """Whether the finding is on the user's list of known ones."""
         return finding.known is not None or self.verdict == "known"
+
+    @property
+    def is_right_on_ordinary_input(self) -> bool:
+        """Whether that was shown. A known finding counts against it too."""
+        return bool(self.finished) and all(finding.rank for finding in self.findings)
+
+    def verdict_under(self, fail_on: Collection[Reach]) -> Verdict:
+        """With the findings of other reaches taken as known. A subject that they cut short is not cleared."""
+        reaches = {finding.reach for finding in self.findings if not self.accepts(finding)}
+        if self.verdict != "fail" or not reaches or reaches & {None, *fail_on}:
+            return self.verdict
+        return "error" if self.finished is False else "known"
 
 
 class ShardRecord(Struct):
@@ -231,10 +273,10 @@ class Results(Struct):
 
     @property
     def findings(self) -> list[tuple[SubjectRecord, FindingRecord]]:
-        """Those that fail the run first, then the known ones; in each part, those of one cause side by side."""
+        """Those that fail the run first, then the known ones; in each part by reach, and then by cause."""
         pairs = [(subject, finding) for subject in self.subjects for finding in subject.findings]
         causes = {cause: rank for rank, cause in enumerate(dict.fromkeys(finding.cause for _, finding in pairs))}
-        return sorted(pairs, key=lambda pair: (pair[0].accepts(pair[1]), causes[pair[1].cause]))
+        return sorted(pairs, key=lambda pair: (pair[0].accepts(pair[1]), pair[1].rank, causes[pair[1].cause]))
 
     @property
     def partial(self) -> bool:
@@ -242,8 +284,11 @@ class Results(Struct):
 
     @property
     def exit_code(self) -> int:
+        return self.exit_code_under(REACHES)
+
+    def exit_code_under(self, fail_on: Collection[Reach]) -> int:
         """1 for a new finding. Otherwise 2 if something could not run, a part is missing or nothing ran, and else 0."""
-        outcomes = {subject.verdict for subject in self.subjects} | {entry.status for entry in self.compile}
+        outcomes = {subject.verdict_under(fail_on) for subject in self.subjects} | {e.status for e in self.compile}
         if "fail" in outcomes:
             return 1
         if "error" in outcomes or self.partial:

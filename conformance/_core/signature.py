@@ -143,6 +143,11 @@ class Signature:
     def shape(self, case: Case) -> list[int]:
         return [axis.size for axis in self.axes(case)]
 
+    def result_size(self, case: Case) -> int:
+        """How many values the first output stands for, and at least one."""
+        sizes = self.sizes(case)
+        return max(1, math.prod(sizes[name] for name in self.outputs[0].dims or sizes))
+
     @cached_property
     def steps(self) -> dict[str, int]:
         """For each dimension, the least size that is admitted and holds whole blocks."""

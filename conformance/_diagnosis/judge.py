@@ -1,6 +1,5 @@
 """What the judges of casts, products and layouts have in common."""
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -8,7 +7,7 @@ from typing import Any, Generic, TypeVar
 
 from conformance._core.case import Case, Outputs
 from conformance._core.causes import Cause
-from conformance._core.judgement import Evidence, Judgement, Mismatch, Probe
+from conformance._core.judgement import Changes, Evidence, Judgement, Mismatch, Probe
 from conformance._core.operation import Level, Operation
 from conformance._core.tensor import Tensor
 from conformance._core.wiring import read_outputs
@@ -39,6 +38,10 @@ class Diagnosis(ABC):
         """Whether a smaller failing case still shows a cause. Shrinking asks often."""
         return any(found.slug == wanted.slug for found in self.causes(case, detail, probe))
 
+    def changes(self, detail: Any, wanted: Cause, /) -> Changes | None:
+        """What one cause does to the result. None if its values are no numbers."""
+        return None
+
     @abstractmethod
     def evidence(self, case: Case, results: Sequence[Tensor] | None, detail: Any, wanted: Cause | None, /) -> Evidence:
         """Describe a case. `results` is None if there were none that could be read."""
@@ -55,8 +58,7 @@ class Judge(ABC, Generic[Dialect]):
         results = self.read(case, outputs)
         if not isinstance(results, Cause):
             return self.compare(case, outputs, results, dialect)
-        sizes = self.signature.sizes(case)
-        count = max(1, math.prod(sizes[name] for name in self.signature.outputs[0].dims or sizes))
+        count = self.signature.result_size(case)
         return Judgement(Mismatch(count, count, plain=[results]), dialect)
 
     def read(self, case: Case, outputs: Outputs) -> list[Tensor] | Cause:

@@ -7,7 +7,7 @@ from typing import Any
 
 from conformance._core.case import Case, Outputs
 from conformance._core.causes import OF_CALLS, Cause
-from conformance._core.judgement import Coverage, Evidence, Judgement, Mismatch, Probe
+from conformance._core.judgement import Changes, Coverage, Evidence, Judgement, Mismatch, Probe
 from conformance._core.numbers import quietly
 from conformance._core.operation import Level, Operation
 from conformance._core.subject import Subject
@@ -107,6 +107,12 @@ class Referee:
         if mismatch is None:
             return replace(shown, pattern=[])
         return shown if wanted.slug in OF_CALLS else replace(shown, pattern=[*shown.pattern, *self._dtype_pattern()])
+
+    @quietly
+    def changes(self, case: Case, mismatch: Mismatch, wanted: Cause) -> Changes:
+        is_searched = mismatch.detail is not None and all(plain.slug != wanted.slug for plain in mismatch.plain)
+        measured = self._diagnosis.changes(mismatch.detail, wanted) if is_searched else None
+        return measured or Changes(int(mismatch.wrong), int(mismatch.compared))
 
     def _with_way_out(self, found: Cause) -> Cause:
         if found.slug not in self.operation.allowable:

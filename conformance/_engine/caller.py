@@ -12,6 +12,7 @@ import numpy as np
 
 from conformance._core.case import NAN_POISON, Array, Case, Outputs, Poison, bits_of
 from conformance._core.judgement import Judgement, Mismatch
+from conformance._core.reach import Rank, rank_of
 from conformance._diagnosis.referee import Referee
 from conformance._worker.client import Worker
 from conformance._worker.messages import Reply, Sweep
@@ -50,6 +51,10 @@ class Attempt:
     def broke(self) -> bool:
         """Whether the subject took the case and gave no result."""
         return self.ran and not self.returned
+
+    @cached_property
+    def rank(self) -> Rank:
+        return rank_of(self.referee.signature, self.case)
 
     @cached_property
     def judgement(self) -> Judgement[Any] | None:

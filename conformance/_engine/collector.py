@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from conformance._core.case import NAN_POISON, Case, Outputs, Poison
 from conformance._core.causes import OF_CALLS, UNEXPLAINED, Cause
+from conformance._core.reach import Rank, tamer_cases
 from conformance._engine import causes
 from conformance._engine.caller import Attempt, Caller
 from conformance._engine.findings import Finding
@@ -26,6 +27,11 @@ class StopError(Exception):
     """No further case is worth running."""
 
 
+def _is_faulty(attempt: Attempt, twin: Attempt | None) -> bool:
+    damage = any(call.reply.changed or call.reply.overrun for call in (attempt, twin) if call)
+    return attempt.wrong or damage or (twin is not None and (twin.broke or attempt.differs(twin)))
+
+
 class Collector:
     def __init__(self, caller: Caller, effort: Effort, known: list[Known], tell: Callable[[str], None]) -> None:
         self.caller = caller
@@ -42,7 +48,7 @@ class Collector:
         self._hung = False
         self._deferred: list[Attempt] = []
         self._lost_seconds = self._triage_seconds = 0.0
-        self._triaged_labels: set[str] = set()
+        self._triaged: set[tuple[str, Rank]] = set()
 
     # One case
 
@@ -70,14 +76,33 @@ class Collector:
 
     def settle(self, attempt: Attempt, twin: Attempt | None = None) -> None:
         """Make findings of whatever is wrong with a call, and with its `twin` under the other poison."""
-        damage = any(call.reply.changed or call.reply.overrun for call in (attempt, twin) if call)
-        if not (attempt.wrong or damage or (twin is not None and (twin.broke or attempt.differs(twin)))):
+        if not _is_faulty(attempt, twin):
             return
-        spent = self._triage_seconds > self._effort.triage_seconds and self._has_failed()
-        if not spent or attempt.case.label not in self._triaged_labels:
-            self._triaged_labels.add(attempt.case.label)
+        # Its more ordinary forms come first, so that a rare value neither hides a common fault nor stands for it.
+        may_lead = not any(map(self._is_ordinary_finding, self.findings))
+        if may_lead or not (self._is_ordinary_finding(attempt.reply.kind) or self._can_be_passed_over(attempt)):
+            for case in tamer_cases(self._referee.signature, attempt.case):
+                tamer = self.call(case, attempt.poison)
+                tamer_twin = self.call(case, twin.poison) if twin and tamer.returned else None
+                if _is_faulty(tamer, tamer_twin):
+                    self._triage(tamer, tamer_twin)
+        self._triage(attempt, twin)
+
+    def _is_ordinary_finding(self, slug: str) -> bool:
+        return slug in self.findings and self.findings[slug].rank == Rank.ORDINARY
+
+    def _can_be_passed_over(self, attempt: Attempt) -> bool:
+        """Once time is short, a case that is like an earlier one and no more ordinary than some finding."""
+        is_spent = self._triage_seconds > self._effort.triage_seconds and self._has_failed()
+        is_familiar = (attempt.case.label, attempt.rank) in self._triaged
+        return is_spent and is_familiar and any(finding.rank <= attempt.rank for finding in self.findings.values())
+
+    def _triage(self, attempt: Attempt, twin: Attempt | None) -> None:
+        if not self._can_be_passed_over(attempt):
+            self._triaged.add((attempt.case.label, attempt.rank))
             started, outgrown = time.monotonic(), self._outgrown(attempt)
-            failures = triage(self.caller, attempt, twin, self.findings.keys() - outgrown)
+            settled = {slug for slug, finding in self.findings.items() if finding.rank <= attempt.rank}
+            failures = triage(self.caller, attempt, twin, settled - outgrown)
             self._triage_seconds += time.monotonic() - started
             for failure in failures:
                 if failure.cause.slug in outgrown:
@@ -94,12 +119,13 @@ class Collector:
         views = failure.attempt.case.views.values()
         if views and "far" not in views and failure.cause.slug in ("strides-ignored", *causes.BROKEN_SLUGS):
             self.strides_are_sound = False
-        if failure.cause.slug in self.findings:
+        earlier = self.findings.get(failure.cause.slug)
+        if earlier and earlier.rank <= failure.attempt.rank:
             return
-        finding = self.findings[failure.cause.slug] = Finding(failure, failure, remarks=[remark] if remark else [])
-        if self._effort.shrink_seconds:
-            self._tell(f"shrinking {failure.cause.slug}")
-            finding.shrink(self.caller, self._effort.shrink_seconds)
+        finding = Finding(failure, failure, earlier.known if earlier else None, remarks=[remark] if remark else [])
+        self.findings[finding.slug] = finding
+        self._tell(f"shrinking {finding.slug}")
+        finding.shrink(self.caller, self._effort.shrink_seconds)
         if sum(finding.known is None for finding in self.findings.values()) >= _MOST_FINDINGS:
             raise StopError(f"The remaining cases did not run, after {_MOST_FINDINGS} findings.")
 

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from conformance._core.case import Case
 from conformance._core.judgement import Evidence
-from conformance._core.results import FindingRecord, MapPicture, Rate
+from conformance._core.reach import Rank
+from conformance._core.results import FindingRecord, Impact, MapPicture, Rate
 from conformance._engine import causes
 from conformance._engine.caller import Attempt, Caller
 from conformance._engine.reproducer import write_script
@@ -35,12 +36,19 @@ class Finding:
     vanished: bool = False
     passing_shapes: list[list[int]] = field(default_factory=list)
     remarks: list[str] = field(default_factory=list)
+    impacts: list[Impact] = field(default_factory=list)
 
     @property
     def slug(self) -> str:
         return self.failure.cause.slug
 
+    @property
+    def rank(self) -> Rank:
+        return self.failure.attempt.rank
+
     def shrink(self, caller: Caller, seconds: float) -> None:
+        """With no seconds, only more ordinary values are tried."""
+
         def fails(case: Case) -> bool:
             attempt = reproduce(caller, self.first, case, _SHRINK_CALLS)
             if attempt is not None:
@@ -54,6 +62,9 @@ class Finding:
             shrinker = Shrinker(
                 caller.referee, self.first.attempt.case, fails, max(seconds, _LETHAL_SECONDS * lethal), lethal
             )
+            shrinker.tame()
+            if not seconds:
+                return
             shrinker.shrink_shape()
             if not shrinker.finished:
                 self.remarks.append("Shrinking ran out of time, so a smaller case may fail too.")
@@ -129,6 +140,8 @@ class Finding:
         mismatch = self.first.attempt.mismatch
         return FindingRecord(
             cause=cause.slug,
+            reach=self.rank.reach,
+            impact=self.impacts,
             summary=cause.summary,
             rule=cause.rule,
             pattern=[*large.pattern, *self._circumstances(), *self.remarks],

@@ -141,5 +141,6 @@ def _record(job: Job, schedule: Schedule, settings: Settings, trouble: str | Non
     if tally.cases or caller.ran_on:
         record.ran_on = Place(**(caller.ran_on or caller.worker.place(job.listed.device)))
     record.cases, record.unsupported_cases, record.swept = tally.cases, tally.refusals.total(), tally.swept
+    record.finished = schedule.finished and not trouble
     record.notes, record.coverage = list(dict.fromkeys(notes)), tally.coverage()
     return record

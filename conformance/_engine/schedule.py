@@ -11,6 +11,7 @@ from conformance._engine import causes
 from conformance._engine.caller import Attempt, Caller
 from conformance._engine.collector import Collector, StopError
 from conformance._engine.fuzzing import search
+from conformance._engine.impact import measure_impacts
 from conformance._engine.settings import Settings, Shard
 from conformance._engine.sources import drawn_case, enlarged, generator, viewed_cases
 from conformance._engine.triage import Failure, repeats
@@ -35,6 +36,7 @@ class Schedule:
         self.collector = Collector(caller, settings.effort, known, tell)
         self.notes: list[str] = []
         self.calibrated = False
+        self.finished: bool | None = None
         self._referee = caller.referee
         self._settings = settings
         self._effort = settings.effort
@@ -44,6 +46,7 @@ class Schedule:
         self._numbers = itertools.count()
 
     def run(self, fuzz_until: float | None = None) -> None:
+        self.finished = False
         try:
             self.start()
             for saved in self._settings.corpus:
@@ -53,6 +56,7 @@ class Schedule:
                 self._check_level()
             else:
                 self._fuzz(fuzz_until)
+            self.finished = True
         except StopError as stop:
             self.notes.append(str(stop))
         if self._too_slow:
@@ -71,6 +75,7 @@ class Schedule:
 
     def confirm(self) -> None:
         self.collector.reconsider()
+        measure_impacts(self.collector, self._settings.data, self._effort.case_seconds)
         # A known finding has just been replayed. Those that may overwrite memory come last.
         new = [finding for finding in self.collector.findings.values() if finding.known is None]
         if new:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from conformance._core.case import Case
+from conformance._core.reach import rank_of, tamer_cases
 from conformance._core.signature import Axis
 from conformance._diagnosis.referee import Referee
 
@@ -14,7 +15,10 @@ _SMALL_SIZES = 8
 
 
 class Shrinker:
-    """Keeps the smallest case for which `fails` holds. It stops trying when its time or its attempts are spent."""
+    """Keeps the smallest case for which `fails` holds, and never one that is less ordinary than the last.
+
+    It stops trying when its time or its attempts are spent.
+    """
 
     def __init__(
         self, referee: Referee, case: Case, fails: Callable[[Case], bool], seconds: float, lethal: bool
@@ -26,6 +30,12 @@ class Shrinker:
         self._fails = fails
         self._deadline = time.monotonic() + seconds
         self._attempts = 0
+        self._rank = rank_of(referee.signature, case)
+
+    def tame(self) -> bool:
+        """Whether a case with more ordinary values fails too. This is worth its two calls even when time is up."""
+        before = self._rank
+        return any(map(self._keep, tamer_cases(self._referee.signature, self.case))) and self._rank < before
 
     def shrink_shape(self) -> None:
         for name in list(self.case.views):
@@ -44,7 +54,7 @@ class Shrinker:
         if self._referee.cases.shrinks_to_zeros:
             for axis in self._referee.signature.axes(self.case):
                 self._zero(axis, 0, axis.size)
-        while any(map(self._accept, self._referee.cases.simpler(self.case))):
+        while self.tame() or any(map(self._accept, self._referee.cases.simpler(self.case))):
             pass
 
     def _accept(self, candidate: Case | None) -> bool:
@@ -54,9 +64,13 @@ class Shrinker:
             self.finished = False
             return False
         self._attempts += 1
-        if not self._fails(candidate):
+        return self._keep(candidate)
+
+    def _keep(self, candidate: Case) -> bool:
+        rank = rank_of(self._referee.signature, candidate)
+        if rank > self._rank or not self._fails(candidate):
             return False
-        self.case = candidate
+        self.case, self._rank = candidate, rank
         return True
 
     def _crops(self, index: int) -> Iterator[Case | None]:

@@ -139,7 +139,7 @@ def reproduce(caller: Caller, failure: Failure, case: Case, calls: int = FLAKY_C
     if failure.cause.slug == causes.NONDETERMINISTIC.slug:
         return _first_change(caller, caller.run(case, poison), calls)
     attempts = repeats(caller, case, poison, calls) if failure.flaky else (caller.run(case, poison),)
-    return next((attempt for attempt in attempts if _shows(caller, failure, attempt)), None)
+    return next((attempt for attempt in attempts if shows(caller, failure, attempt)), None)
 
 
 def failure_rate(caller: Caller, failure: Failure, case: Case, calls: int) -> tuple[int, int]:
@@ -148,7 +148,7 @@ def failure_rate(caller: Caller, failure: Failure, case: Case, calls: int) -> tu
     if failure.cause.slug != causes.NONDETERMINISTIC.slug:
         failed = runs = 0
         for attempt in repeats(caller, case, failure.attempt.poison, calls):
-            failed, runs = failed + _shows(caller, failure, attempt), runs + 1
+            failed, runs = failed + shows(caller, failure, attempt), runs + 1
             if failed == 3 and failure.cause.slug in causes.LETHAL_SLUGS:
                 break
         return failed, runs
@@ -164,7 +164,7 @@ def failure_rate(caller: Caller, failure: Failure, case: Case, calls: int) -> tu
     return calls - max(right or counts, default=0), calls
 
 
-def _shows(caller: Caller, failure: Failure, attempt: Attempt) -> bool:
+def shows(caller: Caller, failure: Failure, attempt: Attempt) -> bool:
     slug, reply, case = failure.cause.slug, attempt.reply, attempt.case
     if slug == "exception":
         return reply.kind == slug and _error_type(reply.message) == _error_type(failure.attempt.reply.message)

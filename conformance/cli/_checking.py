@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, NoReturn
 import typer
 
 from conformance._core.errors import InputError
-from conformance._core.results import Results
+from conformance._core.results import REACHES, Reach, Results
 from conformance._core.text import printable
 from conformance._files.io import write_atomic
 from conformance.cli._views import import_reports
@@ -38,6 +38,16 @@ Timeout = Annotated[
     float | None, typer.Option(min=0.001, max=1e6, metavar="SECONDS", help="How long one call may take.")
 ]
 InProcess = Annotated[bool, typer.Option("--in-process", help="Call subjects in this process, for a debugger.")]
+FailOn = Annotated[
+    list[str] | None,
+    typer.Option(metavar="REACH[,REACH]", help=f"Exit 1 only for these of {', '.join(REACHES)}. Default: all."),
+]
+
+
+def failing_reaches(fail_on: Sequence[str] | None) -> Sequence[Reach]:
+    from conformance._core.reach import parse_reaches
+
+    return parse_reaches("--fail-on", ",".join(fail_on) if fail_on else None)
 
 
 def command_line() -> str:
@@ -81,7 +91,11 @@ def present(results: Results, out: Path | None) -> None:
         print(printable(f"Report: {out / 'report.html'}"))
 
 
-def leave(results: Results, fail_stale: bool = False) -> NoReturn:
-    if results.exit_code == 0 and fail_stale and results.stale_known:
+def leave(results: Results, fail_on: Sequence[Reach], fail_stale: bool = False) -> NoReturn:
+    code = results.exit_code_under(fail_on)
+    if code != results.exit_code:
+        doubt = ", but not everything was checked" if code else ""
+        print(f"No new finding counts under --fail-on {','.join(fail_on)}{doubt}.", file=sys.stderr)
+    if code == 0 and fail_stale and results.stale_known:
         raise typer.Exit(1)
-    raise typer.Exit(results.exit_code)
+    raise typer.Exit(code)

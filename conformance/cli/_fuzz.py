@@ -23,6 +23,7 @@ def fuzz(
     jobs: shared.Jobs = None,
     timeout: shared.Timeout = None,
     in_process: shared.InProcess = False,
+    fail_on: shared.FailOn = None,
 ) -> None:
     """Search the subjects of each TARGET for faults, and keep a corpus of the failing cases.
 
@@ -32,6 +33,7 @@ def fuzz(
     from conformance._files.known import load_known
     from conformance._files.saved import load_corpus
 
+    reaches = shared.failing_reaches(fail_on)
     settings = Settings(
         out=out,
         seed=secrets.randbits(32) if seed is None else seed,
@@ -46,4 +48,4 @@ def fuzz(
         command=shared.command_line(),
     )
     print(f"Fuzzing for {settings.fuzz_seconds:g} s with --seed {settings.seed}", file=sys.stderr)
-    shared.leave(shared.check(targets, settings))
+    shared.leave(shared.check(targets, settings), reaches)

@@ -23,6 +23,7 @@ def replay(
     tool: Annotated[str, typer.Option(metavar="|".join(_TOOLS), help="The sanitizer's tool.")] = "memcheck",
     timeout: shared.Timeout = None,
     in_process: shared.InProcess = False,
+    fail_on: shared.FailOn = None,
 ) -> None:
     """Run a saved case on its subject again. This imports the file or module that the case names.
 
@@ -34,6 +35,7 @@ def replay(
 
     if tool.lower() not in _TOOLS:
         raise InputError(f"--tool: expected one of {', '.join(_TOOLS)}, got {tool!r}")
+    reaches = shared.failing_reaches(fail_on)
     saved = load_case(case)
     where = replaying.target_of(saved, target)
     with tempfile.TemporaryDirectory(prefix="mxcheck-") as scratch:
@@ -47,4 +49,4 @@ def replay(
     if flagged:
         print("compute-sanitizer found errors; they are printed above.")
         raise typer.Exit(1)
-    shared.leave(results)
+    shared.leave(results, reaches)

@@ -12,6 +12,7 @@ from conformance._core.text import printable
 from conformance._files.io import write_atomic
 from conformance._files.runs import RESULTS, StoredRun, load_runs, merge_runs, write_results
 from conformance._files.runs.cases import gather_cases
+from conformance.cli import _checking as shared
 from conformance.cli._views import import_reports
 
 _MERGED = Path("mxcheck-out/merged")
@@ -35,10 +36,12 @@ def report(
     ] = None,
     markdown: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write Markdown; - prints it.")] = None,
     junit: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write JUnit XML; - prints it.")] = None,
+    fail_on: shared.FailOn = None,
 ) -> None:
     """Merge shards, compare with an earlier run, and write HTML, Markdown or JUnit XML."""
     from rich.console import Console
 
+    reaches = shared.failing_reaches(fail_on)
     runs, earlier = load_runs(folders or [Path("mxcheck-out")]), load_runs(baseline or [])
     results = merge_runs(runs)
     before = merge_runs(earlier).as_json() if earlier else None
@@ -65,7 +68,7 @@ def report(
     if _STDOUT not in targets:
         reports.print_summary(parsed, Console(), before)
         _emit(_STDOUT, f"Report: {printable(page)}\n")
-    raise typer.Exit(results.exit_code)
+    shared.leave(results, reaches)
 
 
 def _same(first: Path, second: Path) -> bool:

@@ -28,6 +28,7 @@ def run(
     jobs: shared.Jobs = None,
     timeout: shared.Timeout = None,
     in_process: shared.InProcess = False,
+    fail_on: shared.FailOn = None,
 ) -> None:
     """Check the subjects of each TARGET against the reference. With no target, check mxgpu.
 
@@ -38,6 +39,7 @@ def run(
     from conformance._files.saved import load_corpus
     from conformance.cli._data import load_data
 
+    reaches = shared.failing_reaches(fail_on)
     chosen = parse_level(level)
     tensors, data_notes = load_data(data or (), chosen)
     settings = Settings(
@@ -55,4 +57,4 @@ def run(
         corpus=load_corpus(corpus or shared.DEFAULT_CORPUS, required=corpus is not None),
         command=shared.command_line(),
     )
-    shared.leave(shared.check(targets, settings), fail_stale)
+    shared.leave(shared.check(targets, settings), reaches, fail_stale)

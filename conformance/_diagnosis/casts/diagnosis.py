@@ -9,10 +9,10 @@ import numpy as np
 from conformance._core.bug import Bug
 from conformance._core.case import Array, Case
 from conformance._core.causes import UNEXPLAINED, Cause, cause
-from conformance._core.judgement import Evidence, Probe
+from conformance._core.judgement import Changes, Evidence, Probe
 from conformance._core.operation import Operation
 from conformance._core.tensor import Tensor
-from conformance._diagnosis.casts.evidence import describe
+from conformance._diagnosis.casts.evidence import changes, describe
 from conformance._diagnosis.casts.inference import CastDialect, Inference
 from conformance._diagnosis.casts.search import Fit, Search
 from conformance._diagnosis.casts.suspects import Suspects, family
@@ -111,6 +111,9 @@ class CastDiagnosis(Diagnosis):
         usual = model(trial, replace(choices, signed_zero=signed and dialect.observed.get("signed_zero") != "false"))
         mended = np.where(comparison.wrong.any(axis=-1, keepdims=True), usual.values, comparison.values)
         return replace(shown, expected=self._stage.expected(trial, replace(comparison, values=mended), choices))
+
+    def changes(self, trial: Trial, wanted: Cause) -> Changes:
+        return changes(trial, self._suspects.model(trial, ()), self._blame(trial, wanted))
 
     def _blame(self, trial: Trial, wanted: Cause | None) -> Array:
         """The wrong values that are due to one cause, or all of them if it cannot be told."""

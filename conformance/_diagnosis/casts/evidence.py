@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from conformance._core.case import Array
-from conformance._core.judgement import Evidence
-from conformance._core.numbers import grid_of, quietly, values_of
+from conformance._core.judgement import Changes, Evidence
+from conformance._core.numbers import grid_of, quietly, values_of, widen
 from conformance._core.results import Cell, NumberLinePicture, Picture, Table
 from conformance._core.text import number_text
 from conformance._diagnosis.evidence import code_cell, confined, map_picture, periodic, row, table, value_cell
@@ -37,6 +37,16 @@ def describe(
     if wrong.shape[0] * wrong.shape[1] > 1:
         pictures.append(map_picture("Wrong values", trial.matrix(wrong), tile=None))
     return Evidence(tables, pictures, _pattern(trial, comparison, wrong, locate))
+
+
+def changes(trial: Trial, comparison: Comparison, blamed: Array) -> Changes:
+    """Codes are measured by the values that they stand for."""
+    actual, right = widen(trial.actual), widen(comparison.values)
+    if trial.narrows:
+        elements, scales = values_of(trial.kind.element), trial.kind.scale_table
+        actual = elements[trial.actual] * scales[trial.scales]
+        right = elements[comparison.values] * scales[comparison.scales]
+    return Changes.between(*map(trial.matrix, (actual, right, blamed)))
 
 
 def _table(trial: Trial, comparison: Comparison, r: int, b: int, returned: bool) -> Table:

@@ -12,7 +12,7 @@ from conformance._core.bug import Bug
 from conformance._core.case import Case, Outputs
 from conformance._core.causes import Cause, cause
 from conformance._core.errors import InputError
-from conformance._core.judgement import Evidence, Judgement, Mismatch, Probe
+from conformance._core.judgement import Changes, Evidence, Judgement, Mismatch, Probe
 from conformance._core.numbers import FLOAT32, quietly, widen
 from conformance._core.operation import Level, Operation
 from conformance._core.tensor import Tensor
@@ -230,6 +230,10 @@ class _ProductDiagnosis(Diagnosis):
 
     def shows(self, case: Case, detail: Judged, wanted: Cause, probe: Probe) -> bool:
         return self._search.shows(detail, wanted, partial(self._judge.rerun, probe, self._memory.dialect))
+
+    def changes(self, detail: Judged, wanted: Cause) -> Changes:
+        checked = detail.checked
+        return Changes.between(detail.actual[checked], detail.lawful.expected[checked], detail.wrong[checked])
 
     def evidence(self, case: Case, results: Sequence[Tensor] | None, detail: Any, wanted: Cause | None) -> Evidence:
         if detail is not None:

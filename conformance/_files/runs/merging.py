@@ -62,7 +62,7 @@ def merge_runs(runs: Sequence[StoredRun]) -> Results:
 
 
 def merge_subjects(records: Sequence[SubjectRecord]) -> SubjectRecord:
-    """One subject's record from those of its shards, with the smallest finding of each cause."""
+    """One subject's record from those of its shards, with the most ordinary and smallest finding of each cause."""
     if len(records) == 1:
         return records[0]
     deciding = min(records, key=lambda record: (_VERDICTS.index(record.verdict), not record.cases))
@@ -82,6 +82,7 @@ def merge_subjects(records: Sequence[SubjectRecord]) -> SubjectRecord:
         dialect=_joined_by_key([record.dialect for record in ran], " or "),
         notes=[*_distinct(note for record in records for note in record.notes), *_disagreements(ran)],
         coverage=_coverage([record.coverage for record in records]),
+        finished=None if deciding.finished is None else all(record.finished for record in records),
         findings=[min(findings, key=_rank) for findings in by_cause.values()],
     )
 
@@ -179,8 +180,8 @@ def _subjects(family: Sequence[StoredRun], labelled: bool) -> list[SubjectRecord
     return [replace(subject, notes=[*subject.notes, f"From {folders}."]) for subject in merged]
 
 
-def _rank(finding: FindingRecord) -> tuple[bool, int]:
-    return finding.known is not None, math.prod(finding.shape[:8])
+def _rank(finding: FindingRecord) -> tuple[bool, int, int]:
+    return finding.known is not None, finding.rank, math.prod(finding.shape[:8])
 
 
 def _place(places: Sequence[Place]) -> Place | None:
