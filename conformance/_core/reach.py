@@ -48,12 +48,24 @@ def is_ordinary(values: Array) -> Array:
     return np.asarray((size == 0) | ((size >= LEAST) & (size <= MOST)))
 
 
-@quietly
 def rank_of(signature: Signature, case: Case) -> Rank:
-    ranks = [_rank_of_input(parameter, case) for parameter in signature.inputs]
-    if not all(_is_usual_tensor_scale(case.arrays[name]).all() for name in signature.tensor_scale_names):
-        ranks.append(Rank.EXTREME)
-    return max(*ranks, Rank.VIEW if case.views else Rank.ORDINARY)
+    of_inputs = (ranks_of_rows(signature, parameter, case).max(initial=0) for parameter in signature.inputs)
+    return Rank(max(*of_inputs, Rank.VIEW if case.views else Rank.ORDINARY))
+
+
+@quietly
+def ranks_of_rows(signature: Signature, parameter: Parameter, case: Case) -> Array:
+    """For each row of one input, by its values and the tensor scales."""
+    is_extreme = np.array(not all(_is_usual(case.arrays[name]).all() for name in signature.tensor_scale_names))
+    if parameter.kind is None:
+        values = case.arrays[parameter.key].astype(np.float32, copy=False)
+    else:
+        tensor = _meant(parameter, case)
+        values = tensor.values()
+        if tensor.kind.scaled and tensor.codes.size:
+            is_extreme = is_extreme | (_bare_tops(tensor) * tensor.factors() * _multiplier(tensor) > MOST).any(axis=-1)
+    tests = [~np.isfinite(values).all(axis=-1), is_extreme | ~is_ordinary(values).all(axis=-1)]
+    return np.select(tests, [Rank.NON_FINITE, Rank.EXTREME], Rank.ORDINARY)
 
 
 def tamer_cases(signature: Signature, case: Case) -> Iterator[Case]:
@@ -71,7 +83,7 @@ def tamed(signature: Signature, case: Case) -> Case:
     case = _finite(signature, case)
     for name in signature.tensor_scale_names:
         given = case.arrays[name]
-        case = case.with_arrays(**{name: np.where(_is_usual_tensor_scale(given), given, np.float32(1))})
+        case = case.with_arrays(**{name: np.where(_is_usual(given), given, np.float32(1))})
     block = max((output.kind.block for output in signature.outputs if output.kind), default=1)
     for parameter in signature.inputs:
         if parameter.kind is None:
@@ -81,8 +93,8 @@ def tamed(signature: Signature, case: Case) -> Case:
     return case
 
 
-def _is_usual_tensor_scale(scale: Array) -> Array:
-    return np.asarray((scale >= 1 / _WIDEST_TENSOR_SCALE) & (scale <= _WIDEST_TENSOR_SCALE))
+def _is_usual(tensor_scale: Array) -> Array:
+    return np.asarray((tensor_scale >= 1 / _WIDEST_TENSOR_SCALE) & (tensor_scale <= _WIDEST_TENSOR_SCALE))
 
 
 def _meant(parameter: Parameter, case: Case) -> Tensor:
@@ -97,30 +109,12 @@ def _with_input(case: Case, parameter: Parameter, tensor: Tensor) -> Case:
     return case.with_arrays(**replace(tensor, tensor_scale=None).to_arrays(parameter.key, parameter.prefix))
 
 
-def _rank_of_input(parameter: Parameter, case: Case) -> Rank:
-    if parameter.kind is None:
-        values, hides_huge_scale = case.arrays[parameter.key].astype(np.float32, copy=False), False
-    else:
-        tensor = _meant(parameter, case)
-        values, hides_huge_scale = tensor.values(), bool((_bare_tops(tensor) * _factors(tensor) > MOST).any())
-    if not np.isfinite(values).all():
-        return Rank.NON_FINITE
-    return Rank.EXTREME if hides_huge_scale or not is_ordinary(values).all() else Rank.ORDINARY
-
-
-def _factors(tensor: Tensor) -> Array:
-    """What the elements of each block are multiplied by."""
-    return np.asarray(tensor.factors() * _multiplier(tensor))
-
-
 def _multiplier(tensor: Tensor) -> Array:
     return np.ones(1) if tensor.tensor_scale is None else widen(tensor.tensor_scale)[..., None, None]
 
 
 def _bare_tops(tensor: Tensor) -> Array:
     """The largest element of each block. No quantizer gives zeros a huge scale, so they count as the least element."""
-    if not (tensor.kind.scaled and tensor.codes.size):
-        return np.zeros(1)
     starts = np.arange(0, tensor.k, tensor.kind.width)
     return np.asarray(np.maximum(np.maximum.reduceat(np.abs(tensor.elements()), starts, axis=-1), tensor.kind.least))
 

@@ -11,7 +11,7 @@ from conformance._core.keywords import one_of
 from conformance._core.text import printable
 from conformance._files.io import read_text, write_atomic
 from conformance._files.runs import write_results
-from conformance.cli._checking import DEFAULT_OUT, command_line, leave, present
+from conformance.cli._checking import DEFAULT_OUT, FailOn, command_line, failing_reaches, leave, present
 
 vectors = typer.Typer(
     help="Export test vectors for C, Rust or RTL, and verify the outputs.", no_args_is_help=True, rich_markup_mode=None
@@ -71,11 +71,13 @@ def verify(
         list[str] | None, typer.Option(metavar="KEY=VALUE", help="A dialect keyword, such as scale_rule=even.")
     ] = None,
     out: Annotated[Path, typer.Option(metavar="DIR", help="Where results.json and report.html go.")] = _FOLDER,
+    fail_on: FailOn = None,
 ) -> None:
     """Judge a file of outputs as `run` would judge a subject, and name the causes."""
     from conformance._files.vectors.reading import MOST_BYTES, read_outputs, read_vectors
     from conformance._files.vectors.verifying import results_of
 
+    reaches = failing_reaches(fail_on)
     for path in (vectors, outputs):
         if os.path.realpath(path) in (os.path.realpath(out / name) for name in ("results.json", "report.html")):
             raise InputError(f"{path} is one of the inputs, and would be overwritten; choose another --out")
@@ -89,7 +91,7 @@ def verify(
     results = results_of(given, made, outputs.name, keywords, command_line())
     write_results(results, out)
     present(results, out)
-    leave(results)
+    leave(results, reaches)
 
 
 def _keywords(declarations: list[str]) -> dict[str, Any]:

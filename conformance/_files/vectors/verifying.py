@@ -3,16 +3,22 @@
 import re
 import time
 from collections.abc import Mapping
+from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Any
 
+import numpy as np
+
+from conformance._core.case import Array
 from conformance._core.judgement import Coverage
+from conformance._core.reach import Rank, ranks_of_rows
 from conformance._core.results import (
     CoverageRecord,
     FindingRecord,
     MapPicture,
     Picture,
     Place,
+    Reach,
     Results,
     Row,
     RunRecord,
@@ -24,6 +30,9 @@ from conformance._diagnosis.referee import Referee
 from conformance._files.vectors.reading import Vectors, Words
 from conformance._version import VERSION
 
+# A discrepancy, the numbers of its case's vectors, and their reach.
+_Shown = tuple[Discrepancy, Array, Reach | None]
+
 
 def results_of(vectors: Vectors, outputs: Words, name: str, keywords: Mapping[str, Any], command: str) -> Results:
     """`keywords` declare more of the dialect than the vectors do."""
@@ -34,6 +43,11 @@ def results_of(vectors: Vectors, outputs: Words, name: str, keywords: Mapping[st
     found = verify(referee, results)
     for case, _ in results:
         referee.cover(case, coverage)
+    findings, is_whole = [], spec.op == "swizzle"
+    for entry in found:
+        whole: _Shown = entry, np.arange(len(outputs.values))[runs[entry.index]], "ordinary" if is_whole else None
+        shown = None if is_whole else _most_ordinary(referee, entry, vectors, outputs)
+        findings.append(_finding(*shown or whole, outputs, is_whole, command))
     seconds = round(time.monotonic() - clock, 3)
     subject = SubjectRecord(
         name=name,
@@ -44,7 +58,7 @@ def results_of(vectors: Vectors, outputs: Words, name: str, keywords: Mapping[st
         seconds=seconds,
         ran_on=Place("file", "a file of outputs"),
         dialect=dict(referee.describe()),
-        findings=[_finding(entry, runs[entry.index].start, outputs, spec.op == "swizzle", command) for entry in found],
+        findings=findings,
         coverage=CoverageRecord(
             scale_bytes=coverage.scale_bytes.tolist(),
             codes=coverage.codes.tolist(),
@@ -56,16 +70,34 @@ def results_of(vectors: Vectors, outputs: Words, name: str, keywords: Mapping[st
     return Results(version=VERSION, run=run, subjects=[subject])
 
 
-def _finding(found: Discrepancy, first: int, outputs: Words, is_whole: bool, command: str) -> FindingRecord:
+def _most_ordinary(referee: Referee, found: Discrepancy, vectors: Vectors, outputs: Words) -> _Shown | None:
+    """The vectors of each reach are judged apart. None for a cause that needs a vector's neighbours."""
+    spec, inputs, signature = vectors.spec, vectors.inputs.values, referee.signature
+    runs = [np.arange(len(inputs))[run] for run in spec.runs(inputs)]
+    ranks = [ranks_of_rows(signature, signature.inputs[0], spec.case_of(inputs[run])) for run in runs]
+    for rank in Rank:
+        for chosen in (run[of_run == rank] for run, of_run in zip(runs, ranks, strict=True) if rank in of_run):
+            case, made = spec.case_of(inputs[chosen]), spec.outputs_of(outputs.values[chosen])
+            mismatch = referee.judge(case, made).mismatch
+            if mismatch and referee.shows(case, mismatch, found.cause, lambda _: None):
+                evidence = referee.evidence(case, made, mismatch, found.cause)
+                return replace(found, evidence=evidence), chosen, rank.reach
+    return None
+
+
+def _finding(
+    found: Discrepancy, numbers: Array, reach: Reach | None, outputs: Words, is_whole: bool, command: str
+) -> FindingRecord:
     """A cast's case has a vector a row, and a swizzle's is one whole vector."""
     evidence = found.evidence
-    tables = [_retitled(table, first, outputs, is_whole) for table in evidence.tables[:1]]
+    tables = [_retitled(table, numbers, outputs, is_whole) for table in evidence.tables[:1]]
     about_rows = re.compile(r"\b(rows?|columns?)\b")
     pattern = [
         re.sub(r", in a .* case\.$", ".", text) for text in evidence.pattern if is_whole or not about_rows.search(text)
     ]
     return FindingRecord(
         cause=found.cause.slug,
+        reach=reach,
         summary=found.cause.summary,
         rule=found.cause.rule,
         pattern=[*(f"First seen in {table.title[0].lower()}{table.title[1:]}." for table in tables), *pattern],
@@ -81,7 +113,7 @@ def _is_by_row(picture: Picture) -> bool:
     return isinstance(picture, MapPicture) and picture.row_label == "row"
 
 
-def _retitled(table: Table, first: int, outputs: Words, is_whole: bool) -> Table:
-    index = first if is_whole else first + int(table.title.split()[-1])
+def _retitled(table: Table, numbers: Array, outputs: Words, is_whole: bool) -> Table:
+    index = int(numbers[0 if is_whole else int(table.title.split()[-1])])
     rows = [Row(re.sub(r"^\[\d+, ", "[", row.label), row.wrong, row.cells) for row in table.rows]
     return Table(f"Vector {index}, on line {outputs.lines[index]} of the outputs", table.columns, rows)
