@@ -91,7 +91,7 @@ def present(results: Results, out: Path | None) -> None:
         print(printable(f"Report: {out / 'report.html'}"))
 
 
-def leave(results: Results, fail_on: Sequence[Reach], fail_stale: bool = False) -> NoReturn:
+def leave(results: Results, fail_on: Sequence[Reach] = REACHES, fail_stale: bool = False) -> NoReturn:
     code = results.exit_code_under(fail_on)
     if code != results.exit_code:
         doubt = ", but not everything was checked" if code else ""
