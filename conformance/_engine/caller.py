@@ -90,6 +90,7 @@ class Caller:
         self.worker = worker
         self.referee = referee
         self.ran_on: Mapping[str, str] | None = None
+        self.notes: dict[str, None] = {}
         self._name = referee.subject.name
         self._timeout = timeout or referee.subject.timeout
         self._slowest = 0.0
@@ -159,4 +160,5 @@ class Caller:
         # One launch under the interpreter is enough: the result is then not a GPU's.
         if reply.ran_on and (self.ran_on is None or reply.ran_on["kind"] == "interpreter"):
             self.ran_on = reply.ran_on
+        self.notes.update(dict.fromkeys(reply.notes))
         return reply

@@ -128,7 +128,7 @@ def _record(job: Job, schedule: Schedule, settings: Settings, trouble: str | Non
         record = blank_record(job, "pass", None)
     else:
         record = blank_record(job, "unsupported", refusal or "no case ran here")
-    notes = [*caller.referee.notes(), *schedule.notes]
+    notes = [*caller.referee.notes(), *caller.notes, *schedule.notes]
     if refusal and tally.cases:
         notes.append(f"{tally.refusals.total()} cases were unsupported, as in: {refusal}")
     for finding in findings:

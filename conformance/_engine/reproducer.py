@@ -4,6 +4,7 @@ import base64
 import textwrap
 import zlib
 from collections.abc import Sequence
+from importlib import resources
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +15,7 @@ from conformance._core.signature import SIZES_KEYWORD
 from conformance._engine import causes
 from conformance._engine.triage import Failure
 from conformance._worker.geometry import geometry
-from conformance._worker.messages import Listed
+from conformance._worker.messages import Listed, Reply
 from conformance._worker.targets import Target, importable_name
 
 _MOST_LISTED = 512
@@ -27,6 +28,16 @@ except ImportError:
     conformance = sys.modules["conformance"] = types.ModuleType("conformance")
 subjects = []
 conformance.subject = lambda *_, name=None, **__: lambda f: subjects.append((name, f)) or f
+"""
+
+_REPAIRS = """
+# Only for a machine without a GPU. The failing case follows this function.
+def repair_interpreter():
+{}
+    return repair()
+
+if os.environ.get("TRITON_INTERPRET") == "1":
+    repairs = repair_interpreter()
 """
 
 _PLACE = '''
@@ -92,19 +103,31 @@ def write_script(failure: Failure, target: Target, listed: Listed, expected: Seq
     body = "\n".join([*inputs, "", _call_function(failure), _assertions(failure, expected), 'print("ok")'])
     helpers = {"Poisoned(": _ALLOCATIONS, "check(": _COMPARE, "as_bytes(": _BYTES, "unpack(": _UNPACK}
     code = "".join(text for use, text in helpers.items() if use in body) + "\n" + body
-    code = _loading(target, listed) + (_PLACE if "place(" in code else "") + code
+    loading, code = _loading(target, listed), (_PLACE if "place(" in code else "") + code
     known = ("base64", "faulthandler", "importlib", "runpy", "sys", "types", "zlib")
     device = "cpu" if listed.device == "cpu" else "cuda"
     head = [
         *(f"# {line}" for line in textwrap.wrap(ascii(f"{failure.cause.slug}: {failure.cause.summary}")[1:-1], 110)),
-        f"import {', '.join(['os', *(module for module in known if f'{module}.' in code)])}",
+        f"import {', '.join(['os', *(module for module in known if f'{module}.' in loading + code)])}",
         "import torch",
         "",
         f"device = {device!r}",
         "if not torch.cuda.is_available():",
         '    os.environ.setdefault("TRITON_INTERPRET", "1")',
     ]
-    return "\n".join([*head, code, ""])
+    repairs = _repairs() if _was_interpreted(failure.attempt.reply) and not target.is_triton else ""
+    return "\n".join([*head, loading + repairs + code, ""])
+
+
+def _was_interpreted(reply: Reply) -> bool:
+    # A crash or a hang leaves only its stack.
+    return reply.ran_on["kind"] == "interpreter" if reply.ran_on else "triton/runtime/interpreter.py" in reply.log
+
+
+def _repairs() -> str:
+    """Read as text, because the judging side does not import Triton."""
+    source = resources.files("conformance._worker").joinpath("repairs.py").read_text(encoding="utf-8")
+    return _REPAIRS.format(textwrap.indent(source, "    "))
 
 
 def _loading(target: Target, listed: Listed) -> str:

@@ -41,6 +41,7 @@ class Reply:
     changed: tuple[str, ...] = ()
     overrun: tuple[str, ...] = ()
     ran_on: Mapping[str, str] | None = None
+    notes: tuple[str, ...] = ()
     # From a sweep: how many inputs it compared, and the suspect ones.
     compared: int = 0
     suspects: tuple[Case, ...] = ()

@@ -17,6 +17,7 @@ import torch
 from conformance._core.case import NO_POISON, Argument, Call, DType, Operand, Poison
 from conformance._subject import Registration
 from conformance._worker.allocations import GuardedAllocations, poisoned_allocator
+from conformance._worker.interpreter import Interpretation, InterpreterLimitError, is_interpreting
 from conformance._worker.loading import load_target
 from conformance._worker.messages import Listed, Listing, Reply, Sweep
 from conformance._worker.operands import BareOperand, GuardedOperand, NoRoomError
@@ -39,11 +40,12 @@ class Session:
         self._subjects: dict[str, tuple[Callable[..., Any], str]] = {}
         self._loaded: dict[str, list[Registration]] = {}
         self._unguarded: set[str] = set()
-        self._interpreter = _InterpreterWatch()
+        self._checks_triton = False
 
     def load(self, target: Target) -> Listing:
         settings, imported = _triton_settings(), set(sys.modules)
         self._subjects.clear()
+        self._checks_triton = target.is_triton
         seen: Counter[str] = Counter()
         listed = []
         # Only a debugged run loads several targets in one process, and a module's code runs only once.
@@ -86,7 +88,11 @@ class Session:
         return f"cuda:{index}" if index < self._gpus else None
 
     def call(self, name: str, call: Call, views: Mapping[str, str], poison: Poison) -> Reply:
+        was_interpreting = is_interpreting()
         reply = self._attempt(name, lambda function, device: self._call(name, function, device, call, views, poison))
+        if is_interpreting() and not was_interpreting:
+            # The call itself imported Triton, so it met the interpreter without its repairs.
+            return self.call(name, call, views, poison)
         if reply.kind == "exception" and "not resizable" in reply.message and name not in self._unguarded:
             # A storage between guard zones cannot grow, which is no fault of the subject's.
             self._unguarded.add(name)
@@ -107,10 +113,13 @@ class Session:
 
     def _attempt(self, name: str, action: Callable[[Callable[..., Any], str], Reply]) -> Reply:
         function, device = self._subjects[name]
-        self._interpreter.reset()
+        interpretation = Interpretation()
         try:
-            with contextlib.nullcontext() if device == "cpu" else torch.cuda.device(device):
+            on_device = contextlib.nullcontext() if device == "cpu" else torch.cuda.device(device)
+            with on_device, interpretation.running(as_it_is=self._checks_triton):
                 reply = action(function, device)
+        except InterpreterLimitError as error:
+            return Reply("unsupported", message=_first_line(error))
         except NoRoomError as error:
             return Reply("skipped", message=str(error))
         except NotImplementedError as error:
@@ -121,7 +130,7 @@ class Session:
             if not _usable(device):
                 return Reply("crash", message=f"left the GPU unusable ({message})", log=log)
             reply = Reply("exception", message=message, log=log)
-        return replace(reply, ran_on=self._ran_on(device))
+        return replace(reply, ran_on=self._ran_on(device, interpretation.launched), notes=tuple(interpretation.notes))
 
     def _call(
         self, name: str, function: Callable[..., Any], device: str, call: Call, views: Mapping[str, str], poison: Poison
@@ -160,34 +169,12 @@ class Session:
         overrun = (*(operand for operand, (_, outside) in damage.items() if outside), *allocations.overrun())
         return Reply("returned", outputs, changed=changed, overrun=overrun)
 
-    def _ran_on(self, device: str) -> dict[str, str]:
-        if self._interpreter.launched:
+    def _ran_on(self, device: str, interpreted: bool) -> dict[str, str]:
+        if interpreted:
             return {"kind": "interpreter", "name": "Triton's interpreter"}
         if device == "cpu":
             return {"kind": "cpu", "name": f"CPU ({platform.machine()})"}
         return {"kind": "gpu", "name": torch.cuda.get_device_name(device)}
-
-
-class _InterpreterWatch:
-    """Notices launches under Triton's interpreter, whose results must not pass for a GPU's."""
-
-    def __init__(self) -> None:
-        self.launched = False
-        self._watching = False
-
-    def reset(self) -> None:
-        self.launched = False
-        executor = getattr(sys.modules.get("triton.runtime.interpreter"), "GridExecutor", None)
-        if executor is None or self._watching:
-            return
-        self._watching = True
-        launch = executor.__call__
-
-        def watched(*args: Any, **kwargs: Any) -> Any:
-            self.launched = True
-            return launch(*args, **kwargs)
-
-        executor.__call__ = watched
 
 
 def _usable(device: str) -> bool:

@@ -20,6 +20,11 @@ class Target:
     is_file: bool
     pick: str | None = None
 
+    @property
+    def is_triton(self) -> bool:
+        """Whether Triton itself is under test, so that its interpreter's faults are findings."""
+        return self.location == ADAPTERS["triton"].module
+
 
 def parse_target(text: str) -> Target:
     """Read `FILE.py`, `MODULE` or `ADAPTER`, each with an optional `:SUBJECT`."""

@@ -38,15 +38,8 @@ _SHAPES: dict[str, dict[str, Any]] = {
 _TILE = 128
 
 
-def _cast_scope(format: str) -> dict[str, Any]:
-    """The interpreter gets FP8 and bf16 wrong and cannot run the kernels of 2025. This library would get the blame."""
-    if format != "mxfp4" or api.IS_2025:
-        return {"device": "cuda"}
-    return {"dtypes": ("float32", "float16")} if triton.knobs.runtime.interpret else {}
-
-
 def _declare_downcast(format: str, mode: str) -> None:
-    @_subject("quantize", format, name=f"downcast_{format}_{mode}", scale_rule=mode, **_cast_scope(format))
+    @_subject("quantize", format, name=f"downcast_{format}_{mode}", scale_rule=mode)
     def downcast(x: torch.Tensor) -> Any:
         rounding = DequantScaleRoundingMode[mode.upper()]
         return downcast_to_mxfp(x, _STORAGE[format], -1, DEQUANT_SCALE_ROUNDING_MODE=rounding)
@@ -54,9 +47,7 @@ def _declare_downcast(format: str, mode: str) -> None:
 
 def _declare_upcast(format: str) -> None:
     # Its tensor descriptors refuse a misaligned address.
-    @_subject(
-        "dequantize", format, name=f"upcast_{format}", strided=("row_stride", "transposed"), **_cast_scope(format)
-    )
+    @_subject("dequantize", format, name=f"upcast_{format}", strided=("row_stride", "transposed"))
     def upcast(data: torch.Tensor, scales: torch.Tensor, dtype: torch.dtype) -> Any:
         return upcast_from_mxfp(data.view(_STORAGE[format]), scales, dtype, -1)
 
