@@ -60,6 +60,7 @@ OF_VALUES: Mapping[str, str] = {
     "scale-floor-of-ratio": _SCALE,
     "scale-offset": _SCALE,
     "scale-float-log2": _SCALE,
+    "scale-flushed": _SCALE,
     "scale-wraps": "A scale beyond the range clamps to byte 0 or 254.",
     "scale-clamped": "Every scale byte from 0 to 254 is in use.",
     "scale-rounding": "An nvfp4 block scale is rounded to nearest e4m3 with ties to even, and saturates.",

@@ -14,11 +14,12 @@ from conformance._core.operation import Operation
 from conformance._core.tensor import Tensor
 from conformance._diagnosis.casts.evidence import changes, describe
 from conformance._diagnosis.casts.inference import CastDialect, Inference
-from conformance._diagnosis.casts.search import Fit, Search
+from conformance._diagnosis.casts.parts import Parts
+from conformance._diagnosis.casts.search import Change, Fit, Search
 from conformance._diagnosis.casts.suspects import Suspects, family
 from conformance._diagnosis.judge import Diagnosis, Memory
 from conformance._stages.cast.stage import Cast
-from conformance._stages.cast.trial import Answer, Comparison, Trial
+from conformance._stages.cast.trial import Answer, Trial
 
 # Searches that may end without an explanation, before a subject's further failures count as more of the same.
 _MOST_FUTILE = 3
@@ -28,6 +29,16 @@ _MOST_FORMS = 4
 # A small case with few wrong values is tried again with others in the same shape.
 _FEW_WRONG, _SMALL = 128, 1 << 15
 _LEAST_AGAINST_SURVEY = 8
+# A plain bug that this many values bear out needs no fresh data. Fresh data has about this many values.
+_PROOF, _FRESH_VALUES, _MOST_FRESH_CASES = 64, 1 << 15, 12
+
+
+def _is_refuted(bug: Bug, fresh: Change, is_complete: bool) -> bool:
+    """Whether the bug foretells faults that do not come, or was to explain everything and fails to."""
+    if fresh.broken > fresh.mended // 8:
+        return True
+    is_about_places = bug.region is not None or not bug.local
+    return is_complete and (fresh.missed > fresh.mended or (is_about_places and fresh.fit.left > fresh.mended))
 
 
 class CastDiagnosis(Diagnosis):
@@ -197,6 +208,35 @@ class CastDiagnosis(Diagnosis):
     def _investigate(
         self, trials: list[Trial], start: Sequence[Bug], probe: Probe, controls: Sequence[Trial] = ()
     ) -> Fit:
+        fit = self._searched(trials, start, probe, controls)
+        parts = Parts(self._suspects.model, self._suspects.strict, trials, controls)
+        if fit.left and self._futile < _MOST_FUTILE:
+            fit = parts.explained(fit)
+        if trials[0].narrows:
+            fit = parts.with_plainer_names(fit, start)
+        return self._confirmed(fit, trials, probe)
+
+    def _confirmed(self, fit: Fit, trials: list[Trial], probe: Probe) -> Fit:
+        """Without the new bugs that other values in the same shape refute."""
+        search, new = Search(self._suspects.model, trials), [bug for bug in fit.bugs if bug not in self._known]
+        for bug in new:
+            others = [other for other in fit.bugs if other is not bug]
+            seen = search.change(others, bug)
+            if seen.support < _PROOF or bug.fitted or bug.region or (bug.loose and not bug.domain):
+                witness = next((t for t, mends in zip(trials, seen.mends, strict=True) if mends.any()), trials[0])
+                fresh = self._fresh(witness, probe)
+                if _is_refuted(bug, Search(self._suspects.model, fresh).change(others, bug), is_complete=not fit.left):
+                    fit = search.fit(others)
+        return fit
+
+    def _fresh(self, trial: Trial, probe: Probe) -> list[Trial]:
+        shape, dtype, rng = (len(trial.given), trial.length), trial.dtype.name, np.random.default_rng(1)
+        finite = [name for name in self._cases.classes if name not in ("inf", "nan")]
+        count = min(max(_FRESH_VALUES // trial.given.size, 2), _MOST_FRESH_CASES)
+        mixes = (finite if number % 2 == 0 else ["normal"] for number in range(0 if trial.is_sample else count))
+        return self._probed((self._cases.random(shape, dtype, classes, rng) for classes in mixes), probe)
+
+    def _searched(self, trials: list[Trial], start: Sequence[Bug], probe: Probe, controls: Sequence[Trial]) -> Fit:
         search = Search(self._suspects.model, trials, controls=controls)
         if self._known:
             # Another form of a cause already named is likelier than a further cause.
@@ -208,9 +248,7 @@ class CastDiagnosis(Diagnosis):
             if self._futile >= _MOST_FUTILE:
                 return search.fit(start)
 
-        def strict(trial: Trial, comparison: Comparison) -> list[Bug]:
-            return [bug for bug in self._suspects(trial, comparison) if bug.domain or not bug.loose]
-
+        strict = self._suspects.strict
         fit = search.explain(strict, start)
         for trial, comparison in zip(trials, fit.comparisons, strict=True):
             scale_bytes = np.unique(comparison.scales[comparison.wrong.any(axis=-1)])
@@ -238,7 +276,8 @@ class CastDiagnosis(Diagnosis):
                 and (is_slight or fit.left or trials[0].given.size <= 4 * _FEW_WRONG or search.change((), bug).mended)
             ):
                 continue
-            if bug.domain and is_slight and not on_survey.mended:
+            # There is only one all-zero block, so one of them is proof enough.
+            if bug.domain and is_slight and not on_survey.mended and bug.cause.slug != "zero-block-nan":
                 continue
             if (
                 not ("tensor_scale" in bug.bends or bug.region)

@@ -26,7 +26,7 @@ _LEAST_SUPPORT = 4
 # An explanation that leaves more than this share wrong may be a coincidence: zeros look like flushing, for one.
 _MOST_LEFT = 0.25
 
-_ABOUT_NAN = ("nan-lost", "inf-lost", "nan-as-number", "inf-as-number", "scale-nan-as-number")
+ABOUT_NAN = ("nan-lost", "inf-lost", "nan-as-number", "inf-as-number", "scale-nan-as-number")
 
 _PLAIN, _ABOUT_SPECIALS, _FITTED, _CONFINED, _LOOSE = _DOUBTS = range(5)
 
@@ -170,12 +170,12 @@ class Search:
         if bug.loose:
             domains = (np.broadcast_to(bug.domain(t), t.given.shape) for t in self._trials if bug.domain)
             typical = change.mended >= 0.3 * _count(domains)
-            is_separate = bug.cause.slug in _ABOUT_NAN or _is_apart(self._trials, change)
+            is_separate = bug.cause.slug in ABOUT_NAN or _is_apart(self._trials, change)
             return bug.domain is not None and typical and is_separate and change.support >= self._least_support
         if bug.fitted or change.broken or change.missed > change.mended // 8:
             return False
         enough = change.support >= self._least_support * (4 if bug.region else 1)
-        return enough and (bug.cause.slug in _ABOUT_NAN or _is_apart(self._trials, change))
+        return enough and (bug.cause.slug in ABOUT_NAN or _is_apart(self._trials, change))
 
     def _additions(self, current: Fit, candidates: Candidates, confine: bool) -> Iterator[Change]:
         for bug in self._shortlist(current, candidates):

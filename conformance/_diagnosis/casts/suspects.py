@@ -49,6 +49,10 @@ class Suspects:
         wanted = (bug for bug in bugs if self.slugs is None or family(bug.cause.slug) in self.slugs)
         return [bug for bug in wanted if bug.local or not trial.is_sample]
 
+    def strict(self, trial: Trial, comparison: Comparison) -> list[Bug]:
+        """Without those that would take almost any result."""
+        return [bug for bug in self(trial, comparison) if bug.domain or not bug.loose]
+
     def _other_dialects(self, trial: Trial) -> Iterator[Bug]:
         choices, scaling = self.choices, self.stage.scaling
         answers = [

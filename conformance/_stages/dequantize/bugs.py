@@ -23,6 +23,7 @@ from conformance._core.numbers import (
     values_of,
 )
 from conformance._core.text import number_text
+from conformance._stages.cast.clamping import low_clamps
 from conformance._stages.cast.trial import Comparison, Trial, loosely
 from conformance._stages.scalings import scaling_of
 from conformance._stages.scalings.base import byte_as, zero_times_inf
@@ -202,6 +203,7 @@ def _fitted(trial: Trial, comparison: Comparison) -> Iterator[Bug]:
                 (steps["factor"] >= FLOAT32_NORMAL) & (steps["factor"] < 2.0**128), result, steps.trial.actual
             )
             yield fitted(replace(bias, bends={**bias.bends, "result": ends}))
+    yield from low_clamps(kind.element, rounded(actual / scales / kind.unit, 7), "element", kind.unit)
     distinct = np.unique(codes)
     for code in distinct.tolist() if len(distinct) <= _MOST_MISREAD else ():
         yield code_misread(kind, code, snapped((actual / scales)[codes == code]))

@@ -15,7 +15,7 @@ from conformance._core.numbers import FLOATS
 from conformance._core.operation import Level, Operation
 from conformance._core.signature import Signature
 from conformance._core.tensor import Tensor
-from conformance._stages.cast import placement
+from conformance._stages.cast import placement, scrambling
 from conformance._stages.cast.stage import Cast, cover_codes, nearness_to_ties
 from conformance._stages.cast.trial import Answer, Choices, Comparison, Questions, Trial, question
 from conformance._stages.dequantize import bugs
@@ -48,7 +48,8 @@ class Dequantize(Cast):
         return *placement.fixed(self.parameter, narrows=False), *bugs.fixed(self.kind)
 
     def observed_bugs(self, trial: Trial, comparison: Comparison, choices: Choices, declared: Answer) -> Iterable[Bug]:
-        return *placement.observed(trial, comparison), *bugs.observed(trial, comparison)
+        scrambled = scrambling.observed(self.parameter, trial, comparison)
+        return *placement.observed(trial, comparison), *scrambled, *bugs.observed(trial, comparison)
 
     def expected(self, trial: Trial, comparison: Comparison, choices: Choices) -> list[Expected | None]:
         # A value is free if the model follows a changed result there.

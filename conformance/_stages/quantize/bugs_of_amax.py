@@ -24,7 +24,13 @@ def observed(trial: Trial, comparison: Comparison) -> Iterator[Bug]:
 
 @cache
 def _fixed(kind: Kind) -> tuple[Bug, ...]:
-    return (*_amaxes(kind), *_nonfinite(kind))
+    return tuple(_amaxes(kind))
+
+
+@cache
+def of_nonfinite(kind: Kind) -> tuple[Bug, ...]:
+    """A block may lose its Inf under a scale that is lawful."""
+    return tuple(_nonfinite(kind))
 
 
 def _of_lanes(amax: Array, steps: CastSteps, lanes: Array) -> Array:

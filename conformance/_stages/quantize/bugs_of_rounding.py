@@ -13,7 +13,6 @@ from conformance._core.causes import cause
 from conformance._core.kind import Kind
 from conformance._core.numbers import (
     FLOAT32_NORMAL,
-    commonest,
     flushed,
     grid_of,
     half_away,
@@ -22,6 +21,7 @@ from conformance._core.numbers import (
     values_of,
 )
 from conformance._core.text import number_text
+from conformance._stages.cast.clamping import low_clamps
 from conformance._stages.cast.trial import CastSteps, Comparison, Trial, loosely, quotients
 from conformance._stages.quantize.model import encoded
 
@@ -306,11 +306,7 @@ def _wrong_codes(trial: Trial, comparison: Comparison, wrong: Array) -> Iterator
 
 
 def _low_clamp(trial: Trial, comparison: Comparison, wrong: Array) -> Iterator[Bug]:
-    magnitudes = np.abs(values_of(trial.kind.element)[trial.actual[wrong]])
-    limit = commonest(magnitudes)
-    if trial.kind.element.max / 8 <= limit < trial.kind.element.max:
-        summary = f"Elements saturate at {number_text(limit)}, not at {number_text(trial.kind.element.max)}."
-        yield fitted(bending("clamp-too-low", summary, quotient=lambda q, _: np.clip(q, -limit, limit)))
+    return low_clamps(trial.kind.element, values_of(trial.kind.element)[trial.actual[wrong]], "quotient")
 
 
 def _moved_thresholds(trial: Trial, comparison: Comparison, wrong: Array) -> Iterator[Bug]:

@@ -33,6 +33,9 @@ class FloatCases(CastCases):
             cases += self._holding((make.nonfinite(),), dtype, g, "NaN and Inf in every lane")
         if self.kind.has_tensor_scale and dtype == self.subject.dtypes[0]:
             cases += self._holding((make.zeros(1),), dtype, 1.0, "an all-zero tensor")
+            small = Floats(self.kind, dtype, rng, g := 1 / self.scaling.range)
+            blocks = small.mixed(["zeros", "normal"], 32)
+            cases += self._holding((blocks,), dtype, g, "all-zero blocks in a small tensor")
         return cases
 
     def calibration(self, dtype: str) -> list[Case]:

@@ -17,7 +17,7 @@ from conformance._core.operation import Level, Operation
 from conformance._core.signature import Signature
 from conformance._core.tensor import Tensor
 from conformance._core.text import number_text
-from conformance._stages.cast import placement
+from conformance._stages.cast import placement, scrambling
 from conformance._stages.cast.stage import Cast, cover_codes, nearness_to_ties
 from conformance._stages.cast.trial import Answer, Choices, Comparison, Questions, Trial, question, quotients
 from conformance._stages.quantize import bugs_of_amax, bugs_of_rounding, bugs_of_scale
@@ -133,11 +133,13 @@ class Quantize(Cast):
 
     def observed_bugs(self, trial: Trial, comparison: Comparison, choices: Choices, declared: Answer) -> Iterator[Bug]:
         yield from placement.observed(trial, comparison)
+        yield from scrambling.observed(self.parameter, trial, comparison)
         yield from bugs_of_rounding.observed(trial, comparison)
         if comparison.wrong_scales.any():
             yield from self.scaling.choosing_bugs(trial, comparison, choices, declared)
             yield from bugs_of_amax.observed(trial, comparison)
         if self.kind.scaled:
+            yield from bugs_of_amax.of_nonfinite(self.kind)
             yield from bugs_of_scale.observed(trial, comparison)
 
     def expected(self, trial: Trial, comparison: Comparison, choices: Choices) -> list[Expected | None]:

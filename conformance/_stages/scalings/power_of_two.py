@@ -10,7 +10,7 @@ import numpy as np
 from conformance._core.bug import Bug, bending, fitted, stored_in
 from conformance._core.case import Array
 from conformance._core.kind import Kind
-from conformance._core.numbers import FLOAT32_NORMAL, commonest, flushed, largest, through
+from conformance._core.numbers import FLOAT32_NORMAL, FLOATS, commonest, flushed, largest, through
 from conformance._core.signature import Parameter
 from conformance._core.text import number_text
 from conformance._stages.cast.trial import Answer, CastSteps, Choices, Comparison, Questions, Trial, loosely, question
@@ -150,20 +150,30 @@ def _rules(trial: Trial, choices: Choices, declared: bool) -> Iterator[Bug]:
 
 
 def _exponents(kind: Kind) -> Iterator[Bug]:
-    def by_log2(exponent: Array, steps: CastSteps, over: float, whole: Callable[[Array], Array], less: int) -> Array:
-        ratio = steps["amax"] / np.float32(over)
-        logarithm = whole(np.log2(ratio.astype(np.float64)).astype(np.float32))
+    def by_log2(
+        exponent: Array,
+        steps: CastSteps,
+        over: float,
+        whole: Callable[[Array], Array],
+        less: int,
+        dtypes: tuple[str, str] = ("float32", "float32"),
+    ) -> Array:
+        """`dtypes` are those of the ratio and of its logarithm."""
+        ratio = through(steps["amax"] / np.float32(over), dtypes[0])
+        logarithm = whole(through(np.log2(ratio.astype(np.float64)).astype(np.float32), dtypes[1]))
         return np.where(np.isfinite(logarithm), logarithm - less + kind.scale.bias, exponent).astype(np.int64)
 
-    top = number_text(kind.max)
+    top, harm = number_text(kind.max), "whose rounding puts the scale one step off near a threshold"
     for formula, bend in (
         ("floor(log2(amax))", partial(by_log2, over=1, whole=np.floor, less=kind.emax)),
         ("ceil(log2(amax))", partial(by_log2, over=1, whole=np.ceil, less=kind.emax)),
         (f"ceil(log2(amax / {top}))", partial(by_log2, over=kind.max, whole=np.ceil, less=0)),
         (f"floor(log2(amax / 2^{kind.emax}))", partial(by_log2, over=2.0**kind.emax, whole=np.floor, less=0)),
     ):
-        summary = f"The exponent is {formula} in float32, whose rounding puts the scale one step off near a threshold."
-        yield bending("scale-float-log2", summary, exponent=bend)
+        for dtype in FLOATS:
+            summary = f"The exponent is {formula} in {dtype}, {harm}."
+            for of_ratio in dict.fromkeys((dtype, "float32")):
+                yield bending("scale-float-log2", summary, exponent=partial(bend, dtypes=(of_ratio, dtype)))
     summary = f"The scale is floor(log2(amax / {top})), which is one too small for most blocks, so that they saturate."
     for ratio in (
         partial(_by_threshold, threshold=kind.max / 2.0**kind.emax, offset=-1),
@@ -177,6 +187,13 @@ def _exponents(kind: Kind) -> Iterator[Bug]:
 
     summary = f"The scale never goes below byte 1: amax / {top} is rounded up on its float32 bits, even when subnormal."
     yield bending("scale-clamped", summary, exponent=by_bits)
+
+    def flushing(exponent: Array, steps: CastSteps, over: float) -> Array:
+        return np.where(steps["amax"] / np.float32(over) < FLOAT32_NORMAL, np.minimum(exponent, 0), exponent)
+
+    for over in dict.fromkeys((kind.max, 2.0**kind.emax)):
+        summary = f"amax / {number_text(over)} is flushed to zero where it is subnormal, so the scale is byte 0, not 1."
+        yield bending("scale-flushed", summary, exponent=partial(flushing, over=over))
 
     def outside(steps: CastSteps) -> Array:
         return np.asarray(((steps["exponent"] < 0) | (steps["exponent"] > 254)) & np.isfinite(steps["amax"]))
