@@ -1,4 +1,4 @@
-"""Between a case and the `inputs` of `assert_conforms`: a subject's tensors in order, and then its tensor scales."""
+"""Between a case and the `inputs` of `assert_conforms`: a subject's tensors in order, and then those by keyword."""
 
 import math
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from conformance._core.signature import Parameter, Signature
 
 def inputs_of(signature: Signature, case: Case) -> tuple[Array | None, ...]:
     call = signature.call(case)
-    arguments = (*call.args, *(call.kwargs[name] for name in signature.tensor_scale_names))
+    arguments = (*call.args, *(call.kwargs[name] for name in signature.keyword_tensors))
     return tuple(each.array if isinstance(each, Operand) else None for each in arguments if not isinstance(each, DType))
 
 
@@ -40,12 +40,12 @@ def case_of(signature: Signature, inputs: Sequence[Array | None], outputs: Outpu
 def _named(signature: Signature, inputs: Sequence[Array | None]) -> dict[str, Array]:
     names, needless = [], set()
     for parameter in signature.inputs:
-        names += parameter.part_names
+        names += parameter.part_names[:2]
         if parameter.paired and len(parameter.part_names) == 1:
             names.append(parameter.scales_name)
             needless.add(parameter.scales_name)
     names += [signature.offsets.name] if signature.offsets else []
-    names += signature.tensor_scale_names
+    names += signature.keyword_tensors
     if len(inputs) != len(names):
         raise TypeError(f"inputs: expected ({', '.join(names)}), got {len(inputs)}")
     named = {name: array for name, array in zip(names, inputs, strict=True) if array is not None}
@@ -53,7 +53,8 @@ def _named(signature: Signature, inputs: Sequence[Array | None]) -> dict[str, Ar
         raise TypeError(f"{missing[0]}: expected a tensor or an array, got None")
     for parameter in signature.inputs:
         if parameter.kind and parameter.kind.dtype == np.uint8:
-            named |= {name: _bytes(named[name], name) for name in parameter.part_names}
+            parts = zip(parameter.part_names, parameter.kind.part_dtypes, strict=True)
+            named |= {name: _bytes(named[name], name) for name, dtype in parts if dtype == np.uint8}
     return named
 
 
@@ -71,6 +72,9 @@ def _fold(signature: Signature, named: dict[str, Array], outputs: Outputs) -> Ou
     leading = shape[:-kept]
     if len(leading) == 1 or (not leading and (first.batched or first.layouts[0])):
         return outputs
+
+    if len(leading) > 1 and first.kind and first.kind.block_shape[0] > 1:
+        raise ValueError(f"{first.name}: expected one matrix, since a block of {first.kind.name} spans rows")
 
     def folded(array: Array) -> Array:
         own = array.shape or (1,)
@@ -118,7 +122,7 @@ def _length(signature: Signature, named: dict[str, Array], sizes: dict[str, int]
         return all(
             named[name].shape == shape
             or (layout and named[name].size == math.prod(mxref.swizzled_shape(layout, shape, groups=groups)))
-            for name, shape, layout in zip(parameter.part_names, shapes, parameter.layouts, strict=True)
+            for name, shape, layout in zip(parameter.part_names, shapes, parameter.layouts, strict=False)
         )
 
     first = signature.inputs[0]
@@ -134,7 +138,7 @@ def _plain(
     if kind is None or not kind.scaled:
         return {parameter.key: parts[0]}
     shape = tuple(sizes.get(dim, 1) for dim in parameter.dims or ())
-    for index, (wanted, layout) in enumerate(zip(kind.part_shapes(shape), parameter.layouts, strict=True)):
+    for index, (wanted, layout) in enumerate(zip(kind.part_shapes(shape), parameter.layouts, strict=False)):
         if layout and parts[index].shape != wanted:
             try:
                 parts[index] = mxref.unswizzle(parts[index].ravel(), layout, wanted, offsets=offsets)
@@ -144,4 +148,5 @@ def _plain(
                 raise InputError(f"{name}: expected {expected}, got {found}") from None
     codes = kind.unpack(parts[0])
     has_spare_nibble = kind.is_packed and codes.shape[-1] == shape[-1] + 1
-    return {parameter.key: codes[..., :-1] if has_spare_nibble else codes, parameter.scales_name: parts[1]}
+    per_block = dict(zip(parameter.part_names[1:], parts[1:], strict=True))
+    return {parameter.key: codes[..., :-1] if has_spare_nibble else codes, **per_block}

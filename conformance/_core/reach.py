@@ -126,7 +126,8 @@ def _finite(signature: Signature, case: Case) -> Case:
         is_finite = np.isfinite(tensor.array if parameter.kind is None else tensor.elements())
         tensor = _zeroed(tensor, ~is_finite)
         if tensor.kind.scaled:
-            tensor = tensor.with_scales(np.where(np.isfinite(tensor.factors()), tensor.scales, tensor.kind.unit_scale))
+            is_finite = np.isfinite(tensor.kind.scale_values(tensor.scales))
+            tensor = tensor.with_scales(np.where(is_finite, tensor.scales, tensor.kind.unit_scale))
         case = _with_input(case, parameter, tensor)
     return case
 
@@ -134,7 +135,7 @@ def _finite(signature: Signature, case: Case) -> Case:
 def _zeroed(tensor: Tensor, where: Array) -> Tensor:
     """An element that has no zero takes 1."""
     element = tensor.kind.element
-    return tensor.with_codes(np.where(where, 0 if element.has_zero else element.bias, tensor.codes))
+    return tensor.zeroed(where) if element.has_zero else tensor.with_codes(np.where(where, element.bias, tensor.codes))
 
 
 def _moved_floats(x: Array, block: int) -> Array:
@@ -150,9 +151,10 @@ def _moved_floats(x: Array, block: int) -> Array:
 def _moved_codes(tensor: Tensor) -> Tensor:
     kind = tensor.kind
     if kind.scaled and tensor.codes.size:
-        tops, ladder = _bare_tops(tensor) * _multiplier(tensor), kind.scale_table[: kind.scale.max_code + 1]
-        lowest = np.minimum(np.searchsorted(ladder, LEAST / tops), len(ladder) - 1)
-        highest = np.maximum(np.searchsorted(ladder, MOST / tops, side="right") - 1, 0)
-        is_kept = is_ordinary(tops * tensor.factors())
+        tops = kind.per_block(_bare_tops(tensor), np.maximum) * _multiplier(tensor)
+        lowest, highest = (kind.scale_codes(end / tops).astype(np.int64) for end in (LEAST, MOST))
+        lowest = np.minimum(lowest + (kind.scale_values(lowest) < LEAST / tops), kind.scale.max_code)
+        highest = np.maximum(highest - (kind.scale_values(highest) > MOST / tops), 0)
+        is_kept = is_ordinary(tops * kind.scale_values(tensor.scales))
         tensor = tensor.with_scales(np.where(is_kept, tensor.scales, np.clip(tensor.scales, lowest, highest)))
     return _zeroed(tensor, ~is_ordinary(tensor.values()))

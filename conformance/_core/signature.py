@@ -45,7 +45,10 @@ class Axis:
 
 @dataclass(frozen=True)
 class Parameter:
-    """One input or output. A block-scaled one is two tensors to a subject, data and scales."""
+    """One input or output. A block-scaled one is two tensors to a subject, data and scales.
+
+    Its zero points, if it has any, are a keyword argument of an input, and a third tensor of an output.
+    """
 
     name: str
     # None for an output that may have any shape.
@@ -53,12 +56,12 @@ class Parameter:
     # None for plain numbers in any of `dtypes`.
     kind: Kind | None = None
     dtypes: tuple[str, ...] = tuple(FLOATS)
-    # What stands before "scales" and "tensor_scale" in their names.
+    # What stands before "scales", "zero_points" and "tensor_scale" in their names.
     prefix: str = ""
     # The name of its codes in a case, if that differs.
     saved_as: str = ""
-    # Of the data and of the scales.
-    layouts: tuple[mxref.Layout | None, mxref.Layout | None] = (None, None)
+    # Of the data, the scales and the zero points.
+    layouts: tuple[mxref.Layout | None, ...] = (None, None, None)
     # The tensor scale comes as its inverse; an output's tensor scale is returned, not given.
     divides: bool = False
     returns_tensor_scale: bool = False
@@ -77,7 +80,12 @@ class Parameter:
 
     @property
     def part_names(self) -> list[str]:
-        return [self.name, self.scales_name] if self.kind and self.kind.scaled else [self.name]
+        names = [self.name, self.scales_name, f"{self.prefix}zero_points"]
+        return names[: len(self.kind.part_dtypes) if self.kind else 1]
+
+    @property
+    def zero_points_name(self) -> str | None:
+        return self.part_names[2] if self.kind and self.kind.has_zero_point else None
 
     @property
     def given_tensor_scale(self) -> str | None:
@@ -93,9 +101,10 @@ class Parameter:
         array = case.arrays[self.key]
         if self.kind is None:
             return Tensor.of_array(array)
-        scales = case.arrays[self.scales_name] if self.kind.scaled else None
+        scales = bits_of(case.arrays[self.scales_name]) if self.kind.scaled else None
         factor = case.arrays[self.given_tensor_scale] if self.given_tensor_scale else None
-        return Tensor(self.kind, bits_of(array), scales, factor)
+        zero_points = case.arrays[self.zero_points_name] if self.zero_points_name else None
+        return Tensor(self.kind, bits_of(array), scales, factor, zero_points)
 
 
 @dataclass(frozen=True)
@@ -169,10 +178,13 @@ class Signature:
         """Raises InputError unless the case holds what it should, since a saved one may have been edited."""
         self._check(case)
         args: list[Argument] = []
+        kwargs: dict[str, Argument] = {}
         for parameter in self.inputs:
             parts = parameter.tensor(case).to_arguments(parameter.layouts, self.offsets_of(parameter, case.arrays))
             named = zip(parameter.part_names, parts, parameter.layouts, strict=False)
-            args += [Operand(name, part, viewable=not layout) for name, part, layout in named]
+            operands = [Operand(name, part, viewable=not layout) for name, part, layout in named]
+            args += operands[:2]
+            kwargs |= {zero_points.name: zero_points for zero_points in operands[2:]}
             if parameter.paired and len(parts) == 1:
                 args.append(None)
         if self.offsets:
@@ -180,9 +192,7 @@ class Signature:
         if self.takes_dtype:
             args.append(DType(case.params["dtype"]))
         sizes = self.sizes(case)
-        kwargs: dict[str, Argument] = {
-            name: Operand(name, case.arrays[name], viewable=False) for name in self.tensor_scale_names
-        }
+        kwargs |= {name: Operand(name, case.arrays[name], viewable=False) for name in self.tensor_scale_names}
         kwargs |= {name: sizes[name] for name in self.takes_sizes}
         if self.annotated_by:
             kwargs[SIZES_KEYWORD] = " ".join(str(sizes[name]) for name in self.annotated_by)
@@ -191,6 +201,11 @@ class Signature:
     @property
     def tensor_scale_names(self) -> list[str]:
         return [name for parameter in (*self.inputs, *self.outputs) if (name := parameter.given_tensor_scale)]
+
+    @property
+    def keyword_tensors(self) -> list[str]:
+        """The names of the tensors that a subject gets by keyword: the tensor scales, and then the zero points."""
+        return [*self.tensor_scale_names, *filter(None, (parameter.zero_points_name for parameter in self.inputs))]
 
     def offsets_of(self, parameter: Parameter, arrays: Mapping[str, Array]) -> Array | None:
         """The offsets that cut this tensor's rows, if any do. A layout pads each run on its own."""
@@ -207,13 +222,15 @@ class Signature:
                 raise InputError(f"{parameter.key}: expected shape {wanted}, got {array.shape}")
             shape = tuple(map(sizes.setdefault, dims, array.shape))
             _required(case, parameter.key, [array.dtype.name], shape)
-            if kind and kind.element.bits < 8 and array.max(initial=0) >> kind.element.bits:
-                raise InputError(f"{parameter.key}: expected {kind.element.name} codes, one a byte; got {array.max()}")
             if kind and kind.format:
-                _required(case, parameter.scales_name, ["uint8"], kind.format.scales_shape(shape))
+                for name, dtype in zip(parameter.part_names[1:], kind.part_dtypes[1:], strict=True):
+                    _required(case, name, [dtype.name], kind.format.scales_shape(shape))
+            for name in filter(None, (parameter.key, parameter.zero_points_name)):
+                if kind and kind.element.bits < 8 and (most := case.arrays[name].max(initial=0)) >> kind.element.bits:
+                    raise InputError(f"{name}: expected {kind.element.name} codes, one a byte; got {most}")
         for parameter in (*self.inputs, *self.outputs):
-            if name := parameter.given_tensor_scale:
-                _required(case, name, ["float32"], tuple(sizes[dim] for dim in (parameter.dims or ())[:-2]))
+            if keyword := parameter.given_tensor_scale:
+                _required(case, keyword, ["float32"], tuple(sizes[dim] for dim in (parameter.dims or ())[:-2]))
         if self.offsets:
             name, total = self.offsets.name, sizes[self.offsets.cuts]
             offsets = _required(case, name, ["int32"], (sizes[self.offsets.into] + 1,))

@@ -1,5 +1,6 @@
-"""The one tensor type: codes, with the block scales and the tensor scale that their kind has."""
+"""The one tensor type: codes, with the block scales, zero points and tensor scale that their kind has."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -12,12 +13,16 @@ from conformance._core.numbers import quietly
 
 @dataclass(frozen=True, eq=False)
 class Tensor:
-    """One code to an entry, with blocks along the last axis. Each matrix of a stack has its own tensor scale."""
+    """One code to an entry, with blocks along the last axis. Each matrix of a stack has its own tensor scale.
+
+    Scales and zero points are codes too, one for each block.
+    """
 
     kind: Kind
     codes: Array
-    scale_bytes: Array | None = None
+    scale_codes: Array | None = None
     tensor_scale: Array | None = None
+    zero_points: Array | None = None
 
     @staticmethod
     def of_array(array: Array) -> "Tensor":
@@ -25,11 +30,16 @@ class Tensor:
 
     @staticmethod
     def of_codes(kind: Kind, codes: Array, exponents: Array | int = 0) -> "Tensor":
-        """A matrix under scales that are these powers of two. An unscaled kind has the codes alone."""
+        """A matrix under scales that are these powers of two, given for each run. A block takes its first run's.
+
+        Any zero points are 0. An unscaled kind has the codes alone.
+        """
         if not kind.scaled:
             return Tensor(kind, codes)
-        scales = kind.scale_bytes(np.broadcast_to(exponents, (len(codes), kind.blocks(codes.shape[1]))))
-        return Tensor(kind, codes, scales, np.ones((), np.float32) if kind.has_tensor_scale else None)
+        per_run = np.broadcast_to(exponents, (len(codes), kind.blocks(codes.shape[1])))
+        scales = kind.power_scales(kind.per_block(per_run))
+        factor = np.ones((), np.float32) if kind.has_tensor_scale else None
+        return Tensor(kind, codes, scales, factor, np.zeros(scales.shape, np.uint8) if kind.has_zero_point else None)
 
     @staticmethod
     def of_values(kind: Kind, elements: Array, exponents: Array | int = 0) -> "Tensor":
@@ -47,7 +57,8 @@ class Tensor:
             stretch = kind.max / np.abs(x).max(initial=1e-30) if kind.element.is_integer else 1.0
             return Tensor(kind, kind.encode((x if kind.element.signed else np.abs(x)) * stretch))
         mx = mxref.quantize(x.astype(np.float32), kind.format)
-        return Tensor(kind, mx.codes, mx.scales, np.asarray(mx.tensor_scale) if kind.has_tensor_scale else None)
+        factor = np.asarray(mx.tensor_scale) if kind.has_tensor_scale else None
+        return Tensor(kind, mx.codes, bits_of(mx.scales), factor, mx.zero_points)
 
     # Its parts and values
 
@@ -58,20 +69,32 @@ class Tensor:
 
     @property
     def scales(self) -> Array:
-        assert self.scale_bytes is not None
-        return self.scale_bytes
+        assert self.scale_codes is not None
+        return self.scale_codes
+
+    @property
+    def scale_array(self) -> Array:
+        """The scales in their own dtype."""
+        return np.ascontiguousarray(self.scales).view(self.kind.scale_dtype)
 
     @property
     def k(self) -> int:
         return int(self.codes.shape[-1])
 
+    def per_run(self, per_block: Array) -> Array:
+        return self.kind.per_run(per_block, self.codes.shape[-2], self.kind.blocks(self.k))
+
     def elements(self) -> Array:
-        return self.kind.table.take(self.codes)
+        """Less any zero points."""
+        elements = self.kind.table.take(self.codes)
+        if self.zero_points is not None:
+            elements -= self.kind.per_element(self.kind.table.take(self.per_run(self.zero_points)), self.k)
+        return elements
 
     def factors(self) -> Array:
-        """The value of each block's scale."""
+        """The value of each run's scale."""
         if self.kind.scaled:
-            return self.kind.scale_table.take(self.scales)
+            return self.per_run(self.kind.scale_values(self.scales))
         return np.ones((*self.codes.shape[:-1], self.kind.blocks(self.k)))
 
     @quietly
@@ -83,20 +106,24 @@ class Tensor:
     def for_reference(self) -> mxref.MXArray | Array:
         if self.kind.format is None:
             return self.array
-        return mxref.MXArray(self.codes, self.scales, self.kind.format, tensor_scale=self.tensor_scale)
+        extras = {"tensor_scale": self.tensor_scale, "zero_points": self.zero_points}
+        return mxref.MXArray(self.codes, self.scale_array, self.kind.format, axis=-1, **extras)
 
     def to_arrays(self, name: str, prefix: str) -> dict[str, Array]:
         """As a case holds it."""
         arrays = {name: self.array}
-        if self.scale_bytes is not None:
-            arrays[f"{prefix}scales"] = np.ascontiguousarray(self.scale_bytes)
+        if self.scale_codes is not None:
+            arrays[f"{prefix}scales"] = self.scale_array
+        if self.zero_points is not None:
+            arrays[f"{prefix}zero_points"] = np.ascontiguousarray(self.zero_points)
         if self.tensor_scale is not None:
             arrays[f"{prefix}tensor_scale"] = self.tensor_scale
         return arrays
 
     def to_arguments(self, layouts: tuple[mxref.Layout | None, ...], offsets: Array | None = None) -> list[Array]:
-        """The data and any scales as a subject has them: packed, and each in its layout."""
-        parts = [self.kind.pack(self.array), *([self.scales] if self.kind.scaled else [])]
+        """The data, and any scales and zero points, as a subject has them: packed, and each in its layout."""
+        parts = [self.kind.pack(self.array), *([self.scale_array] if self.kind.scaled else [])]
+        parts += [] if self.zero_points is None else [np.ascontiguousarray(self.zero_points)]
         return [
             mxref.swizzle(part, layout, offsets=offsets) if layout else part
             for part, layout in zip(parts, layouts, strict=False)
@@ -108,7 +135,20 @@ class Tensor:
         return replace(self, codes=codes)
 
     def with_scales(self, scales: Array) -> "Tensor":
-        return replace(self, scale_bytes=scales.astype(np.uint8)) if self.kind.scaled else self
+        return replace(self, scale_codes=scales.astype(self.kind.scale_code_dtype)) if self.kind.scaled else self
+
+    def with_zero_points(self, zero_points: Array) -> "Tensor":
+        return replace(self, zero_points=zero_points.astype(np.uint8)) if self.kind.has_zero_point else self
+
+    def untiled(self) -> "Tensor":
+        """The same values with a scale for each run, so that taking any rows keeps their values."""
+        if self.kind.runs_are_blocks:
+            return self
+        return replace(self._with_blocks(self.per_run), kind=self.kind.untiled)
+
+    def _with_blocks(self, change: Callable[[Array], Array]) -> "Tensor":
+        scales, zero_points = (None if part is None else change(part) for part in (self.scale_codes, self.zero_points))
+        return replace(self, scale_codes=scales, zero_points=zero_points)
 
     def with_tensor_scale(self, scale: Array | float) -> "Tensor":
         if self.tensor_scale is None:
@@ -117,24 +157,29 @@ class Tensor:
 
     def take(self, axis: int, indices: Array | int) -> "Tensor":
         """These positions of an axis, counted from the end. A new block takes the scale of its first element."""
-        scales, tensor_scale, blocks = self.scale_bytes, self.tensor_scale, indices
-        if axis == -1:
-            blocks = np.asarray(indices)[:: self.kind.block] // self.kind.block
-        if scales is not None:
-            scales = scales.take(blocks, axis)
+        extent, tensor_scale = self._block_extent(axis), self.tensor_scale
+        blocks = indices if extent == 1 else np.asarray(indices)[::extent] // extent
+        taken = self if extent == mxref.WHOLE else self._with_blocks(lambda part: part.take(blocks, axis))
         if tensor_scale is not None and axis < -2:
             tensor_scale = np.asarray(tensor_scale.take(indices, axis + 2))
-        return Tensor(self.kind, self.codes.take(indices, axis), scales, tensor_scale)
+        return replace(taken, codes=self.codes.take(indices, axis), tensor_scale=tensor_scale)
 
     def zero(self, axis: int, where: Array) -> "Tensor":
-        """With zeros where a mask along the axis is set, and unit scales for the blocks that it covers."""
+        """With zeros where a mask along the axis is set, and plain scales and zero points for the blocks it covers."""
         mask = where.reshape(-1, *[1] * (-axis - 1))
-        zeroed = self.with_codes(self.codes * ~mask)
-        if not self.kind.scaled or not self.k:
-            return zeroed
-        if axis == -1:
-            mask = np.logical_and.reduceat(mask, np.arange(0, self.k, self.kind.block))
-        return zeroed.with_scales(np.where(mask, self.kind.unit_scale, self.scales))
+        if not self.kind.scaled or not self.codes.size:
+            return self.zeroed(mask)
+        covered = np.logical_and.reduceat(mask, range(0, len(mask), self._block_extent(axis)))
+        plain = self.with_scales(np.where(covered, self.kind.unit_scale, self.scales))
+        return (plain if self.zero_points is None else plain.with_zero_points(self.zero_points * ~covered)).zeroed(mask)
+
+    def zeroed(self, where: Array) -> "Tensor":
+        """With the code that stands for zero wherever the mask is set."""
+        zeros = 0 if self.zero_points is None else self.kind.per_element(self.per_run(self.zero_points), self.k)
+        return self.with_codes(np.where(where, zeros, self.codes))
+
+    def _block_extent(self, axis: int) -> int:
+        return self.kind.block_shape[axis] if axis >= -2 else 1
 
     def rows(self, indices: Array) -> "Tensor":
         return self.take(-2, indices)
@@ -143,12 +188,19 @@ class Tensor:
         return self.take(-3, indices) if self.codes.ndim > 2 else self
 
     def negated(self, where: Array) -> "Tensor":
-        flipped = -self.codes if self.kind.element.is_integer else self.codes ^ self.kind.sign_bit
+        """For signed elements without zero points."""
+        element = self.kind.element
+        flipped = -self.codes & (1 << element.bits) - 1 if element.is_integer else self.codes ^ self.kind.sign_bit
+        if element.nonfinite == "fnuz":
+            # Zero has no sign, and NaN is where -0 would be.
+            where = where & (self.codes & self.kind.sign_bit - 1 != 0)
         return self.with_codes(np.where(where, flipped, self.codes))
 
     def stacked(self, groups: int) -> "Tensor":
-        """The rows cut into equal groups."""
-        rows = len(self.codes) // groups
-        scales = self.scales.reshape(groups, rows, self.scales.shape[1]) if self.kind.scaled else None
+        """The rows cut into equal groups. A new block takes the scale of its first element."""
+        rows, height = len(self.codes) // groups, self.kind.block_shape[0]
+        starts = [0] if height == mxref.WHOLE else range(0, rows, height)
+        blocks = (np.arange(groups)[:, None] * rows + np.array(starts, np.int64)) // height
         factor = None if self.tensor_scale is None else np.full(groups, self.tensor_scale, np.float32)
-        return Tensor(self.kind, self.codes.reshape(groups, rows, self.k), scales, factor)
+        stack = self._with_blocks(lambda part: part[blocks])
+        return replace(stack, codes=self.codes.reshape(groups, rows, self.k), tensor_scale=factor)

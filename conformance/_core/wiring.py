@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 import mxref
-from conformance._core.case import Array, Case, Outputs
+from conformance._core.case import Array, Case, Outputs, bits_of
 from conformance._core.causes import Cause, cause
 from conformance._core.numbers import FLOATS
 from conformance._core.signature import Parameter, Signature
@@ -44,7 +44,7 @@ def padding_causes(signature: Signature, case: Case, outputs: Outputs) -> Iterat
         parts = [next(remaining) for _ in _returned_names(parameter)]
         shapes = parameter.kind.part_shapes(_shape(parameter, sizes)) if parameter.kind and parameter.dims else []
         for name, part, shape, layout in zip(parameter.part_names, parts, shapes, parameter.layouts, strict=False):
-            if layout and part.view(np.uint8).ravel()[mxref.padding_mask(layout, shape).ravel()].any():
+            if layout and bits_of(part).ravel()[mxref.padding_mask(layout, shape).ravel()].any():
                 yield cause("padding-nonzero", f"The padding of the swizzled {name} is not zero.")
 
 
@@ -90,8 +90,11 @@ def _codes(parameter: Parameter, parts: list[Array], shape: tuple[int, ...], cas
     kind, plain = parameter.kind, []
     assert kind is not None
     shapes = kind.part_shapes(shape if parameter.dims else parts[0].shape)
-    for name, part, wanted, layout in zip(parameter.part_names, parts, shapes, parameter.layouts, strict=False):
-        if part.dtype.itemsize != 1:
+    named = zip(parameter.part_names, parts, shapes, kind.part_dtypes, parameter.layouts, strict=False)
+    for name, part, wanted, dtype, layout in named:
+        if dtype.itemsize > 1 and part.dtype != dtype:
+            raise _MisfitError("wrong-dtype", f"It returns {name} as {part.dtype}, where {kind.name} has {dtype}.")
+        if part.dtype.itemsize != dtype.itemsize:
             hint = "view or convert the codes, not their values, to uint8"
             summary = f"It returns {name} as {part.dtype}, where one byte each is expected: {hint}."
             raise _MisfitError("wrong-dtype", summary)
@@ -99,15 +102,18 @@ def _codes(parameter: Parameter, parts: list[Array], shape: tuple[int, ...], cas
             raise _wrong_shape(f"{layout.name} {name}", part.shape, stored)
         if not layout and part.shape != wanted:
             raise _wrong_shape(name, part.shape, wanted, unpacked=shape if name == parameter.name else None)
-        plain.append(mxref.unswizzle(part.view(np.uint8).ravel(), layout, wanted) if layout else part.view(np.uint8))
-    codes = kind.unpack(plain[0])[..., : shape[-1]] if kind.is_packed else plain[0]
-    if kind.element.name == "int4" and parts[0].dtype == np.int8:
-        # A signed byte extends the sign of its four bits.
-        codes = np.where(codes >= 0xF8, codes & 0x0F, codes)
+        typed = part.view(dtype if dtype.itemsize > 1 else np.uint8)
+        items = bits_of(mxref.unswizzle(typed.ravel(), layout, wanted) if layout else typed)
+        if name == parameter.name and kind.is_packed:
+            items = kind.unpack(items)[..., : shape[-1]]
+        elif kind.element.name == "int4" and part.dtype == np.int8 and name != parameter.scales_name:
+            # A signed byte extends the sign of its four bits.
+            items = np.where(items >= 0xF8, items & 0x0F, items)
+        plain.append(items)
     factor = case.arrays[parameter.given_tensor_scale] if parameter.given_tensor_scale else None
     if parameter.returns_tensor_scale:
         factor = _tensor_scale(parts[-1])
-    return Tensor(kind, codes, plain[1] if kind.scaled else None, factor)
+    return Tensor(kind, plain[0], plain[1] if kind.scaled else None, factor, plain[2] if kind.has_zero_point else None)
 
 
 def _tensor_scale(part: Array) -> Array:

@@ -9,6 +9,7 @@ import numpy as np
 
 import mxref
 from conformance._core.case import Array, bits_of
+from conformance._core.kind import Kind
 from conformance._core.results import Cell, MapPicture, Row, Table
 from conformance._core.text import number_text, runs_text
 
@@ -38,6 +39,12 @@ def code_cell(code: int, element: str | mxref.Element) -> Cell:
     text = number_text(value) if kind.has_zero or math.isnan(value) else f"2^{code - kind.bias}"
     fields = None if kind.is_integer else [int(kind.signed), kind.exponent_bits, kind.mantissa_bits]
     return Cell(text, kind.name, f"{code:0{kind.bits}b}", fields)
+
+
+def scale_cell(code: int, kind: Kind) -> Cell:
+    if kind.has_wide_scales:
+        return value_cell(np.array(code, kind.scale_code_dtype).view(kind.scale_dtype))
+    return code_cell(code, kind.scale)
 
 
 def row(label: str, wrong: object, *cells: Cell | None) -> Row:

@@ -1,5 +1,6 @@
 """Reads a subject's formats and keywords for an operation. A keyword that nothing asks for is refused."""
 
+import contextlib
 import math
 from collections.abc import Mapping
 from dataclasses import replace
@@ -12,7 +13,6 @@ from conformance._core.kind import Kind
 from conformance._core.operation import Operation, Stage
 from conformance._core.signature import UNLIMITED, Dimension, Signature
 from conformance._core.subject import Described, Subject
-from conformance._stages.scalings import scaling_of
 
 _COMMON_KEYWORDS = ("name", "device", "dtypes", "k_multiple", "strided", "finite", "library", "timeout")
 _Described = TypeVar("_Described", mxref.Element, mxref.Format, mxref.Layout)
@@ -36,10 +36,10 @@ class Declaration:
         return self.subject.formats
 
     def element(self, given: Any) -> Kind:
-        return _checkable(self._note(mxref.get_element(given), mxref.ELEMENTS))
+        return Kind.of(self._note(mxref.get_element(given), mxref.ALL_ELEMENTS))
 
     def block_format(self, given: Any) -> Kind:
-        return _checkable(self._note(mxref.get_format(given), mxref.FORMATS))
+        return Kind.of(self._note(mxref.get_format(given), mxref.FORMATS))
 
     def operand(self, given: Any) -> Kind:
         if isinstance(given, mxref.Format) or (name := mxref.get_operand(given)) not in mxref.OPERANDS:
@@ -81,10 +81,10 @@ class Declaration:
             raise ValueError(f"{limit}: expected at least {multiple}, {dimension.multiple}; got {most}")
         return replace(dimension, limit=most)
 
-    def layouts(self, kind: Kind, of_data: str, of_scales: str) -> tuple[mxref.Layout | None, mxref.Layout | None]:
+    def layouts(self, kind: Kind, of_data: str, of_scales: str) -> tuple[mxref.Layout | None, ...]:
         data = self.get(of_data, partial(_layout, "e2m1", kind.name, kind.is_packed))
         scales = self.get(of_scales, partial(_layout, "scales", kind.name, kind.scaled))
-        return data and mxref.get_layout(data), scales and mxref.get_layout(scales)
+        return data and mxref.get_layout(data), scales and mxref.get_layout(scales), None
 
     def operation(self, signature: Signature, *stages: Stage, allowable: tuple[str, ...] = ()) -> Operation:
         if allowable:
@@ -97,8 +97,19 @@ class Declaration:
         return Operation(subject, signature, stages, allowable)
 
 
-def _checkable(described: mxref.Element | mxref.Format) -> Kind:
-    return scaling_of(Kind.of(described)).kind
+def require_row_blocks(kind: Kind) -> None:
+    """For a stage that has a model only of the MX formats and of NVFP4, in blocks of any usual length."""
+    format = kind.format
+    is_modelled = kind.element.nonfinite != "fnuz" and (
+        format is None
+        or (
+            (format.scaling, format.scale.name) in (("power_of_two", "e8m0"), ("two_level", "e4m3"))
+            and kind.block_shape in [(1, 8 << shift) for shift in range(6)]
+            and kind.element.signed
+        )
+    )
+    if not is_modelled:
+        raise ValueError(f"format: {kind.name} cannot be checked in this operation")
 
 
 def _checkable_layout(given: Any) -> mxref.Layout:
@@ -109,6 +120,9 @@ def _checkable_layout(given: Any) -> mxref.Layout:
 
 
 def _portable(described: _Described, built_in: Mapping[str, _Described]) -> Described:
+    if isinstance(described, mxref.Format) and ":" in described.name:
+        with contextlib.suppress(ValueError):
+            built_in = {described.name: mxref.get_format(described.name)}  # type: ignore[dict-item]
     return described.name if built_in.get(described.name) == described else described
 
 

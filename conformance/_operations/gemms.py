@@ -16,7 +16,7 @@ from conformance._core.kind import Kind
 from conformance._core.numbers import FLOATS
 from conformance._core.operation import Operation
 from conformance._core.signature import SIZES_KEYWORD, Dimension, Offsets, Parameter, Signature
-from conformance._operations.declaration import Declaration
+from conformance._operations.declaration import Declaration, require_row_blocks
 from conformance._stages.dequantize.stage import Dequantize
 from conformance._stages.matmul.stage import PER_SHAPE, Matmul
 from conformance._stages.rounding import Round
@@ -34,6 +34,8 @@ def gemm(declared: Declaration, groups: tuple[Dimension, ...] = ()) -> Operation
     """`f(a, a_scales, b, b_scales) -> a × bᵀ`."""
     example = f'one for a and one for b, as in ("{declared.subject.op}", "bf16", "mxfp4")'
     a, b = map(declared.operand, declared.formats(2, example))
+    for kind in (a, b):
+        require_row_blocks(kind)
     matmul = Matmul(a, b, grouped=bool(groups))
     declared.accept(matmul.keywords())
     if declared.options.get("bit_exact") and "accumulator" not in declared.options:

@@ -6,10 +6,20 @@ import numpy as np
 
 from conformance._core.case import Array
 from conformance._core.judgement import Changes, Evidence
+from conformance._core.kind import Kind
 from conformance._core.numbers import grid_of, quietly, values_of, widen
 from conformance._core.results import Cell, NumberLinePicture, Picture, Table
 from conformance._core.text import number_text
-from conformance._diagnosis.evidence import code_cell, confined, map_picture, periodic, row, table, value_cell
+from conformance._diagnosis.evidence import (
+    code_cell,
+    confined,
+    map_picture,
+    periodic,
+    row,
+    scale_cell,
+    table,
+    value_cell,
+)
 from conformance._stages.cast.trial import Comparison, Trial, quotients
 
 _MOST_TABLES = 2
@@ -43,9 +53,9 @@ def changes(trial: Trial, comparison: Comparison, blamed: Array) -> Changes:
     """Codes are measured by the values that they stand for."""
     actual, right = widen(trial.actual), widen(comparison.values)
     if trial.narrows:
-        elements, scales = values_of(trial.kind.element), trial.kind.scale_table
-        actual = elements[trial.actual] * scales[trial.scales]
-        right = elements[comparison.values] * scales[comparison.scales]
+        elements, scales = values_of(trial.kind.element), trial.kind.scale_values
+        actual = elements[trial.actual] * scales(trial.scales)
+        right = elements[comparison.values] * scales(comparison.scales)
     return Changes.between(*map(trial.matrix, (actual, right, blamed)))
 
 
@@ -62,9 +72,12 @@ def _table(trial: Trial, comparison: Comparison, r: int, b: int, returned: bool)
         name = "tensor divisor" if trial.divides else "tensor scale"
         rows.append(row(name, False, value_cell(np.array(trial.factor, np.float32)), None, None))
     if kind.format:
-        stored, right = (code_cell(scales[r, b, 0], kind.scale) for scales in (trial.scales, comparison.scales))
+        stored, right = (scale_cell(scales[r, b, 0], kind) for scales in (trial.scales, comparison.scales))
         cells = (None, right, stored if returned else None) if trial.narrows else (stored, None, None)
         rows.append(row("scale", returned and comparison.wrong_scales[r, b, 0], *cells))
+    if trial.zero_points is not None:
+        cell = code_cell(trial.zero_points[r, b, 0], kind.element)
+        rows.append(row("zero point", False, *((None, None, cell) if trial.narrows else (cell, None, None))))
     source, result = (value, code) if trial.narrows else (code, value)
     for lane in range(min(kind.width, trial.length - b * kind.width)):
         differs = not trial.narrows or comparison.values[r, b, lane] != trial.actual[r, b, lane]
@@ -109,12 +122,16 @@ def _code_map(marked: Sequence[tuple[Trial, Array]]) -> list[Picture]:
     shape = (1 << kind.element.bits, 256 if kind.format else 1)
     seen, bad = np.zeros(shape, bool), np.zeros(shape, bool)
     for trial, wrong in marked:
-        codes, scales, wrong = trial.matrix(trial.given), trial.matrix(trial.scales), trial.matrix(wrong)
+        codes, scales, wrong = (
+            trial.matrix(trial.given),
+            trial.matrix(kind.scale_bytes(trial.scales)),
+            trial.matrix(wrong),
+        )
         seen[codes, scales] = True
         bad[codes[wrong], scales[wrong]] = True
     if not kind.format:
         return [map_picture("Wrong codes", bad.reshape(-1, 16), "code / 16", "code % 16", checked=seen.reshape(-1, 16))]
-    return [map_picture("Every code with every scale", bad, "code", "scale byte", checked=seen)]
+    return [map_picture("Every code with every scale", bad, "code", _scale_byte(kind), checked=seen)]
 
 
 def _pattern(trial: Trial, comparison: Comparison, blocks: Array, locate: bool) -> list[str]:
@@ -130,13 +147,14 @@ def _pattern(trial: Trial, comparison: Comparison, blocks: Array, locate: bool) 
         return sentences + [_spot(trial, comparison, tuple(at)) for at in np.argwhere(blocks)]
     features = {"row": np.arange(rows)[:, None], "lane": np.arange(columns) % kind.width}
     if kind.format:
-        features |= {"block column": np.arange(columns) // kind.width, "scale byte": trial.matrix(comparison.scales)}
+        features["block column"] = np.arange(columns) // kind.block_shape[1]
+        features[_scale_byte(kind)] = trial.matrix(kind.scale_bytes(comparison.scales))
     else:
         features["column"] = np.arange(columns)
     features["expected code" if trial.narrows else "code"] = trial.matrix(
         comparison.values if trial.narrows else trial.given
     )
-    by_value = {name: features.pop(name) for name in list(features) if name[-4:] in ("byte", "code")}
+    by_value = {name: features.pop(name) for name in list(features) if name.endswith(("byte", "field", "code"))}
     by_lane = confined(wrong, {"lane": features.pop("lane")}) + periodic(
         "lane", np.flatnonzero(blocks.any(axis=(0, 1)))
     )
@@ -150,9 +168,15 @@ def _pattern(trial: Trial, comparison: Comparison, blocks: Array, locate: bool) 
     return sentences + told + by_lane + _kinds_of_input(inputs, blocks) + errors
 
 
+def _scale_byte(kind: Kind) -> str:
+    return "scale exponent field" if kind.has_wide_scales else "scale byte"
+
+
 def _spot(trial: Trial, comparison: Comparison, at: tuple[int, ...]) -> str:
     code = f"expected code {comparison.values[at]:#04x}" if trial.narrows else f"code {trial.given[at]:#04x}"
     scale = f" under scale byte {comparison.scales[at[:2]][0]}" if trial.kind.format else ""
+    if trial.kind.has_wide_scales:
+        scale = f" under the scale {scale_cell(comparison.scales[at[:2]][0], trial.kind).value}"
     return f"Row {at[0]}, block {at[1]}, lane {at[2]}: {code}{scale}."
 
 

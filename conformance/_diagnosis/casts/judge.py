@@ -32,7 +32,7 @@ class CastJudge(Judge[CastDialect]):
     def miswired(self, case: Case, outputs: Outputs, results: Sequence[Tensor]) -> Cause | None:
         choices = self.declared().choices
         trial, _ = self.stage.admitted(self.stage.trial(self.signature, case, results[0]), outputs, choices)
-        if self.stage.kind.is_packed and self.stage.model(trial, choices).count:
+        if NIBBLES_SWAPPED in self.stage.bugs() and self.stage.model(trial, choices).count:
             return None if self.stage.model(trial, choices, [NIBBLES_SWAPPED]).count else NIBBLES_SWAPPED.cause
         return None
 

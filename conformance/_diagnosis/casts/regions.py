@@ -135,7 +135,7 @@ _FEATURES = (
     _Feature(_sign, _signs("values"), per_block=False),
     _Feature(lambda trial: np.arange(trial.kind.width), _listed("in lane", 24), per_block=False),
     _Feature(
-        lambda trial: trial.scales,
+        lambda trial: trial.scales * (not trial.kind.has_wide_scales),
         _listed("under scale byte", _FEW),
         upward="under scale bytes from {}",
         downward="under scale bytes up to {}",

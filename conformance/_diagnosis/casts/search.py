@@ -86,7 +86,7 @@ def _is_apart(trials: Sequence[Trial], change: Change) -> bool:
         yield comparison.wrong_scales, 0.5
         yield np.asarray(~np.isfinite(trial.given).all(axis=-1, keepdims=True)), 0.5
         yield np.arange(trial.kind.width), 0.5
-        yield comparison.scales, 0.1
+        yield trial.kind.scale_bytes(comparison.scales), 0.1
         yield comparison.values if trial.narrows else trial.given, 0.15
         yield np.arange(len(trial.given))[:, None, None], 0.1
 

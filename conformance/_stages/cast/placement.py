@@ -41,13 +41,14 @@ def fixed(parameter: Parameter, narrows: bool) -> tuple[Bug, ...]:
     """Those that move the codes, the scales or a sign."""
     kind = parameter.kind
     assert kind is not None
-    bugs = [NIBBLES_SWAPPED] if kind.is_packed else []
+    bugs = [NIBBLES_SWAPPED] if kind.is_packed and kind.width % 2 == 0 else []
     step = "quotient" if narrows else "element"
     bugs.append(bending("sign-lost", "Negative values come out positive.", **{step: lambda x, _: np.abs(x)}))
     bugs.append(bending("sign-flipped", "Values come out with the opposite sign.", **{step: lambda x, _: -x}))
     if kind.scaled:
-        bugs.append(_halves(narrows))
-        moves = (*_scale_moves(narrows), *_scale_layouts(parameter.layouts[1], narrows))
+        bugs += [_halves(narrows)] if kind.width % 2 == 0 else []
+        layouts = () if kind.has_wide_scales else _scale_layouts(parameter.layouts[1], narrows)
+        moves = (*_scale_moves(narrows), *layouts)
         bugs += [across_blocks(bending(slug, summary, **_moving(move, narrows))) for slug, summary, move in moves]
     return tuple(bugs)
 
@@ -83,7 +84,9 @@ def _zeros(kind: Kind, narrows: bool) -> Iterator[Bug]:
 
 def _moving(move: Move, narrows: bool) -> dict[str, Callable[[Array, CastSteps], Array]]:
     def read(scales: Array, steps: CastSteps) -> Array:
-        return move(scales[..., 0])[..., None]
+        kind = steps.kind
+        moved = move(np.ascontiguousarray(kind.per_block(scales[..., 0])))
+        return kind.per_run(moved, *scales.shape[:2])[..., None]
 
     def write(scales: Array, steps: CastSteps) -> Array:
         # The scale of an empty or non-finite block is the subject's own choice, which has moved too.

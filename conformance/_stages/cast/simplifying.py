@@ -22,6 +22,8 @@ def plainer_cases(case: Case, kind: Kind) -> Iterator[Case]:
         yield case.with_arrays(tensor_scale=np.array(1, np.float32))
     if "scales" in case.arrays:
         yield from (case.with_arrays(scales=scales) for scales in _unit_scales(case.arrays["scales"], kind))
+    if "zero_points" in case.arrays and case.arrays["zero_points"].any():
+        yield case.with_arrays(zero_points=np.zeros_like(case.arrays["zero_points"]))
     used = np.argwhere(bits_of(matrix) != 0)
     with np.errstate(all="ignore"):
         versions = list(_plainer_floats(matrix, used, kind) if name == "x" else ())
@@ -37,8 +39,8 @@ def plainer_cases(case: Case, kind: Kind) -> Iterator[Case]:
 
 
 def _unit_scales(scales: Array, kind: Kind) -> Iterator[Array]:
-    one = np.uint8(kind.unit_scale)
-    others = np.argwhere(scales != one)
+    one = kind.power_scales(0).view(kind.scale_dtype)
+    others = np.argwhere(bits_of(scales) != kind.unit_scale)
     if len(others):
         yield np.full_like(scales, one)
     for at in others if 1 < len(others) <= 8 else ():

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+import mxref
 from conformance._core.case import Array
 from conformance._core.operation import Level
 from conformance._core.signature import Dimension
@@ -19,6 +20,7 @@ _EVERY_SIZE = 67
 _EVERY_ROW_COUNT = 131
 # Tight size limits cut a sweep into many cases; beyond this many, a sample of it runs.
 _MOST_PIECES = 48
+_MOST_ELEMENTS = 1 << 17
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,15 @@ class Sizes:
         pieces = -(-count // (rows * across))
         order = np.random.default_rng(0).permutation(count) if pieces > _MOST_PIECES else np.arange(count)
         yield from np.resize(order, (min(pieces, _MOST_PIECES), rows, across))
+
+    def of_blocks(self, block: Shape, count: int) -> Shape:
+        """A small admitted shape with up to `count` of these blocks, each with 256 elements if it can hold them."""
+        height, length = block
+        if length == mxref.WHOLE:
+            return self.fit(count, 256) if height == 1 else self.fit(2, 128)
+        rows = self.rows.fit(min(height, -(-256 // length)))
+        down = -(-rows // height)
+        return self.fit(rows, max(min(-(-count // down), _MOST_ELEMENTS // (rows * length)), 1) * length)
 
     def shapes(self, level: Level, block: int, rng: np.random.Generator) -> list[Shape]:
         """Every small size of each axis, sizes around tile edges, and a few large ones; the small first."""

@@ -49,7 +49,7 @@ class Trial:
 
     A narrowing cast is `given` float32 values and returns codes and the scales. A widening cast is given codes and the
     scales, and returns values, here in float32. `length` is the number of real columns. A bare element's
-    scales are zero.
+    scales are zero. Where a block has several runs, as a tile has, each of them holds its scale.
     """
 
     kind: Kind
@@ -63,6 +63,8 @@ class Trial:
     divides: bool = False
     # Its blocks were picked from a larger tensor, and have left their neighbours behind.
     is_sample: bool = False
+    # In the shape of `scales`.
+    zero_points: Array | None = None
 
     @staticmethod
     def of(parameter: Parameter, coded: Tensor, floats: Array, narrows: bool) -> "Trial":
@@ -73,9 +75,11 @@ class Trial:
         with np.errstate(invalid="ignore"):
             values = in_blocks(floats.astype(np.float32, copy=False), kind.width)
         codes = in_blocks(coded.codes, kind.width)
-        scales = coded.scales if kind.scaled else np.zeros(codes.shape[:2], np.uint8)
+        scales = coded.per_run(coded.scales) if kind.scaled else np.zeros(codes.shape[:2], np.uint8)
+        zero_points = None if coded.zero_points is None else coded.per_run(coded.zero_points)[..., None]
         given, actual = (values, codes) if narrows else (codes, values)
-        return Trial(kind, floats.dtype, given, scales[..., None], actual, coded.k, factor, parameter.divides)
+        parts = given, scales[..., None], actual
+        return Trial(kind, floats.dtype, *parts, coded.k, factor, parameter.divides, zero_points=zero_points)
 
     @property
     def narrows(self) -> bool:
@@ -92,7 +96,9 @@ class Trial:
 
     def sample(self, rows: Array, blocks: Array) -> "Trial":
         given, scales, actual = (array[rows, blocks][:, None] for array in (self.given, self.scales, self.actual))
-        return replace(self, given=given, scales=scales, actual=actual, length=self.kind.width, is_sample=True)
+        zero_points = None if self.zero_points is None else self.zero_points[rows, blocks][:, None]
+        picked = replace(self, given=given, scales=scales, actual=actual, zero_points=zero_points)
+        return replace(picked, length=self.kind.width, is_sample=True)
 
 
 @dataclass(frozen=True, eq=False)
@@ -150,7 +156,7 @@ class CastSteps(Steps):
 def quotients(trial: Trial, scales: Array) -> Array:
     """A narrowing cast's inputs in units of the bare element under these scale bytes, in float64."""
     kind = trial.kind
-    return np.asarray(trial.given / (kind.scale_table[scales] * kind.unit * trial.multiplier))
+    return np.asarray(trial.given / (kind.scale_values(scales) * kind.unit * trial.multiplier))
 
 
 # Values for some fields of `Choices`, and the lawful ones for each question that a subject may answer its own way.

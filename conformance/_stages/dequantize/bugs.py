@@ -144,27 +144,29 @@ def _products() -> Iterator[Bug]:
 
 def _nonfinite(kind: Kind) -> Iterator[Bug]:
     values = values_of(kind.element)
-    scales = kind.scale_table
 
     def not_nan(trial: Trial) -> Array:
         return np.asarray(~np.isnan(trial.actual))
 
+    def has_nan_scale(trial: Trial) -> Array:
+        return np.asarray(np.isnan(kind.scale_values(trial.scales)))
+
     def overflows(trial: Trial) -> Array:
-        exact = np.abs(values[trial.given] * kind.unit * scales[trial.scales] * trial.multiplier)
+        exact = np.abs(values[trial.given] * kind.unit * kind.scale_values(trial.scales) * trial.multiplier)
         return np.asarray((exact > largest(trial.dtype)) & (exact < BEYOND_FLOAT32))
 
     summary = "A value beyond the output dtype comes out as NaN or small, not as Inf or the largest value."
     yield loosely("output-overflow", summary, overflows, lambda t: ~(np.abs(t.actual) >= largest(t.dtype)), "result")
     if kind.format:
         summary = "A block under the NaN scale comes out as numbers or Inf."
-        yield loosely("scale-nan-as-number", summary, lambda trial: np.isnan(scales[trial.scales]), not_nan, "result")
+        yield loosely("scale-nan-as-number", summary, has_nan_scale, not_nan, "result")
     if kind.element.nan_code is not None:
         is_scale = not kind.element.has_zero
         slug, summary = ("scale-nan-as-number", "Byte 0xFF") if is_scale else ("nan-as-number", "A NaN code")
         yield loosely(
             slug,
             f"{summary} comes out as a number or Inf, not NaN.",
-            lambda trial: np.isnan(values[trial.given]) & ~np.isnan(scales[trial.scales]),
+            lambda trial: np.isnan(values[trial.given]) & ~has_nan_scale(trial),
             not_nan,
             "result",
         )
@@ -172,7 +174,7 @@ def _nonfinite(kind: Kind) -> Iterator[Bug]:
         yield loosely(
             "inf-as-number",
             "An Inf code comes out as NaN, or as a number short of the largest.",
-            lambda trial: np.isinf(values[trial.given]) & ~np.isnan(scales[trial.scales]),
+            lambda trial: np.isinf(values[trial.given]) & ~has_nan_scale(trial),
             lambda trial: ~(np.abs(trial.actual) >= largest(trial.dtype)),
             "result",
         )
@@ -181,8 +183,9 @@ def _nonfinite(kind: Kind) -> Iterator[Bug]:
 def _fitted(trial: Trial, comparison: Comparison) -> Iterator[Bug]:
     kind, wrong = trial.kind, comparison.wrong
     codes, scale_bytes = trial.given[wrong], np.broadcast_to(trial.scales, wrong.shape)[wrong]
-    elements = kind.table[codes]
-    scales = kind.scale_table[scale_bytes]
+    zeros = 0 if trial.zero_points is None else kind.table[np.broadcast_to(trial.zero_points, wrong.shape)[wrong]]
+    elements = kind.table[codes] - zeros
+    scales = kind.scale_values(scale_bytes)
     actual = trial.actual[wrong] / trial.multiplier
 
     def snapped(values: Array) -> float:
@@ -206,11 +209,11 @@ def _fitted(trial: Trial, comparison: Comparison) -> Iterator[Bug]:
     yield from low_clamps(kind.element, rounded(actual / scales / kind.unit, 7), "element", kind.unit)
     distinct = np.unique(codes)
     for code in distinct.tolist() if len(distinct) <= _MOST_MISREAD else ():
-        yield code_misread(kind, code, snapped((actual / scales)[codes == code]))
+        yield code_misread(kind, code, snapped((actual / scales + zeros)[codes == code]))
     if not kind.format:
         return
     distinct = np.unique(scale_bytes)
-    for byte in distinct.tolist() if len(distinct) <= _MOST_MISREAD else ():
+    for byte in distinct.tolist() if len(distinct) <= _MOST_MISREAD and not kind.has_wide_scales else ():
         yield scale_misread(kind, byte, snapped((actual / elements)[scale_bytes == byte]))
     for side, clamp in (("below", np.maximum), ("above", np.minimum)):
         read = rounded(actual / elements, 4)

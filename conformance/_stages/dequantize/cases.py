@@ -1,6 +1,8 @@
 """The cases of a subject that takes codes to floats."""
 
+import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -8,9 +10,13 @@ import mxref
 from conformance._core.case import Array, Case
 from conformance._core.operation import Level, Operation
 from conformance._core.signature import Parameter
+from conformance._core.tensor import Tensor
 from conformance._stages.cast.cases import Blocks, CastCases, fixed_rng
 from conformance._stages.dequantize import codes
 from conformance._stages.dequantize.codes import Codes
+
+# For one sweep of a format with large blocks, in elements and in cases.
+_MOST_SWEPT, _MOST_CASES = 1 << 19, 32
 
 
 class CodeCases(CastCases):
@@ -21,8 +27,9 @@ class CodeCases(CastCases):
     def wiring(self) -> Case:
         values, scales, order, k = self._wiring_blocks()
         element_codes = (values[..., None] == self.kind.table).argmax(axis=-1).astype(np.uint8)
-        scale_bytes = (scales[:, None] == self.kind.scale_table).argmax(axis=-1).astype(np.uint8)
-        return self._assemble((element_codes, scale_bytes), order, k, self.subject.dtypes[0], 1.0)
+        scale_codes = self.kind.scale_codes(scales) if self.kind.scaled else np.zeros(len(scales), np.uint8)
+        blocks = element_codes, scale_codes, np.zeros(len(scales), np.uint8)
+        return self._assemble(blocks, order, k, self.subject.dtypes[0], 1.0)
 
     def survey(self, dtype: str) -> list[Case]:
         make = self._maker(rng := fixed_rng())
@@ -63,9 +70,30 @@ class CodeCases(CastCases):
                 {"codes": mxref.encode(x if self.kind.element.signed else np.abs(x), self.kind.element)},
                 {"dtype": dtype},
             )
-        mx = mxref.quantize(x, self.kind.format)
-        g = max(float(mx.tensor_scale or 1), 2.0**-90)
-        return Case({"codes": mx.codes, "scales": mx.scales, **self._tensor_scale_array(g)}, {"dtype": dtype})
+        coded = Tensor.quantized(self.kind, x)
+        g = max(float(coded.tensor_scale or 1), 2.0**-90)
+        return Case({**coded.to_arrays("codes", ""), **self._tensor_scale_array(g)}, {"dtype": dtype})
+
+    def _holding(self, blocks: Blocks, dtype: str, g: float, label: str) -> list[Case]:
+        """Where a block has several runs, each scale needs a block to itself, which is filled with many codes."""
+        kind = self.kind
+        if kind.format is None or kind.runs_are_blocks:
+            return super()._holding(blocks, dtype, g, label)
+        # The first run under each scale, in the order in which they come.
+        firsts = np.sort(np.unique(blocks[1], return_index=True)[1])
+        rows, k = self.sizes.of_blocks(kind.block_shape, len(firsts))
+        scales_shape, runs = kind.format.scales_shape((rows, k)), kind.blocks(k)
+        count = min(-(-len(firsts) // math.prod(scales_shape)), max(_MOST_SWEPT // (rows * k), 1), _MOST_CASES)
+        if count * math.prod(scales_shape) < len(firsts):
+            # The ends of the range and NaN must be among those that there is room for.
+            by_size = firsts[np.argsort(blocks[1][firsts])]
+            firsts = np.array(list(dict.fromkeys([*firsts[:2], *by_size[[-1, 0, -2, 1]], *firsts])))
+        orders = np.resize(np.arange(len(blocks[0])), (count, rows, runs))
+        cases = []
+        for order, chosen in zip(orders, np.resize(firsts, (count, *scales_shape)), strict=True):
+            case = self._assemble(blocks, order, k, dtype, g)
+            cases.append(replace(case, label=label).with_arrays(**self._per_block(blocks, chosen)))
+        return cases
 
     def _under(self, g: float, dtype: str, rng: np.random.Generator) -> list[Case]:
         return self._holding(self._maker(rng).every_pair(), dtype, g, "other tensor scales")
@@ -79,5 +107,10 @@ class CodeCases(CastCases):
     def _assemble(self, blocks: Blocks, order: Array, k: int, dtype: str, g: float) -> Case:
         arrays = {"codes": np.ascontiguousarray(blocks[0][order].reshape(len(order), -1)[:, :k])}
         if self.kind.format:
-            arrays["scales"] = np.ascontiguousarray(blocks[1][order][:, : -(-k // self.kind.block)])
+            arrays |= self._per_block(blocks, self.kind.per_block(order[:, : self.kind.blocks(k)]))
         return Case({**arrays, **self._tensor_scale_array(g)}, {"dtype": dtype})
+
+    def _per_block(self, blocks: Blocks, chosen: Array) -> dict[str, Array]:
+        """The scales and any zero points of these runs."""
+        parts = zip(self.parameter.part_names[1:], blocks[1:], self.kind.part_dtypes[1:], strict=False)
+        return {name: np.ascontiguousarray(part[chosen]).view(dtype) for name, part, dtype in parts}

@@ -8,12 +8,14 @@ from conformance._core.case import Array
 from conformance._core.kind import Kind
 from conformance._core.numbers import values_of
 from conformance._stages.scalings import scaling_of
+from conformance._stages.scalings.float_scales import ordinary_codes
 
 FINITE_CLASSES = ("normal", "wide", "sparse", "zeros", "tiny", "huge", "one_sign")
 VALUE_CLASSES = (*FINITE_CLASSES, "inf", "nan")
 
-# Codes of shape (blocks, width), and one scale byte for each block.
-_Blocks = tuple[Array, Array]
+# Codes of shape (blocks, width), the code of a scale for each block, and that of a zero point if the kind has them.
+_Blocks = tuple[Array, ...]
+_WIDE_SCALES = 256
 
 
 class Codes:
@@ -23,7 +25,10 @@ class Codes:
         self.values = values_of(kind.element)[: 1 << kind.element.bits]
         self.finite_codes = _where(np.isfinite(self.values))
         self.codes = self.finite_codes if finite else _where(np.ones(len(self.values), bool))
-        if kind.format:
+        if kind.has_wide_scales:
+            self.finite_scales = _some_wide_scales(kind, rng)
+            self.scales = np.append(self.finite_scales, [] if finite else kind.nan_scale).astype(kind.scale_code_dtype)
+        elif kind.format:
             scales = kind.scale_table[: 128 if kind.scale.signed and not signed_scales else 256]
             self.finite_scales = np.arange(kind.scale.max_code + 1, dtype=np.uint8)
             self.scales = _where(np.isfinite(scales) | (not finite))
@@ -31,11 +36,11 @@ class Codes:
             self.finite_scales = self.scales = np.zeros(1, np.uint8)
 
     def mixed(self, classes: Sequence[str], count: int) -> _Blocks:
-        """_Blocks of these classes, in random order."""
+        """Blocks of these classes, in random order."""
         parts = [self._of_class(name, -(-count // len(classes))) for name in classes]
         codes, scales = (np.concatenate(arrays) for arrays in zip(*parts, strict=True))
         order = self.rng.permutation(len(codes))[:count]
-        return codes[order], scales[order]
+        return self._with_zero_points(codes[order], scales[order])
 
     def every_pair(self, turns: int = 1) -> _Blocks:
         """Every code with every scale. Each turn moves the codes one lane on."""
@@ -46,7 +51,12 @@ class Codes:
         scales = np.tile(np.repeat(self.scales, length // self.width), turns)
         # In order, a block's place would tell its scale, and a bug of either would pass for one of the other.
         order = self.rng.permutation(len(scales))
-        return codes.reshape(-1, self.width)[order], scales[order]
+        return self._with_zero_points(codes.reshape(-1, self.width)[order], scales[order])
+
+    def _with_zero_points(self, codes: Array, scales: Array) -> _Blocks:
+        if not self.kind.has_zero_point:
+            return codes, scales
+        return codes, scales, self.rng.permutation(np.resize(self.rng.permutation(self.codes), len(scales)))
 
     def _of_class(self, name: str, count: int) -> _Blocks:
         codes = self.rng.choice(self.finite_codes, (count, self.width))
@@ -70,6 +80,15 @@ class Codes:
             if name == "nan" and self.kind.format:
                 scales[::2] = self.kind.nan_scale
         return codes, scales
+
+
+def _some_wide_scales(kind: Kind, rng: np.random.Generator) -> Array:
+    """In rising order: the ends of the range, scales of any size, and above all ordinary ones."""
+    least_normal, one, top = 1 << kind.scale.mantissa_bits, kind.unit_scale, kind.scale.max_code
+    edges = [0, 1, least_normal // 2, least_normal - 1, least_normal, one - 1, one, one + 1, top - 1, top]
+    anywhere = rng.integers(0, top, _WIDE_SCALES // 4)
+    ordinary = ordinary_codes(kind, rng, _WIDE_SCALES - len(edges) - len(anywhere) - 1)
+    return np.sort(np.concatenate([edges, anywhere, ordinary])).astype(kind.scale_code_dtype)
 
 
 def _where(mask: Array) -> Array:

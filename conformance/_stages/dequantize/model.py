@@ -1,6 +1,6 @@
-"""The model of decoding. Its steps, in order: fetched, scale_bytes, code, byte, element, factor, product.
+"""The model of decoding. Its steps, in order: fetched, scale_bytes, code, byte, element, zero_point, factor, product.
 
-Codes are (rows, blocks, width) and scales (rows, blocks, 1). A GEMM's operands go through the same steps.
+Codes are (rows, runs, width), and scales and zero points (rows, runs, 1). A GEMM's operands go through the same steps.
 """
 
 from collections.abc import Sequence
@@ -20,11 +20,13 @@ def fetch(steps: Steps, codes: Array, scales: Array) -> tuple[Array, Array]:
     return steps.step("fetched", codes), steps.step("scale_bytes", scales)
 
 
-def decode(steps: Steps, codes: Array, scales: Array) -> tuple[Array, Array]:
-    """The values of the elements and of the scales. This can take any part of a matrix."""
+def decode(steps: Steps, codes: Array, scales: Array, zero_points: Array | None = None) -> tuple[Array, Array]:
+    """The values of the elements, less any zero points, and of the scales. This can take any part of a matrix."""
     codes, scales = steps.step("code", codes), steps.step("byte", scales)
     element = steps.step("element", steps.kind.table.take(codes))
-    return element, steps.step("factor", steps.kind.scale_table.take(scales))
+    if zero_points is not None:
+        element = element - steps.step("zero_point", steps.kind.table.take(zero_points))
+    return element, steps.step("factor", steps.kind.scale_values(scales))
 
 
 @quietly
@@ -32,7 +34,7 @@ def to_floats(trial: Trial, choices: Choices, bugs: Sequence[Bug] = ()) -> Compa
     steps = CastSteps(trial, choices, bugs)
     trial, choices, kind, actual = steps.trial, steps.choices, steps.kind, trial.actual
     codes, scales = fetch(steps, trial.given, trial.scales)
-    element, factor = decode(steps, codes, scales)
+    element, factor = decode(steps, codes, scales, trial.zero_points)
     product = steps.step("product", scaling_of(kind).multiply(steps, element, factor))
     values = to_output(steps, product).astype(np.float32)
     if choices.overflow == "saturate":
@@ -44,9 +46,11 @@ def to_floats(trial: Trial, choices: Choices, bugs: Sequence[Bug] = ()) -> Compa
     free = np.isnan(values) & np.isnan(actual)
     if choices.signed_zero is None:
         free |= values == actual
-    true_scale = kind.scale_table[scales]
-    if not choices.exact and (true_scale * 2 * kind.max >= BEYOND_FLOAT32).any():
-        true_element = kind.table[trial.given]
+    true_scale = kind.scale_values(scales)
+    if not choices.exact and (true_scale * 4 * kind.max >= BEYOND_FLOAT32).any():
+        true_element = np.abs(kind.table[trial.given])
+        if trial.zero_points is not None:
+            true_element = true_element + np.abs(kind.table[trial.zero_points])
         free |= np.isfinite(true_element) & (np.abs(true_element * true_scale) >= BEYOND_FLOAT32)
     values = np.where(free, actual, values)
     return steps.comparison(values, trial.scales, values.view(np.uint32) != actual.view(np.uint32))

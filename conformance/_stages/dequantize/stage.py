@@ -59,7 +59,7 @@ class Dequantize(Cast):
         return [Expected(values, ~trial.matrix(free) if free.any() else None)]
 
     def pressure(self, trial: Trial) -> float:
-        exact = self.kind.table[trial.given] * self.kind.scale_table[trial.scales] * trial.multiplier
+        exact = self.kind.table[trial.given] * self.kind.scale_values(trial.scales) * trial.multiplier
         limits = ml_dtypes.finfo(trial.dtype)
         return nearness_to_ties(exact, limits.nmant, limits.minexp)
 
@@ -67,4 +67,4 @@ class Dequantize(Cast):
         tensor = self.parameter.tensor(case)
         cover_codes(self.kind, tensor.codes, coverage)
         if self.kind.scaled:
-            coverage.add_scale_bytes(tensor.scales)
+            coverage.add_scale_bytes(self.kind.scale_bytes(tensor.scales))

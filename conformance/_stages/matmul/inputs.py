@@ -121,7 +121,7 @@ class Inputs:
     def changed_scale(self, side: Side, shape: Shape, place: float, byte: int | None = None) -> Problem:
         problem = self.ones(shape)
         matrix = problem.side(side)
-        doubled = matrix.kind.scale_bytes(1)
+        doubled = matrix.kind.power_scales(1)
         matrix.scales.flat[round(place * (matrix.scales.size - 1))] = doubled if byte is None else byte
         return problem
 

@@ -33,7 +33,7 @@ class Scaling:
     @property
     def range(self) -> float:
         """The largest magnitude of a tensor whose tensor scale is 1."""
-        return self.kind.max * self.kind.scale.max if self.kind.scaled else self.kind.max
+        return self.kind.max * min(self.kind.scale.max, 448) if self.kind.scaled else self.kind.max
 
     @property
     def least_inf_scale(self) -> int:

@@ -11,12 +11,12 @@ import mxref
 from conformance._core.bug import Bend, Bug, bending, fitted, stored_in
 from conformance._core.case import Array
 from conformance._core.kind import Kind
-from conformance._core.numbers import flushed, through, values_of, widen
+from conformance._core.numbers import flushed, through, widen
 from conformance._core.signature import Parameter
-from conformance._core.text import number_text
 from conformance._stages.cast.trial import Answer, CastSteps, Choices, Comparison, Questions, Trial, question
 from conformance._stages.scalings import orders
-from conformance._stages.scalings.base import Scaling, byte_as, if_adjacent
+from conformance._stages.scalings.base import Scaling, if_adjacent
+from conformance._stages.scalings.float_scales import misread_scales, ordinary_codes
 
 # How a subject may get the tensor scale wrong as a whole, whatever it then does with it.
 _MISUSED_TENSOR_SCALES = (
@@ -83,6 +83,8 @@ class TwoLevel(Scaling):
         return np.asarray(self.kind.scale_table[rng.integers(0x08, 0x7F, (count, 1))])
 
     def ordinary_bytes(self, rng: np.random.Generator, count: int) -> Array:
+        if self.kind.scale.name != "e4m3":
+            return ordinary_codes(self.kind, rng, count)
         return rng.integers(0x08, 0x7F, count, np.uint8)
 
     @cached_property
@@ -110,18 +112,7 @@ class TwoLevel(Scaling):
 
     def reading_bugs(self) -> Iterator[Bug]:
         yield from _MISUSED_TENSOR_SCALES
-        for value in (480.0, 448.0, 0.0, 1.0, np.inf):
-            summary = f"Scale byte 0x7F is read as {number_text(value)}, not NaN."
-            yield bending("scale-nan-as-number", summary, factor=byte_as(0x7F, value))
-        summary = "Subnormal block scales are read as zero."
-        yield bending("subnormals-flushed", summary, factor=lambda s, _: flushed(s, 2.0**-6))
-        summary = "Subnormal block scales are read as normal ones, with the hidden bit set."
-        yield bending(
-            "subnormal-misread", summary, factor=lambda s, _: np.where((s > 0) & (s < 2.0**-6), 2.0**-7 + s / 2, s)
-        )
-        for name in ("e8m0", "e5m2"):
-            table = partial(lambda _, steps, table: table[steps["byte"]], table=values_of(mxref.get_element(name)))
-            yield bending("wrong-element", f"The block scales are read as {name}, not e4m3.", factor=table)
+        yield from misread_scales(self.kind)
         for dtype in ("bfloat16", "float16"):
             yield bending("narrow-scale", f"The tensor scale passes through {dtype}.", tensor_scale=stored_in(dtype))
 
