@@ -30,7 +30,8 @@ def as_tests(
 ) -> Callable[..., None]:
     """One pytest test for each subject: `test_kernels = conformance.as_tests("my_kernel.py")`.
 
-    A finding fails its test, a known one is an expected failure, and an unsupported subject is skipped.
+    A finding fails its test, and so does an inconclusive verdict. A known finding is an expected failure, and an
+    unsupported subject is skipped.
 
     Args:
         targets: As for `mxcheck run`, or modules. A file is looked for beside the caller first. The default is the
@@ -111,7 +112,9 @@ def _beside(caller: Path, target: str | os.PathLike[str] | ModuleType) -> str:
 def _describe(record: SubjectRecord, out: Path) -> str:
     from conformance._core.text import printable
 
-    lines = (record.reason or "").splitlines()
+    lines = [f"inconclusive: {gap}" for gap in record.gaps]
+    if record.verdict != "inconclusive":
+        lines += (record.reason or "").splitlines()
     for finding in record.findings:
         if finding.known is None:
             lines += [f"{finding.cause}: {finding.summary}", f"  Reach: {finding.reach}."]

@@ -124,12 +124,12 @@ def _by_cause(findings: Iterable[tuple[SubjectRecord, FindingRecord]]) -> dict[s
     return causes
 
 
-def _errors(results: Results) -> dict[str, list[SubjectRecord]]:
-    """The subjects that could not be checked, by reason."""
-    errors: dict[str, list[SubjectRecord]] = {}
+def _errors(results: Results) -> dict[tuple[str, str], list[SubjectRecord]]:
+    """The subjects that were neither failed nor cleared, by verdict and reason."""
+    errors: dict[tuple[str, str], list[SubjectRecord]] = {}
     for subject in results.subjects:
-        if subject.verdict == "error":
-            errors.setdefault(subject.reason or "", []).append(subject)
+        if subject.verdict in _wording.UNDECIDED:
+            errors.setdefault((subject.verdict, subject.reason or ""), []).append(subject)
     return errors
 
 

@@ -11,7 +11,7 @@ from . import _blocks, _builds, _wording
 from ._reading import read_results
 
 # What did not run, or fails with the user's leave, is never a pass.
-_TAGS = {"fail": "failure", "error": "error", "known": "skipped", "unsupported": "skipped"}
+_TAGS = {"fail": "failure", "error": "error", "inconclusive": "error", "known": "skipped", "unsupported": "skipped"}
 
 
 def render_junit(results: Mapping[str, Any]) -> str:
@@ -44,7 +44,7 @@ def _subject(subject: SubjectRecord) -> Element:
     if subject.verdict in _TAGS:
         deciding = [f for f in subject.findings if subject.verdict == "known" or not subject.accepts(f)]
         message = "; ".join(f"{f.cause}: {f.summary}" for f in deciding) or subject.reason or ""
-        if _TAGS[subject.verdict] == "skipped" or not message:
+        if subject.verdict not in ("fail", "error") or not message:
             message = f"{subject.verdict}: {message}".removesuffix(": ")
         outcome = SubElement(case, _TAGS[subject.verdict], message=message)
         if subject.verdict == "fail":

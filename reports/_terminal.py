@@ -13,6 +13,7 @@ from ._comparison import compare
 from ._reading import read_results
 
 _STYLES = {"pass": "green", "fail": "bold red", "error": "bold yellow", "known": "cyan", "unsupported": "dim", "ok": ""}
+_STYLES["inconclusive"] = _STYLES["error"]
 _ASCII = str.maketrans({"×": "x", "–": "-", "…": "...", "≥": ">=", "≤": "<=", "→": "->", "·": "*"})
 _DETAILED_FINDINGS = 8
 _SUBJECTS_PER_CAUSE = 3
@@ -85,7 +86,7 @@ class _Printer:
             line.rstrip()
             self.console.print(line, soft_wrap=True)
             for remark in [*(subject.reason or "").splitlines()[-12:], *subject.notes]:
-                self.line(f"{'':{widths[0]}}    {remark}", "yellow" if verdict == "error" else "dim")
+                self.line(f"{'':{widths[0]}}    {remark}", "yellow" if verdict in _wording.UNDECIDED else "dim")
 
     def findings(self, results: Results) -> None:
         """The first finding of each cause in detail, its other subjects by name."""

@@ -10,7 +10,9 @@ from conformance._core.results import FindingRecord, Place, Results, SubjectReco
 from . import _reach
 
 VERDICTS = get_args(Verdict)
-GLYPHS = {"pass": "✓", "fail": "✗", "known": "≈", "unsupported": "–", "error": "!", "ok": "○"}
+GLYPHS = {"pass": "✓", "fail": "✗", "known": "≈", "unsupported": "–", "error": "!", "inconclusive": "?", "ok": "○"}
+# The verdicts that neither fail a subject nor clear it, each with its heading.
+UNDECIDED = {"error": "Could not be checked", "inconclusive": "Inconclusive"}
 
 
 @dataclass(frozen=True)
@@ -107,6 +109,8 @@ def outcome(results: Results) -> Outcome:
         if len(set(causes)) < len(causes):
             found += f" with {count(len(set(causes)), 'cause')}"
         rest = f" {count(verdicts['error'], 'subject')} could not be checked." if verdicts["error"] else ""
+        if verdicts["inconclusive"]:
+            rest += f" {count(verdicts['inconclusive'], 'subject')} inconclusive."
         totals = f"{found} in {verdicts['fail']:,} of {subjects}, after {ran}.{rest}"
         return Outcome("fail", "Failed", f"{_reach.headline(results)} {totals}".lstrip())
     if statuses["fail"]:
@@ -114,6 +118,9 @@ def outcome(results: Results) -> Outcome:
         return Outcome("fail", "Failed", f"{statuses['fail']:,} of {builds} failed.")
     if verdicts["error"]:
         return Outcome("error", "Could not finish", f"{verdicts['error']:,} of {subjects} could not be checked.")
+    if verdicts["inconclusive"]:
+        detail = f"Nothing new in {ran}, but too little ran to pass {verdicts['inconclusive']:,} of {subjects}."
+        return Outcome("inconclusive", "Inconclusive", detail)
     if results.partial:
         return Outcome("error", "Incomplete", f"Nothing new in {ran}, but part of the run is missing.")
     if verdicts["pass"] or verdicts["known"]:

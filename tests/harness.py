@@ -40,8 +40,8 @@ class _NumpyWorker(Worker):
         try:
             with np.errstate(all="ignore"):
                 result = self._function(*map(argument, call.args), **{k: argument(v) for k, v in call.kwargs.items()})
-        except NotImplementedError:
-            return Reply("unsupported")
+        except NotImplementedError as error:
+            return Reply("unsupported", message=str(error))
         return Reply("returned", tuple(map(np.asarray, result if isinstance(result, tuple) else (result,))))
 
     def _request(self, *_): ...

@@ -94,6 +94,13 @@ class Coverage:
     value_classes: Counter[str] = field(default_factory=Counter)
     dtypes: Counter[str] = field(default_factory=Counter)
 
+    def add(self, other: "Coverage") -> None:
+        self.scale_bytes += other.scale_bytes
+        if len(other.codes):
+            self.add_codes(other.codes)
+        self.value_classes.update(other.value_classes)
+        self.dtypes.update(other.dtypes)
+
     def add_scale_bytes(self, scales: Array) -> None:
         self.scale_bytes += np.bincount(scales.ravel(), minlength=256)
 

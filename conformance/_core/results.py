@@ -13,7 +13,7 @@ from msgspec import Meta, Struct, field
 SCHEMA = 1
 MOST_SHAPES = 200
 
-Verdict = Literal["fail", "error", "known", "unsupported", "pass"]
+Verdict = Literal["fail", "error", "inconclusive", "known", "unsupported", "pass"]
 # The least that a finding needs of an input, the most ordinary first.
 Reach = Literal["ordinary", "view", "extreme", "non-finite"]
 REACHES: tuple[Reach, ...] = get_args(Reach)
@@ -170,6 +170,17 @@ class SubjectRecord(Struct):
     coverage: CoverageRecord = field(default_factory=CoverageRecord)
     # Whether every case of the level had its turn. None where there is no level, as in a replay.
     finished: bool | None = None
+    # What was left unjudged, a sentence each. With any of these, no verdict clears the subject.
+    gaps: list[str] = []
+
+    def __post_init__(self) -> None:
+        """A file may have been edited, and its verdict must not outvote the rest of it."""
+        if self.verdict in ("pass", "inconclusive", "unsupported") and not all(map(self.accepts, self.findings)):
+            self.verdict = "fail"
+        elif self.verdict in ("pass", "known") and self.gaps:
+            self.verdict = "inconclusive"
+        elif self.verdict == "pass" and self.findings:
+            self.verdict = "known"
 
     @property
     def ran_on_gpu(self) -> bool:
@@ -182,14 +193,16 @@ class SubjectRecord(Struct):
     @property
     def is_right_on_ordinary_input(self) -> bool:
         """Whether that was shown. A known finding counts against it too."""
-        return bool(self.finished) and all(finding.rank for finding in self.findings)
+        return bool(self.finished) and not self.gaps and all(finding.rank for finding in self.findings)
 
     def verdict_under(self, fail_on: Collection[Reach]) -> Verdict:
         """With the findings of other reaches taken as known. A subject that they cut short is not cleared."""
         reaches = {finding.reach for finding in self.findings if not self.accepts(finding)}
         if self.verdict != "fail" or not reaches or reaches & {None, *fail_on}:
             return self.verdict
-        return "error" if self.finished is False else "known"
+        if self.finished is False:
+            return "error"
+        return "inconclusive" if self.gaps else "known"
 
 
 class ShardRecord(Struct):
@@ -287,11 +300,11 @@ class Results(Struct):
         return self.exit_code_under(REACHES)
 
     def exit_code_under(self, fail_on: Collection[Reach]) -> int:
-        """1 for a new finding. Otherwise 2 if something could not run, a part is missing or nothing ran, and else 0."""
+        """1 for a new finding. Otherwise 2 if too little ran or a part is missing, and else 0."""
         outcomes = {subject.verdict_under(fail_on) for subject in self.subjects} | {e.status for e in self.compile}
         if "fail" in outcomes:
             return 1
-        if "error" in outcomes or self.partial:
+        if outcomes & {"error", "inconclusive"} or self.partial:
             return 2
         return 0 if outcomes & {"pass", "known", "ok"} else 2
 

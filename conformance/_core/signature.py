@@ -27,6 +27,8 @@ class Dimension:
     multiple: int = 1
     limit: int = UNLIMITED
     label: str = ""
+    # Those that declare its multiple and its limit, if there are any.
+    keywords: tuple[str, ...] = ()
 
     def fit(self, size: int) -> int:
         """The nearest admitted size: rounded up, within the limit."""

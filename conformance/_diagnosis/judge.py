@@ -100,3 +100,7 @@ class Judge(ABC, Generic[Dialect]):
 
     def notes(self, dialect: Dialect) -> Sequence[str]:
         return ()
+
+    def gaps(self, dialect: Dialect, judged_by: Mapping[str, int]) -> Sequence[str]:
+        """Why a run with no finding is still no pass, a sentence each. `judged_by` is the sum over its judgements."""
+        return ()

@@ -59,6 +59,9 @@ class Referee:
     def notes(self) -> Sequence[str]:
         return self._judge.notes(self.dialect)
 
+    def gaps(self, judged_by: Mapping[str, int]) -> Sequence[str]:
+        return self._judge.gaps(self.dialect, judged_by)
+
     def _adopt(self, dialect: Any) -> None:
         self._memory.dialect = dialect
         self.cases = self.operation.cases(dialect, self.level)

@@ -122,6 +122,8 @@ def _record(job: Job, schedule: Schedule, settings: Settings, trouble: str | Non
         record = blank_record(job, "fail", trouble)
     elif trouble:
         record = blank_record(job, "error", trouble)
+    elif schedule.gaps:
+        record = blank_record(job, "inconclusive", " ".join(schedule.gaps))
     elif findings:
         record = blank_record(job, "known", None)
     elif tally.cases:
@@ -129,6 +131,8 @@ def _record(job: Job, schedule: Schedule, settings: Settings, trouble: str | Non
     else:
         record = blank_record(job, "unsupported", refusal or "no case ran here")
     notes = [*caller.referee.notes(), *caller.notes, *schedule.notes]
+    if record.verdict != "inconclusive":
+        notes += schedule.gaps
     if refusal and tally.cases:
         notes.append(f"{tally.refusals.total()} cases were unsupported, as in: {refusal}")
     for finding in findings:
@@ -141,6 +145,6 @@ def _record(job: Job, schedule: Schedule, settings: Settings, trouble: str | Non
     if tally.cases or caller.ran_on:
         record.ran_on = Place(**(caller.ran_on or caller.worker.place(job.listed.device)))
     record.cases, record.unsupported_cases, record.swept = tally.cases, tally.refusals.total(), tally.swept
-    record.finished = schedule.finished and not trouble
+    record.finished, record.gaps = schedule.finished and not trouble, schedule.gaps
     record.notes, record.coverage = list(dict.fromkeys(notes)), tally.coverage()
     return record

@@ -11,6 +11,7 @@ from conformance._engine import causes
 from conformance._engine.caller import Attempt, Caller
 from conformance._engine.collector import Collector, StopError
 from conformance._engine.fuzzing import search
+from conformance._engine.gaps import find_gaps, unjudged_views
 from conformance._engine.impact import measure_impacts
 from conformance._engine.settings import Settings, Shard
 from conformance._engine.sources import drawn_case, enlarged, generator, viewed_cases
@@ -35,6 +36,7 @@ class Schedule:
         self.caller = caller
         self.collector = Collector(caller, settings.effort, known, tell)
         self.notes: list[str] = []
+        self.gaps: list[str] = []
         self.calibrated = False
         self.finished: bool | None = None
         self._referee = caller.referee
@@ -57,13 +59,24 @@ class Schedule:
             else:
                 self._fuzz(fuzz_until)
             self.finished = True
+            self._note_gaps()
         except StopError as stop:
-            self.notes.append(str(stop))
+            self.gaps.append(str(stop))
         if self._too_slow:
             limit = self._effort.case_seconds
             self.notes.append(f"{self._too_slow} large cases did not run: each would have taken over {limit:g} s.")
         if skipped := self.collector.tally.skipped:
             self.notes.append(f"{skipped} cases with offsets past 2^31 did not run, for want of memory.")
+
+    def _note_gaps(self) -> None:
+        tally, subject = self.collector.tally, self._referee.subject
+        if not tally.cases:
+            return
+        self.gaps += [*find_gaps(self._referee, tally.offers), *self._referee.gaps(tally.judged_by)]
+        if refused := unjudged_views(tally.offers):
+            taken = [view for view in subject.views if view not in refused]
+            keyword = f"strided={taken if set(taken) - {'far'} else False}".replace("'", '"')
+            self.notes.append(f"These views were not judged: {', '.join(sorted(refused))}. {keyword} declares that.")
 
     def run_saved(self, saved: SavedCase) -> None:
         """Only one saved case, unshrunk, in the dialect that the subject has now."""
@@ -152,6 +165,7 @@ class Schedule:
             return None
         if self.caller.least_seconds(case) > self._effort.case_seconds:
             self._too_slow += 1
+            self.collector.tally.leave_out(self._referee, case, f"too slow for {self._effort.case_seconds:g} s a case")
             return None
         # A shard must not be left with one of the two poisons only.
         turn = number // self._shard.count % 3 == 2

@@ -1,19 +1,57 @@
 """What one subject's cases were, for its record."""
 
 from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
 
+from conformance._core.case import Case
 from conformance._core.judgement import Coverage
 from conformance._core.results import MOST_SHAPES, CoverageRecord
+from conformance._diagnosis.referee import Referee
 from conformance._engine.caller import Attempt
+from conformance._engine.gaps import Offer
 from conformance._files.saved import digest
 
 _MOST_FOOTPRINT = 4000
 _NO_RESULT = 2**40
+# A larger case is there for its size, so its values are not worth counting if it does not run.
+_MOST_COVERED = 2**20
 
 
 def badness(attempt: Attempt) -> int:
     """0 for a pass, the number of wrong values, and more than any such number for a call with no result."""
     return _NO_RESULT if attempt.broke else int(attempt.mismatch.wrong) if attempt.mismatch else 0
+
+
+@dataclass(frozen=True, eq=False)
+class Entry:
+    """All that a tally keeps of one call."""
+
+    kind: str
+    offer: Offer
+    shape: tuple[int, ...]
+    coverage: Coverage
+    judged_by: Mapping[str, int]
+    footprint: Mapping[str, int]
+
+    @classmethod
+    def of(cls, attempt: Attempt, judged: bool = True) -> "Entry":
+        referee, case, is_judged = attempt.referee, attempt.case, judged and attempt.ran
+        offer, coverage = _offer(referee, case, None if attempt.ran else attempt.reply.message)
+        judged_by = attempt.judgement.judged_by if is_judged and attempt.judgement else {}
+        footprint = {digest(case): badness(attempt)} if is_judged else {}
+        return cls(attempt.reply.kind, offer, tuple(referee.signature.shape(case)), coverage, judged_by, footprint)
+
+
+def _offer(referee: Referee, case: Case, excuse: str | None) -> tuple[Offer, Coverage]:
+    coverage, signature = Coverage(), referee.signature
+    if excuse is None or case.size <= _MOST_COVERED:
+        referee.cover(case, coverage)
+    ends = {"very small scales": coverage.scale_bytes[:8], "very large scales": coverage.scale_bytes[240:255]}
+    classes = frozenset(coverage.value_classes).union(name for name, counts in ends.items() if counts.any())
+    return Offer(
+        signature.dtype(case), signature.sizes(case), frozenset(case.views.values()), classes, excuse
+    ), coverage
 
 
 class Tally:
@@ -22,34 +60,42 @@ class Tally:
         self.skipped = 0
         self.swept = 0
         self.refusals: Counter[str] = Counter()
+        self.judged_by: Counter[str] = Counter()
+        self.offers: list[Offer] = []
         self.footprint: dict[str, int] = {}
         self._coverage = Coverage()
         self._views: Counter[str] = Counter()
         self._shapes: dict[tuple[int, ...], None] = {}
 
     def count(self, attempt: Attempt, judged: bool = True) -> None:
-        if attempt.reply.kind == "skipped":
+        self.add(Entry.of(attempt, judged))
+
+    def add(self, entry: Entry) -> None:
+        if entry.kind == "skipped":
             self.skipped += 1
-        elif not attempt.ran:
-            self.refusals[attempt.reply.message] += 1
-        else:
-            self.cases += 1
-            attempt.referee.cover(attempt.case, self._coverage)
-            if judged and attempt.judgement:
-                self._coverage.add_classes(
-                    {f"outputs judged: {by}": n for by, n in attempt.judgement.judged_by.items()}
-                )
-            self._views.update(set(attempt.case.views.values()) or ["contiguous"])
-            if len(self._shapes) < MOST_SHAPES:
-                self._shapes[tuple(attempt.referee.signature.shape(attempt.case))] = None
-            if judged and len(self.footprint) < _MOST_FOOTPRINT:
-                self.footprint[digest(attempt.case)] = badness(attempt)
+            return
+        self.offers.append(entry.offer)
+        if entry.offer.excuse is not None:
+            self.refusals[entry.offer.excuse] += 1
+            return
+        self.cases += 1
+        self._coverage.add(entry.coverage)
+        self.judged_by.update(entry.judged_by)
+        self._views.update(entry.offer.views or ["contiguous"])
+        if len(self._shapes) < MOST_SHAPES:
+            self._shapes[entry.shape] = None
+        if len(self.footprint) < _MOST_FOOTPRINT:
+            self.footprint.update(entry.footprint)
+
+    def leave_out(self, referee: Referee, case: Case, excuse: str) -> None:
+        self.offers.append(_offer(referee, case, excuse)[0])
 
     def coverage(self) -> CoverageRecord:
+        judged = {f"outputs judged: {by}": count for by, count in self.judged_by.items() if count}
         return CoverageRecord(
             scale_bytes=self._coverage.scale_bytes.tolist(),
             codes=self._coverage.codes.tolist(),
-            value_classes=dict(self._coverage.value_classes),
+            value_classes={**self._coverage.value_classes, **judged},
             dtypes=dict(self._coverage.dtypes),
             views=dict(self._views),
             shapes=[list(shape) for shape in self._shapes],

@@ -79,7 +79,7 @@ class Declaration:
         most = self.get(limit, positive, UNLIMITED)
         if most < dimension.multiple:
             raise ValueError(f"{limit}: expected at least {multiple}, {dimension.multiple}; got {most}")
-        return replace(dimension, limit=most)
+        return replace(dimension, limit=most, keywords=(multiple, limit))
 
     def layouts(self, kind: Kind, of_data: str, of_scales: str) -> tuple[mxref.Layout | None, ...]:
         data = self.get(of_data, partial(_layout, "e2m1", kind.name, kind.is_packed))

@@ -21,6 +21,7 @@ from conformance._worker.interpreter import Interpretation, InterpreterLimitErro
 from conformance._worker.loading import load_target
 from conformance._worker.messages import Listed, Listing, Reply, Sweep
 from conformance._worker.operands import BareOperand, GuardedOperand, NoRoomError
+from conformance._worker.refusals import is_refusal
 from conformance._worker.targets import Target
 from conformance._worker.tensors import to_outputs
 
@@ -122,9 +123,9 @@ class Session:
             return Reply("unsupported", message=_first_line(error))
         except NoRoomError as error:
             return Reply("skipped", message=str(error))
-        except NotImplementedError as error:
-            return Reply("unsupported", message=_first_line(error) or "it raised NotImplementedError")
         except (Exception, SystemExit) as error:
+            if is_refusal(error):
+                return Reply("unsupported", message=_first_line(error) or "it raised NotImplementedError")
             message = f"{type(error).__name__}: {_first_line(error)}".removesuffix(": ")
             log = _traceback(error)
             if not _usable(device):

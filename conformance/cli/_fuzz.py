@@ -27,7 +27,7 @@ def fuzz(
 ) -> None:
     """Search the subjects of each TARGET for faults, and keep a corpus of the failing cases.
 
-    Exit 0: nothing new was found. Exit 1: findings. Exit 2: it could not run, or ran no case.
+    Exit 0: nothing new was found. Exit 1: findings. Exit 2: it could not run, or too little ran.
     """
     from conformance._engine.settings import Settings
     from conformance._files.known import load_known

@@ -32,7 +32,7 @@ def run(
 ) -> None:
     """Check the subjects of each TARGET against the reference. With no target, check mxgpu.
 
-    Exit 0: nothing new was found. Exit 1: findings. Exit 2: it could not run, or ran no case.
+    Exit 0: nothing new was found. Exit 1: findings. Exit 2: it could not run, or too little ran.
     """
     from conformance._engine.settings import Settings, parse_level, parse_shard
     from conformance._files.known import load_known

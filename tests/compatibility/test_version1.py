@@ -107,10 +107,12 @@ def test_known_findings_are_still_accepted(capsys):
     accepted = {
         subject["name"]: [(finding["cause"], finding["known"]) for finding in subject["findings"]]
         for subject in results["subjects"]
-        if subject["verdict"] == "known"
+        if subject["verdict"] in ("known", "inconclusive")
     }
     assert accepted == {name: [(finding["cause"], "Accepted in version 1.")] for name, finding in FINDINGS.items()}
-    assert (code, results["stale_known"]) == (0, [])
+    # An accepted fault of the wiring leaves every other case unjudged.
+    unjudged = [subject["name"] for subject in results["subjects"] if subject["verdict"] == "inconclusive"]
+    assert (code, unjudged, results["stale_known"]) == (2, ["quantize_packs_high_nibble_first"], [])
 
 
 def test_a_footprint_tells_a_worse_fault_from_the_accepted_one(capsys):

@@ -25,7 +25,7 @@ from conformance._files.runs.stored import StoredRun
 
 _T = TypeVar("_T")
 # From the one that decides a merged subject to the one that never does.
-_VERDICTS = ("fail", "error", "known", "pass", "unsupported")
+_VERDICTS = ("fail", "error", "inconclusive", "known", "pass", "unsupported")
 
 
 def merge_runs(runs: Sequence[StoredRun]) -> Results:
@@ -83,6 +83,7 @@ def merge_subjects(records: Sequence[SubjectRecord]) -> SubjectRecord:
         notes=[*_distinct(note for record in records for note in record.notes), *_disagreements(ran)],
         coverage=_coverage([record.coverage for record in records]),
         finished=None if deciding.finished is None else all(record.finished for record in records),
+        gaps=deciding.gaps or next((record.gaps for record in records if record.gaps), []),
         findings=[min(findings, key=_rank) for findings in by_cause.values()],
     )
 
