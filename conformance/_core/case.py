@@ -71,10 +71,11 @@ Argument: TypeAlias = Operand | DType | int | float | str | None
 
 @dataclass(frozen=True, eq=False)
 class Call:
-    """The arguments of one call of a subject."""
+    """The arguments of one call of a subject. `launch` names a function of the worker's `launches` to make it."""
 
     args: tuple[Argument, ...]
     kwargs: Mapping[str, Argument] = field(default_factory=dict)
+    launch: str | None = None
 
     @property
     def operands(self) -> list[Operand]:

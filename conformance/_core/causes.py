@@ -151,6 +151,8 @@ OF_CALLS: Mapping[str, str] = {
     "out-of-bounds-read": "The result depends on the operands alone.",
     "unwritten-output": "Every output byte is written, padding included.",
     "nondeterministic": "The same call gives the same bits.",
+    "wrong-stream": "All of a call's work is ordered on the caller's current stream.",
+    "graph-replay": "A call that can be captured in a CUDA graph replays as it runs.",
 }
 
 RULES: Mapping[str, str] = {

@@ -34,6 +34,7 @@ class Subject:
     timeout: float | None = None
     # The operation's own keywords: dialect choices, accumulator, layouts, size limits. Absent means undeclared.
     options: Mapping[str, Any] = field(default_factory=dict)
+    arrays: str = "torch"
 
     @property
     def format_names(self) -> tuple[str, ...]:

@@ -4,7 +4,7 @@ import contextlib
 import math
 import time
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -38,6 +38,7 @@ class Attempt:
     case: Case
     poison: Poison
     reply: Reply
+    launch: str | None = None
 
     @property
     def returned(self) -> bool:
@@ -55,6 +56,12 @@ class Attempt:
     @cached_property
     def rank(self) -> Rank:
         return rank_of(self.referee.signature, self.case)
+
+    @property
+    def can_be_launched(self) -> bool:
+        """Whether the same call could be made on a side stream or from a CUDA graph."""
+        is_on_gpu = (self.reply.ran_on or {}).get("kind") == "gpu"
+        return self.returned and is_on_gpu and self.referee.subject.arrays == "torch"
 
     @cached_property
     def judgement(self) -> Judgement[Any] | None:
@@ -99,10 +106,10 @@ class Caller:
         self._warm_up: Case | None = None
         self._impatient = False
 
-    def run(self, case: Case, poison: Poison = NAN_POISON) -> Attempt:
+    def run(self, case: Case, poison: Poison = NAN_POISON, launch: str | None = None) -> Attempt:
         if self._name not in self.worker.served and self._warm_up is not None and self._impatient:
             self._call(self._warm_up, poison)
-        attempt = Attempt(self.referee, case, poison, self._call(case, poison))
+        attempt = Attempt(self.referee, case, poison, self._call(case, poison, launch), launch)
         if attempt.returned and self._warm_up is None:
             self._warm_up = case
         return attempt
@@ -127,12 +134,12 @@ class Caller:
         finally:
             self._impatient = before
 
-    def _call(self, case: Case, poison: Poison) -> Reply:
+    def _call(self, case: Case, poison: Poison, launch: str | None = None) -> Reply:
         first = self._name not in self.worker.served
-        call = self.referee.signature.call(case)
+        call = replace(self.referee.signature.call(case), launch=launch)
         started = time.monotonic()
         reply = self.worker.run("call", self._name, call, case.views, poison, seconds=self._limit(case, first))
-        if reply.kind == "returned" and not first:
+        if reply.kind == "returned" and not (first or launch):
             seconds, work = time.monotonic() - started, self._work(case)
             self._slowest, self._largest = max(self._slowest, seconds), max(self._largest, work)
             self._seconds_per_work = min(self._seconds_per_work or math.inf, seconds / work)

@@ -12,6 +12,18 @@ UNWRITTEN = cause(
     "The result changes with what fresh memory held: part of an output or of a scratch tensor is never written.",
 )
 READS_OUTSIDE = cause("out-of-bounds-read", "The result changes with the bytes that lie outside the operands.")
+WRONG_STREAM = cause(
+    "wrong-stream", "On a side stream the result changes: some of the work does not run on the current stream."
+)
+GRAPH_REPLAY = cause(
+    "graph-replay",
+    "Replayed from a CUDA graph with new values in the same buffers, it gives stale or other bits.",
+)
+# The functions of the worker's `launches` that can show each.
+LAUNCHED = {
+    WRONG_STREAM.slug: (WRONG_STREAM, ("behind_other_work", "beside_a_busy_default_stream")),
+    GRAPH_REPLAY.slug: (GRAPH_REPLAY, ("from_a_graph",)),
+}
 
 VIEW_SLUGS = ("strides-ignored", "misaligned", "offset-overflow")
 BROKEN_SLUGS = ("crash", "timeout", "exception", "wrong-return")

@@ -12,7 +12,7 @@ from conformance._engine.caller import Attempt, Caller
 from conformance._engine.findings import Finding
 from conformance._engine.settings import Effort
 from conformance._engine.tally import Tally, badness
-from conformance._engine.triage import FLAKY_CALLS, Failure, decoy, other_poison, repeats, triage
+from conformance._engine.triage import FLAKY_CALLS, Failure, decoy, launch_failure, other_poison, repeats, triage
 from conformance._files.known import Known
 from conformance._files.saved import SavedCase, digest, output_digest
 
@@ -21,6 +21,7 @@ _HOPELESS_CASES = 8
 _MOST_LETHAL_PROBES = 2
 # The least that a crash is charged, so that even cheap ones come to an end.
 _RESTART_SECONDS = 0.5
+_NEEDS_A_GPU = "a saved case needs a stream or a graph, and so a GPU"
 
 
 class StopError(Exception):
@@ -193,12 +194,12 @@ class Collector:
     def replay_known(self) -> None:
         others = []
         for entry in self._known:
-            skipped = self.tally.skipped
+            untried = self.tally.skipped, self.tally.refusals[_NEEDS_A_GPU]
             failures = self._failures_of(entry.saved)
             accepted = [failure for failure in failures if failure.cause.slug == entry.cause]
             for failure in accepted:
                 self.findings.setdefault(entry.cause, Finding(failure, failure, known=entry.reason))
-            if not accepted and self.tally.skipped == skipped:
+            if not accepted and (self.tally.skipped, self.tally.refusals[_NEEDS_A_GPU]) == untried:
                 self.stale.append(entry)
             others += failures
         # Whatever else an accepted case shows is a finding like any other.
@@ -222,12 +223,17 @@ class Collector:
         if saved.flaky and (other := decoy(self._referee, saved.case)):
             self.caller.run(other, saved.poison)
         attempt = self.call(saved.case, saved.poison)
+        if saved.cause in causes.LAUNCHED and attempt.returned and not attempt.can_be_launched:
+            self.tally.refusals[_NEEDS_A_GPU] += 1
+            return []
         hint = self.wiring_failure(attempt) if saved.wiring else None
         self.count(attempt, judged=False)
         if hint:
             return [hint]
         twin = self.call(saved.case, other_poison(saved.poison)) if attempt.returned else None
         failures = triage(self.caller, attempt, twin, ())
+        if saved.cause in causes.LAUNCHED and attempt.returned:
+            return [*failures, *filter(None, [launch_failure(self.caller, saved.cause, saved.case, saved.poison)])]
         slugs = {failure.cause.slug for failure in failures}
         if saved.cause in slugs or not attempt.ran:
             return failures

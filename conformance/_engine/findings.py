@@ -68,7 +68,7 @@ class Finding:
             shrinker.shrink_shape()
             if not shrinker.finished:
                 self.remarks.append("Shrinking ran out of time, so a smaller case may fail too.")
-            elif not self.first.flaky:
+            elif not (self.first.flaky or self.first.attempt.launch):
                 self._try_neighbours(caller, shrinker.case)
             # With fewer values a race or a misplaced read is only harder to see.
             if not self.first.flaky and self.slug not in causes.VIEW_SLUGS:

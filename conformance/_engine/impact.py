@@ -48,7 +48,8 @@ def measure_impacts(collector: Collector, data: Mapping[str, Array], case_second
     ordinary = [finding for finding in collector.findings.values() if finding.rank == Rank.ORDINARY]
     tensors = islice(data.values(), _MOST_TENSORS if ordinary else 0)
     own = attempts(case for tensor in tensors for case in _first_case(referee, tensor))
-    for finding in ordinary:
+    # Plain calls say nothing about a fault that needs a stream or a graph.
+    for finding in (finding for finding in ordinary if not finding.failure.attempt.launch):
         by_dtype = (_impact(collector, finding, "model-like", [attempt]) for attempt in model_like)
         worst = sorted(by_dtype, key=lambda impact: -impact.share)[:1]
         finding.impacts = [*worst, _impact(collector, finding, "data", own)] if own else worst

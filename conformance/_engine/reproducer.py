@@ -40,6 +40,13 @@ if os.environ.get("TRITON_INTERPRET") == "1":
     repairs = repair_interpreter()
 """
 
+_LAUNCHES = """
+# How a server makes the call. The failing case follows this function.
+def launcher():
+{}
+    return {}
+"""
+
 _PLACE = '''
 def place(values, strides, offset, length, poison):
     """The values under these strides, in memory that otherwise holds the poison byte."""
@@ -115,8 +122,11 @@ def write_script(failure: Failure, target: Target, listed: Listed, expected: Seq
         "if not torch.cuda.is_available():",
         '    os.environ.setdefault("TRITON_INTERPRET", "1")',
     ]
-    repairs = _repairs() if _was_interpreted(failure.attempt.reply) and not target.is_triton else ""
-    return "\n".join([*head, loading + repairs + code, ""])
+    if _was_interpreted(failure.attempt.reply) and not target.is_triton:
+        loading += _REPAIRS.format(_source_of("repairs"))
+    if failure.attempt.launch:
+        loading += _LAUNCHES.format(_source_of("launches"), failure.attempt.launch)
+    return "\n".join([*head, loading + code, ""])
 
 
 def _was_interpreted(reply: Reply) -> bool:
@@ -124,10 +134,10 @@ def _was_interpreted(reply: Reply) -> bool:
     return reply.ran_on["kind"] == "interpreter" if reply.ran_on else "triton/runtime/interpreter.py" in reply.log
 
 
-def _repairs() -> str:
-    """Read as text, because the judging side does not import Triton."""
-    source = resources.files("conformance._worker").joinpath("repairs.py").read_text(encoding="utf-8")
-    return _REPAIRS.format(textwrap.indent(source, "    "))
+def _source_of(module: str) -> str:
+    """A module of the worker as a function's body. Read as text, because the judging side imports no torch."""
+    source = resources.files("conformance._worker").joinpath(f"{module}.py").read_text(encoding="utf-8")
+    return textwrap.indent(source, "    ")
 
 
 def _loading(target: Target, listed: Listed) -> str:
@@ -185,7 +195,11 @@ def _call_function(failure: Failure) -> str:
         lines += [lines.pop(1).replace("#", "    #"), f"        kernel({', '.join(decoys)})"]
     poisoned = stray or slug == causes.UNWRITTEN.slug
     lines += ["    with Poisoned(poison):"] * poisoned
-    lines += [f"{'    ' * (1 + poisoned)}result = kernel({', '.join(arguments)})"]
+    made = f"kernel({', '.join(arguments)})"
+    if failure.attempt.launch:
+        lines[0] = lines[0].replace("(", "(launch=None, ")
+        made = f"launch(lambda: {made}, inputs) if launch else {made}"
+    lines += [f"{'    ' * (1 + poisoned)}result = {made}"]
     lines += ['    if device != "cpu":', "        torch.cuda.synchronize()"]
     if slug == "input-changed":
         originals = ", ".join(map(_variable, call.operands))
@@ -199,6 +213,9 @@ def _assertions(failure: Failure, expected: Sequence[Expected | None]) -> str:
         before, test = "first = as_bytes(call())\n", 'assert as_bytes(call()) == first, "the result changed"\n'
     elif slug in (causes.UNWRITTEN.slug, causes.READS_OUTSIDE.slug):
         test = 'assert as_bytes(call(0xFF)) == as_bytes(call(0x7B)), "the result depends on the poison"\n'
+    elif slug in causes.LAUNCHED:
+        before = "plain = as_bytes(call())\n"
+        test = 'assert as_bytes(call(launcher())) == plain, "the result is not a plain call\'s"\n'
     elif slug == "out-of-bounds-write":
         test = "call()\n" + _STRAY_STORES
     elif slug == "timeout":
@@ -228,7 +245,19 @@ def _check(index: int, expected: Expected) -> str:
 
 
 def _variable(operand: Operand) -> str:
-    taken = operand.name in ("device", "kernel", "call", "check", "first", "inputs", "result", "results", "poison")
+    taken = operand.name in (
+        "device",
+        "kernel",
+        "call",
+        "check",
+        "first",
+        "inputs",
+        "result",
+        "results",
+        "poison",
+        "plain",
+        "launch",
+    )
     return f"{operand.name}_" if taken else operand.name
 
 

@@ -13,6 +13,7 @@ from conformance._engine.collector import Collector, StopError
 from conformance._engine.fuzzing import search
 from conformance._engine.gaps import find_gaps, unjudged_views
 from conformance._engine.impact import measure_impacts
+from conformance._engine.launching import Launches
 from conformance._engine.settings import Settings, Shard
 from conformance._engine.sources import drawn_case, enlarged, generator, viewed_cases
 from conformance._engine.triage import Failure, repeats
@@ -44,6 +45,7 @@ class Schedule:
         self._effort = settings.effort
         self._shard = shard
         self._tell = tell
+        self._launches = Launches()
         self._too_slow = 0
         self._numbers = itertools.count()
 
@@ -127,6 +129,7 @@ class Schedule:
         pick = seeded(generator(seed, referee, "drawn"))
         self._check_all(drawn_case(referee, pick) for _ in range(referee.cases.draws[level]))
         self._look_for_races("races")
+        self.notes += self._launches.check(self.collector, self._effort.launches)
         if self._sweeps:
             if reason := obstacle(referee.operation):
                 self.notes.append(f"not swept: {reason}")
@@ -169,7 +172,9 @@ class Schedule:
             return None
         # A shard must not be left with one of the two poisons only.
         turn = number // self._shard.count % 3 == 2
-        return self.collector.check(case, HUGE_POISON if turn else NAN_POISON)
+        attempt = self.collector.check(case, HUGE_POISON if turn else NAN_POISON)
+        self._launches.remember(attempt)
+        return attempt
 
     def _look_for_races(self, purpose: str) -> None:
         if not self.collector.returned or causes.NONDETERMINISTIC.slug in self.collector.findings:

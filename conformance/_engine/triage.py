@@ -109,14 +109,14 @@ def _reguarded(poison: Poison) -> Poison:
     return poison._replace(guard=other_poison(poison).guard)
 
 
-def repeats(caller: Caller, case: Case, poison: Poison, count: int) -> Iterator[Attempt]:
+def repeats(caller: Caller, case: Case, poison: Poison, count: int, launch: str | None = None) -> Iterator[Attempt]:
     """`count` calls on a case, with other values of the same shape in between, so that anything stale is wrong."""
     other = decoy(caller.referee, case)
     order = random.Random(count)
     for number in range(count):
         if other is not None and (number == 0 or order.random() < 0.4):
             caller.run(other, poison)
-        yield caller.run(case, poison)
+        yield caller.run(case, poison, launch)
 
 
 def decoy(referee: Referee, case: Case) -> Case | None:
@@ -133,12 +133,29 @@ def _first_change(caller: Caller, attempt: Attempt, count: int) -> Attempt | Non
     return None
 
 
+def is_spoilt_by_launch(caller: Caller, launched: Attempt) -> bool:
+    """Whether a plain call fares better. A subject that rounds at random is held only to being right."""
+    if not launched.launch or launched.reply.kind not in ("returned", *causes.LETHAL_SLUGS):
+        return False
+    plain = caller.run(launched.case, launched.poison)
+    if launched.broke or not launched.differs(plain):
+        return launched.broke and plain.returned
+    return (launched.wrong and not plain.wrong) or _first_change(caller, plain, _STEADY_CALLS) is None
+
+
+def launch_failure(caller: Caller, slug: str, case: Case, poison: Poison) -> Failure | None:
+    cause, launches = causes.LAUNCHED[slug]
+    attempts = (caller.run(case, poison, launch) for launch in launches)
+    return next((Failure(cause, attempt) for attempt in attempts if is_spoilt_by_launch(caller, attempt)), None)
+
+
 def reproduce(caller: Caller, failure: Failure, case: Case, calls: int = FLAKY_CALLS) -> Attempt | None:
     """A call on `case` that shows the failure, if there is one. A flaky failure gets up to `calls` of them."""
     poison = failure.attempt.poison
     if failure.cause.slug == causes.NONDETERMINISTIC.slug:
         return _first_change(caller, caller.run(case, poison), calls)
-    attempts = repeats(caller, case, poison, calls) if failure.flaky else (caller.run(case, poison),)
+    launch = failure.attempt.launch
+    attempts = repeats(caller, case, poison, calls, launch) if failure.flaky else (caller.run(case, poison, launch),)
     return next((attempt for attempt in attempts if shows(caller, failure, attempt)), None)
 
 
@@ -147,9 +164,9 @@ def failure_rate(caller: Caller, failure: Failure, case: Case, calls: int) -> tu
     attempts: list[Attempt] = []
     if failure.cause.slug != causes.NONDETERMINISTIC.slug:
         failed = runs = 0
-        for attempt in repeats(caller, case, failure.attempt.poison, calls):
+        for attempt in repeats(caller, case, failure.attempt.poison, calls, failure.attempt.launch):
             failed, runs = failed + shows(caller, failure, attempt), runs + 1
-            if failed == 3 and failure.cause.slug in causes.LETHAL_SLUGS:
+            if failed == 3 and (failure.cause.slug in causes.LETHAL_SLUGS or failure.attempt.launch):
                 break
         return failed, runs
     counts: list[int] = []
@@ -166,6 +183,8 @@ def failure_rate(caller: Caller, failure: Failure, case: Case, calls: int) -> tu
 
 def shows(caller: Caller, failure: Failure, attempt: Attempt) -> bool:
     slug, reply, case = failure.cause.slug, attempt.reply, attempt.case
+    if slug in causes.LAUNCHED:
+        return is_spoilt_by_launch(caller, attempt)
     if slug == "exception":
         return reply.kind == slug and _error_type(reply.message) == _error_type(failure.attempt.reply.message)
     if slug in causes.BROKEN_SLUGS:

@@ -143,6 +143,8 @@ class _ProcessWorker(Worker):
             answer = self._connection.recv()
         except (EOFError, ConnectionError):
             return self._failed(Reply("crash"))
+        if isinstance(answer, Reply) and answer.spoilt:
+            self.replace()
         return self._failed(answer) if isinstance(answer, Reply) and answer.kind == "crash" else answer
 
     def _wait(self, connection: Connection, seconds: float) -> bool:

@@ -42,6 +42,8 @@ class Reply:
     overrun: tuple[str, ...] = ()
     ran_on: Mapping[str, str] | None = None
     notes: tuple[str, ...] = ()
+    # The process is fit for no further call, through no fault of the subject's.
+    spoilt: bool = False
     # From a sweep: how many inputs it compared, and the suspect ones.
     compared: int = 0
     suspects: tuple[Case, ...] = ()

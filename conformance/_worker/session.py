@@ -16,6 +16,7 @@ import torch
 
 from conformance._core.case import NO_POISON, Argument, Call, DType, Operand, Poison
 from conformance._subject import Registration
+from conformance._worker import launches
 from conformance._worker.allocations import GuardedAllocations, poisoned_allocator
 from conformance._worker.interpreter import Interpretation, InterpreterLimitError, is_interpreting
 from conformance._worker.loading import load_target
@@ -98,7 +99,8 @@ class Session:
             # A storage between guard zones cannot grow, which is no fault of the subject's.
             self._unguarded.add(name)
             return self.call(name, call, views, poison)
-        if "far" in views.values() and self._subjects[name][1] != "cpu" and reply.kind != "crash":
+        holds_much = "far" in views.values() or call.launch
+        if holds_much and self._subjects[name][1] != "cpu" and reply.kind != "crash" and not reply.spoilt:
             torch.cuda.empty_cache()
         return reply
 
@@ -121,6 +123,8 @@ class Session:
                 reply = action(function, device)
         except InterpreterLimitError as error:
             return Reply("unsupported", message=_first_line(error))
+        except launches.CaptureError as error:
+            return Reply("unsupported", message=_first_line(error), spoilt=error.graph is not None)
         except NoRoomError as error:
             return Reply("skipped", message=str(error))
         except (Exception, SystemExit) as error:
@@ -154,11 +158,15 @@ class Session:
         allocations = GuardedAllocations(device, poison)
         with contextlib.ExitStack() as stack:
             # A copy of a far view with the same strides would be gigabytes to poison.
-            if "far" not in views.values() and poison != NO_POISON:
+            if "far" not in views.values() and poison != NO_POISON and not call.launch:
                 stack.enter_context(poisoned_allocator(device, poison.fill))
                 if name not in self._unguarded:
                     stack.enter_context(allocations)
-            result = function(*args, **kwargs)
+            if call.launch:
+                tensors = [operand.tensor for operand in placed.values()]
+                result = getattr(launches, call.launch)(lambda: function(*args, **kwargs), tensors)
+            else:
+                result = function(*args, **kwargs)
         if device != "cpu":
             torch.cuda.synchronize(device)
         try:

@@ -1,0 +1,61 @@
+"""On a GPU, some cases that have run are called again on a side stream and from a CUDA graph."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from conformance._core.case import Case
+from conformance._core.reach import Rank
+from conformance._engine import causes
+from conformance._engine.caller import Attempt
+from conformance._engine.collector import Collector
+from conformance._engine.triage import Failure, is_spoilt_by_launch
+
+_MOST_ELEMENTS = 2**22
+# With any of these the bits may change for reasons that have nothing to do with the launch.
+_UNSTEADY = {
+    causes.NONDETERMINISTIC.slug, causes.UNWRITTEN.slug, causes.READS_OUTSIDE.slug, "out-of-bounds-write",
+    "input-changed", *causes.LETHAL_SLUGS,
+}  # fmt: skip
+
+
+class Launches:
+    def __init__(self) -> None:
+        self._cases: dict[tuple[int, ...], Case] = {}
+
+    def remember(self, attempt: Attempt) -> None:
+        """One case of each rough shape, since a kernel picks its path by the shape. They are compiled already."""
+        case, referee = attempt.case, attempt.referee
+        if attempt.can_be_launched and 0 < case.size <= _MOST_ELEMENTS:
+            key = tuple(size.bit_length() // 3 for size in referee.signature.shape(case))
+            if key not in self._cases and attempt.rank == Rank.ORDINARY:
+                self._cases[key] = case
+
+    def check(self, collector: Collector, count: int) -> list[str]:
+        """Try up to `count` cases in each way, from the largest to the smallest. Gives notes."""
+        ranked = sorted(self._cases.values(), key=lambda case: -case.size)
+        if not ranked:
+            return []
+        if reasons := sorted(_UNSTEADY & collector.findings.keys()):
+            return [f"No side stream or CUDA graph was tried, because {reasons[0]} would hide what they do."]
+        cases = [ranked[at] for at in np.linspace(0, len(ranked) - 1, min(count, len(ranked))).astype(int)]
+        notes = [_check(collector, causes.WRONG_STREAM.slug, "called on a side stream", cases)]
+        if not collector.caller.worker.isolated:
+            notes.append("No CUDA graph was tried, because a failed capture needs a new process.")
+        # What runs on another stream is not captured either, and one fault keeps one name.
+        elif causes.WRONG_STREAM.slug not in collector.findings:
+            notes.append(_check(collector, causes.GRAPH_REPLAY.slug, "captured in a CUDA graph", cases))
+        return list(filter(None, notes))
+
+
+def _check(collector: Collector, slug: str, how: str, cases: list[Case]) -> str | None:
+    caller, (cause, launches) = collector.caller, causes.LAUNCHED[slug]
+    for case in cases:
+        for launch in launches:
+            attempt = caller.run(replace(case, label=f"a case {how}"), launch=launch)
+            if attempt.reply.kind not in ("returned", *causes.LETHAL_SLUGS):
+                return f"It could not be {how}: {attempt.reply.message}"
+            if is_spoilt_by_launch(caller, attempt):
+                collector.add(Failure(cause, attempt))
+                return None
+    return f"{len(cases)} cases were also {how}."
