@@ -42,7 +42,7 @@ OF_VALUES: Mapping[str, str] = {
     "double-rounding": _NEAREST,
     "sticky-bits-lost": "Every bit of the input takes part in rounding.",
     "threshold-misplaced": "The code changes halfway between two neighbouring values.",
-    "reciprocal": "The quotient is formed as the subject's nvfp4 order says.",
+    "reciprocal": "The quotient is formed as the nvfp4 order that the subject declares says.",
     "subnormals-flushed": "Subnormal elements, values and results are numbers like any other.",
     "subnormal-rounding": _NEAREST,
     "input-flushed": "Subnormal inputs are numbers like any other.",
@@ -51,7 +51,8 @@ OF_VALUES: Mapping[str, str] = {
     "wrong-code": "A value gets the code of the nearest element.",
     "spare-bits-set": "The bits of a byte above the code's own are zero.",
     # NaN, Inf and zero
-    "nan-lost": "NaN stays NaN: its block gets the NaN scale, and a sum that it takes part in is NaN.",
+    "nan-lost": "NaN stays NaN, in its element or in its block's scale, and a sum that it takes part in is NaN.",
+    "nan-spoils-block": "A NaN makes its whole block NaN, or leaves the block's other values as they would be.",
     "inf-lost": "Inf stays Inf, saturates, or makes its block NaN. It never comes out small.",
     "zero-block-nan": "An all-zero block has a scale that is not NaN, and zero elements.",
     # Choosing the scale
@@ -83,7 +84,7 @@ OF_VALUES: Mapping[str, str] = {
     "tensor-scale-ignored": _TENSOR_SCALE,
     "tensor-scale-twice": _TENSOR_SCALE,
     "tensor-scale-inverted": _TENSOR_SCALE,
-    "tensor-scale-choice": "A returned tensor scale is the tensor's largest magnitude divided by 2688.",
+    "tensor-scale-choice": "A returned tensor scale is the tensor's largest magnitude over the format's range.",
     # Decoding
     "subnormal-misread": "A subnormal has no hidden bit, and the exponent of the least normal value.",
     "nan-as-number": _CODES,
@@ -128,6 +129,7 @@ _OF_PLACES = {
     "tensor-scale-shared": "Each group's weight has a tensor scale of its own.",
     # Layouts
     "padding-nonzero": "Padding is zero.",
+    "padding-read": 'With padding="any", the result does not depend on the padding of an operand.',
     "not-swizzled": _LAYOUT,
     "wrong-layout": _LAYOUT,
     "tile-order": _LAYOUT,

@@ -6,8 +6,13 @@ from typing import Any, TypeAlias
 Check: TypeAlias = Callable[[str, Any], Any]
 Keywords: TypeAlias = Mapping[str, Check]
 
+VARIES = "varies"
+
 
 def flag(keyword: str, value: object) -> bool:
+    """A bool, or its text as a dialect prints it."""
+    if isinstance(value, str) and value in ("true", "false"):
+        return value == "true"
     if not isinstance(value, bool):
         raise ValueError(f"{keyword}: expected True or False, got {value!r}")
     return value
@@ -36,13 +41,18 @@ def named(*known: str) -> Check:
 
 
 def some_of(*known: str) -> Check:
-    """One name or several, as a sorted list."""
+    """One name or several, as a sorted list. A text may hold several, between commas."""
 
     def check(keyword: str, value: object) -> list[str]:
-        listed = value if isinstance(value, list | tuple | set | frozenset) else [value]
+        listed = value if isinstance(value, list | tuple | set | frozenset) else str(value).split(",")
         return sorted({one_of(keyword, name, known) for name in listed})
 
     return check
+
+
+def or_varies(check: Check) -> Check:
+    """`check`, or the word that a dialect prints where the subject keeps to no one choice. That leaves it free."""
+    return lambda keyword, value: None if isinstance(value, str) and value == VARIES else check(keyword, value)
 
 
 def only_if(applies: bool, check: Check, name: str, meant_for: str) -> Check:

@@ -91,6 +91,10 @@ def flushed(values: Array, limit: float) -> Array:
     return np.where(np.abs(values) < limit, np.copysign(0, values), values).astype(values.dtype, copy=False)
 
 
+def is_power_of_two(values: Array | float) -> Array:
+    return np.asarray(np.frexp(values)[0] == 0.5)
+
+
 def finite_amax(values: Array) -> float:
     return float(np.abs(values).max(where=np.isfinite(values), initial=0))
 

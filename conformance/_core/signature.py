@@ -17,6 +17,8 @@ from conformance._core.tensor import Tensor
 UNLIMITED = 1 << 40
 # The keyword through which a wrapper in the worker learns the sizes. It never reaches the subject.
 SIZES_KEYWORD = "_shape"
+# A case with this parameter keeps its layouts' own padding, even for a subject that declares any.
+PLAIN_PADDING = "plain_padding"
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,8 @@ class Parameter:
     # The tensor scale comes as its inverse; an output's tensor scale is returned, not given.
     divides: bool = False
     returns_tensor_scale: bool = False
+    # In place of the tensor scale stands the largest magnitude that it is made from.
+    from_amax: bool = False
     # It takes two arguments even without scales, and the second is then None.
     paired: bool = False
     # Its first dimension may be left out.
@@ -133,6 +137,8 @@ class Signature:
     # A wrapper in the worker is told these sizes, and returns a text about the call as one more output.
     annotated_by: tuple[str, ...] = ()
     admits_empty: bool = False
+    # The padding of a layout is not judged in an output, and is poisoned in an input.
+    any_padding: bool = False
 
     def dimension(self, name: str) -> Dimension:
         return next(dimension for dimension in self.dimensions if dimension.name == name)
@@ -183,6 +189,11 @@ class Signature:
         kwargs: dict[str, Argument] = {}
         for parameter in self.inputs:
             parts = parameter.tensor(case).to_arguments(parameter.layouts, self.offsets_of(parameter, case.arrays))
+            if self.any_padding and not case.params.get(PLAIN_PADDING):
+                for part, padding in zip(parts, self.padding(parameter, case), strict=True):
+                    if padding is not None:
+                        # All ones are NaN in every type of scale.
+                        bits_of(part)[padding] = np.iinfo(bits_of(part).dtype).max
             named = zip(parameter.part_names, parts, parameter.layouts, strict=False)
             operands = [Operand(name, part, viewable=not layout) for name, part, layout in named]
             args += operands[:2]
@@ -199,6 +210,17 @@ class Signature:
         if self.annotated_by:
             kwargs[SIZES_KEYWORD] = " ".join(str(sizes[name]) for name in self.annotated_by)
         return Call(tuple(args), kwargs)
+
+    def padding(self, parameter: Parameter, case: Case) -> list[Array | None]:
+        """For each part of a tensor, as a subject has it, where its layout adds padding."""
+        if parameter.kind is None or parameter.dims is None:
+            return [None]
+        sizes, offsets = self.sizes(case), self.offsets_of(parameter, case.arrays)
+        shapes = parameter.kind.part_shapes(tuple(sizes[name] for name in parameter.dims if name in sizes))
+        return [
+            mxref.padding_mask(layout, shape, offsets=offsets) if layout else None
+            for shape, layout in zip(shapes, parameter.layouts, strict=False)
+        ]
 
     @property
     def tensor_scale_names(self) -> list[str]:

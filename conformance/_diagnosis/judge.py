@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from conformance._core.case import Case, Outputs
+from conformance._core.case import Array, Case, Outputs
 from conformance._core.causes import Cause
 from conformance._core.judgement import Changes, Evidence, Judgement, Mismatch, Probe
 from conformance._core.operation import Level, Operation
@@ -63,6 +63,14 @@ class Judge(ABC, Generic[Dialect]):
 
     def read(self, case: Case, outputs: Outputs) -> list[Tensor] | Cause:
         return read_outputs(self.signature, case, outputs)
+
+    def padding(self, case: Case) -> list[Array | None]:
+        """For each tensor that the subject returns, where a layout adds padding."""
+        return [
+            mask
+            for output in self.signature.outputs
+            for mask in (*self.signature.padding(output, case), *[None] * output.returns_tensor_scale)
+        ]
 
     def miswired(self, case: Case, outputs: Outputs, results: Sequence[Tensor]) -> Cause | None:
         """For the wiring case: a mistake in hooking the subject up that only the values show, such as nibble order."""

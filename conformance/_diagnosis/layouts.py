@@ -37,7 +37,15 @@ class LayoutJudge(Judge[None]):
         results = super().read(case, outputs)
         if isinstance(results, Cause):
             return results
-        return self._wrong_size(case.arrays["data"], results[0].codes.ravel()) or results
+        data, actual = case.arrays["data"], results[0].codes.ravel()
+        if wrong_size := self._wrong_size(data, actual):
+            return wrong_size
+        if self.signature.any_padding:
+            actual = np.where(self.stage.padding(data), self.stage.expected(data), actual)
+        return [results[0].with_codes(actual)]
+
+    def padding(self, case: Case) -> list[Array | None]:
+        return [self.stage.padding(case.arrays["data"])]
 
     def compare(self, case: Case, outputs: Outputs, results: Sequence[Tensor], dialect: None) -> Judgement[None]:
         actual = results[0].codes.ravel()

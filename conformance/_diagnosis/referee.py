@@ -5,11 +5,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from conformance._core.case import Case, Outputs
-from conformance._core.causes import OF_CALLS, Cause
-from conformance._core.judgement import Changes, Coverage, Evidence, Judgement, Mismatch, Probe
+import numpy as np
+
+from conformance._core.case import Array, Case, Outputs
+from conformance._core.causes import OF_CALLS, Cause, cause
+from conformance._core.judgement import Changes, Coverage, Evidence, Expected, Judgement, Mismatch, Probe
 from conformance._core.numbers import quietly
 from conformance._core.operation import Level, Operation
+from conformance._core.signature import PLAIN_PADDING
 from conformance._core.subject import Subject
 from conformance._diagnosis.casts.judge import CastJudge
 from conformance._diagnosis.judge import Calls, Judge, Memory
@@ -18,6 +21,8 @@ from conformance._diagnosis.products.judge import ProductJudge
 from conformance._operations import operation_of
 from conformance._stages.layout import Rearrange
 from conformance._stages.matmul.stage import Matmul
+
+_PADDING_READ = cause("padding-read", "The result is wrong when an operand's padding holds NaN, and right otherwise.")
 
 
 class Referee:
@@ -68,6 +73,15 @@ class Referee:
 
     # Judging
 
+    def without_free_padding(self, case: Case, outputs: Outputs) -> Outputs:
+        """With zeros where a subject may leave anything, so that two of its results can be compared."""
+        cleared = list(outputs)
+        masks = self._judge.padding(case) if self.signature.any_padding else []
+        for index, (output, mask) in enumerate(zip(outputs, masks, strict=False)):
+            if mask is not None and mask.size == output.size:
+                cleared[index] = np.where(mask.reshape(output.shape), np.zeros_like(output), output)
+        return tuple(cleared)
+
     @quietly
     def miswired(self, case: Case, outputs: Outputs) -> Cause | None:
         """Why the wiring case's result is hooked up wrongly. None if it is right, or wrong in another way."""
@@ -92,11 +106,15 @@ class Referee:
 
     @quietly
     def causes(self, case: Case, mismatch: Mismatch, probe: Probe) -> list[Cause]:
+        if self._reads_padding(case, probe):
+            return [_PADDING_READ]
         found = [] if mismatch.detail is None else self._diagnosis.causes(case, mismatch.detail, probe)
         return [self._with_way_out(each) for each in (*found, *mismatch.plain)]
 
     @quietly
     def shows(self, case: Case, mismatch: Mismatch, wanted: Cause, probe: Probe) -> bool:
+        if wanted.slug == _PADDING_READ.slug:
+            return self._reads_padding(case, probe)
         if any(plain.slug == wanted.slug for plain in mismatch.plain):
             return True
         return mismatch.detail is not None and self._diagnosis.shows(case, mismatch.detail, wanted, probe)
@@ -107,6 +125,8 @@ class Referee:
         read = None if outputs is None else self._judge.read(case, outputs)
         results = None if isinstance(read, Cause) else read
         shown = self._diagnosis.evidence(case, results, mismatch and mismatch.detail, wanted)
+        if self.signature.any_padding:
+            shown = replace(shown, expected=list(map(_unchecked, shown.expected, self._judge.padding(case))))
         if mismatch is None:
             return replace(shown, pattern=[])
         return shown if wanted.slug in OF_CALLS else replace(shown, pattern=[*shown.pattern, *self._dtype_pattern()])
@@ -116,6 +136,13 @@ class Referee:
         is_searched = mismatch.detail is not None and all(plain.slug != wanted.slug for plain in mismatch.plain)
         measured = self._diagnosis.changes(mismatch.detail, wanted) if is_searched else None
         return measured or Changes(int(mismatch.wrong), int(mismatch.compared))
+
+    def _reads_padding(self, case: Case, probe: Probe) -> bool:
+        """Whether a failing case passes once the poison is taken out of its operands' padding."""
+        if not (self.signature.any_padding and any(any(each.layouts) for each in self.signature.inputs)):
+            return False
+        outputs = probe(replace(case, params={**case.params, PLAIN_PADDING: True}))
+        return outputs is not None and self._judge.judge(case, outputs, self.dialect).mismatch is None
 
     def _with_way_out(self, found: Cause) -> Cause:
         if found.slug not in self.operation.allowable:
@@ -128,6 +155,13 @@ class Referee:
         failed = set().union(*(seen[dtype, True] for dtype in failing))
         passing = [dtype for dtype in dtypes if dtype not in failing and seen[dtype, False] & failed]
         return [f"Only {' and '.join(failing)}: every case in {' and '.join(passing)} passed."] if passing else []
+
+
+def _unchecked(expected: Expected | None, padding: Array | None) -> Expected | None:
+    if expected is None or padding is None:
+        return expected
+    is_data = ~padding.reshape(expected.values.shape)
+    return replace(expected, checked=is_data if expected.checked is None else is_data & expected.checked)
 
 
 def _judge_of(operation: Operation) -> Judge[Any]:

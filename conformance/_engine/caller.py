@@ -143,6 +143,8 @@ class Caller:
             seconds, work = time.monotonic() - started, self._work(case)
             self._slowest, self._largest = max(self._slowest, seconds), max(self._largest, work)
             self._seconds_per_work = min(self._seconds_per_work or math.inf, seconds / work)
+        if reply.kind == "returned":
+            reply = replace(reply, outputs=self.referee.without_free_padding(case, reply.outputs))
         return self._note(reply)
 
     def _limit(self, case: Case, first: bool) -> float:

@@ -11,13 +11,8 @@ from conformance._stages.rounding import Round
 
 _MATRIX = ("rows", "k")
 _FLOATS_IN, _FLOATS_OUT = Parameter("x", _MATRIX), Parameter("values", _MATRIX)
-
-# The bugs that a subject may declare as its convention.
-_OF_ENCODING = (
-    "ties-away", "ties-toward-zero", "ties-up", "ties-down", "ties-to-odd", "truncation", "double-rounding",
-    "subnormals-flushed", "input-flushed", "nan-lost", "inf-lost",
-)  # fmt: skip
-_OF_DECODING = ("subnormals-flushed", "output-flushed", "output-truncated", "nan-as-number", "inf-as-number")
+# The forms of a tensor scale.
+_GIVEN, _RETURNED = ("multiplier", "divisor", "amax"), ("returned", "returned_divisor", "returned_amax")
 
 
 def encode(declared: Declaration) -> Operation:
@@ -26,7 +21,7 @@ def encode(declared: Declaration) -> Operation:
     require_row_blocks(stage.kind)
     declared.accept(stage.keywords())
     signature = Signature(_dimensions(declared, stage.kind), (_FLOATS_IN,), (codes,))
-    return declared.operation(signature, stage, allowable=_OF_ENCODING)
+    return declared.operation(signature, stage, allowable=stage.observed_causes())
 
 
 def decode(declared: Declaration) -> Operation:
@@ -34,28 +29,27 @@ def decode(declared: Declaration) -> Operation:
     stage = Dequantize(codes := _codes(declared))
     declared.accept(stage.keywords())
     signature = Signature(_dimensions(declared, stage.kind), (codes,), (_FLOATS_OUT,), takes_dtype=True)
-    return declared.operation(signature, stage, Round(), allowable=_OF_DECODING)
+    return declared.operation(signature, stage, Round(), allowable=stage.observed_causes())
 
 
 def quantize(declared: Declaration) -> Operation:
     """`f(x) -> (data, scales)`: floats to a block format."""
-    stage = Quantize(blocks := _blocks(declared, ("multiplier", "divisor", "returned", "returned_divisor")))
+    stage = Quantize(blocks := _blocks(declared, (*_GIVEN, *_RETURNED)))
     require_row_blocks(stage.kind)
     declared.accept(stage.keywords())
     signature = Signature(_dimensions(declared, stage.kind), (_FLOATS_IN,), (blocks,))
-    return declared.operation(signature, stage, allowable=(*_OF_ENCODING, "scale-zero-as-zero", "scale-clamped"))
+    return declared.operation(signature, stage, allowable=stage.observed_causes())
 
 
 def dequantize(declared: Declaration) -> Operation:
     """`f(data, scales, dtype) -> values`."""
-    stage = Dequantize(blocks := _blocks(declared, ("multiplier", "divisor")))
+    stage = Dequantize(blocks := _blocks(declared, _GIVEN))
     declared.accept(stage.keywords())
     sizes = _MATRIX if declared.get("pass_shape", flag) else ()
     # Packed data cannot say that its last nibble is spare.
     dimensions = _dimensions(declared, stage.kind, even=stage.kind.is_packed and not sizes)
     signature = Signature(dimensions, (blocks,), (_FLOATS_OUT,), takes_dtype=True, takes_sizes=sizes)
-    allowable = (*_OF_DECODING, "scale-zero-as-zero", "scale-nan-as-number")
-    return declared.operation(signature, stage, Round(), allowable=allowable)
+    return declared.operation(signature, stage, Round(), allowable=stage.observed_causes())
 
 
 def _dimensions(declared: Declaration, kind: Kind, even: bool = False) -> tuple[Dimension, ...]:
@@ -77,4 +71,5 @@ def _blocks(declared: Declaration, tensor_scales: tuple[str, ...]) -> Parameter:
         layouts=declared.layouts(kind, "data_layout", "scale_layout"),
         divides=how.endswith("divisor"),
         returns_tensor_scale=how.startswith("returned"),
+        from_amax=how.endswith("amax"),
     )

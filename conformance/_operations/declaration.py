@@ -2,13 +2,16 @@
 
 import contextlib
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
+import numpy as np
+
 import mxref
-from conformance._core.keywords import Check, Keywords, positive, some_of
+from conformance._core.causes import RULES
+from conformance._core.keywords import Check, Keywords, named, positive, some_of
 from conformance._core.kind import Kind
 from conformance._core.operation import Operation, Stage
 from conformance._core.signature import UNLIMITED, Dimension, Signature
@@ -86,9 +89,14 @@ class Declaration:
         scales = self.get(of_scales, partial(_layout, "scales", kind.name, kind.scaled))
         return data and mxref.get_layout(data), scales and mxref.get_layout(scales), None
 
-    def operation(self, signature: Signature, *stages: Stage, allowable: tuple[str, ...] = ()) -> Operation:
+    def operation(self, signature: Signature, *stages: Stage, allowable: Iterable[str] = ()) -> Operation:
+        """`allow` takes the cause of each bug of the stages, and those in `allowable`, whose bugs a judge fits."""
+        with np.errstate(all="ignore"):
+            modelled = {*allowable, *(bug.cause.slug for stage in stages for bug in stage.bugs())}
+        allowable = tuple(slug for slug in RULES if slug in modelled)
         if allowable:
             self.get("allow", some_of(*allowable))
+        signature = replace(signature, any_padding=self.get("padding", named("zero", "any")) == "any")
         for keyword in self.subject.options:
             if keyword not in self._keywords:
                 known = ", ".join((*_COMMON_KEYWORDS, *self._keywords))

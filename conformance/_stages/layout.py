@@ -22,6 +22,9 @@ class Rearrange(Stage):
     def expected(self, data: Array, layout: mxref.Layout | None = None) -> Array:
         return mxref.swizzle(data, layout or self.layout, pad_to=self.pad_to).ravel()
 
+    def padding(self, data: Array) -> Array:
+        return mxref.padding_mask(self.layout, data.shape, pad_to=self.pad_to).ravel()
+
     def cases(self, operation: Operation, dialect: None, level: Level) -> "ByteCases":
         return ByteCases(self.layout, operation, level)
 

@@ -7,7 +7,7 @@ from conformance._core.errors import InputError
 from conformance._core.kind import Kind
 from conformance._diagnosis.casts.inference import CastDialect
 from conformance._diagnosis.casts.judge import CastJudge
-from conformance._stages.cast.trial import Trial
+from conformance._stages.cast.trial import ANY, Trial
 from conformance.checkpoints import _names
 from conformance.checkpoints._containers import FLOAT_DTYPES
 from conformance.checkpoints._diagnosis import TensorDiagnosis
@@ -149,7 +149,7 @@ def _judge_all(kind: Kind, group: Sequence[tuple[Outcome, Pair]], advance: Advan
     """Infer a dialect from a sample and check everything. If what fails points to a better one, start over."""
     pairs = [pair for _, pair in group]
     trials: list[Trial] = [trial for pair in pairs[:: -(-len(pairs) // _WITNESSES)] for trial in sample(pair)]
-    judge = judge_of(kind)
+    judge = judge_of(kind, divides=any(trial.divides for trial in trials))
     inference = judge.inference
     passes = [_read_all(pairs, judge, inference.settled(trials), advance)]
     while (last := passes[-1]).whole.failures and len(passes) < _MOST_PASSES:
@@ -161,15 +161,17 @@ def _judge_all(kind: Kind, group: Sequence[tuple[Outcome, Pair]], advance: Advan
             break
         passes.append(_read_all(pairs, judge, better, advance))
     best = min(passes, key=lambda one: one.whole.wrong.count)
+    named = judge.inference.named(best.dialect)
+    is_bounded = kind.has_tensor_scale and ANY in (named.scale_step, named.element_step)
     for (outcome, _), (findings, error) in zip(group, best.results, strict=True):
-        outcome.settle(findings, "bit-exact", error)
-    return describe(judge, best.dialect.choices, best.whole.witnesses)
+        outcome.settle(findings, "right, in an unknown order of steps" if is_bounded else "bit-exact", error)
+    return describe(judge, best.dialect, best.whole.witnesses)
 
 
 def _read_all(pairs: Sequence[Pair], judge: CastJudge, dialect: CastDialect, advance: Advance) -> _Pass:
     result, diagnosis = _Pass(dialect), TensorDiagnosis(judge, dialect)
     for pair in pairs:
-        assessment = assess(pair, dialect.choices, advance)
+        assessment, result.dialect = assess(pair, judge.inference, result.dialect, advance)
         result.results.append((diagnosis.findings(pair, assessment), assessment.error))
         result.whole.wrong.count += assessment.wrong.count
         result.whole.failures += assessment.failures[: _WITNESSES - len(result.whole.failures)]

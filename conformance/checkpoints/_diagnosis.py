@@ -16,7 +16,7 @@ _UNRELATED = 0.7
 
 class TensorDiagnosis:
     def __init__(self, judge: CastJudge, dialect: CastDialect) -> None:
-        self._judge, self._choices, self._diagnosis = judge, dialect.choices, judge.diagnosis(Memory(dialect))
+        self._judge, self._dialect, self._diagnosis = judge, dialect, judge.diagnosis(Memory(dialect))
 
     def findings(self, pair: Pair, assessment: Assessment) -> list[Finding]:
         findings = [assessment.bad_factor] if assessment.bad_factor else []
@@ -36,8 +36,9 @@ class TensorDiagnosis:
         # The ordinary blocks refute a fault that fits the failures only by chance.
         trials = [*ordinary, *assessment.witnesses]
         inference, scaling = self._judge.inference, self._judge.stage.scaling
-        if not inference.wrong(trials, own := inference.settled(trials).choices):
-            found, usual = (", ".join(scaling.described(each, narrows=True).values()) for each in (own, self._choices))
+        if not inference.wrong(trials, (own := inference.settled(trials)).choices):
+            named = (inference.named(dialect) for dialect in (own, self._dialect))
+            found, usual = (", ".join(scaling.described(each, narrows=True).values()) for each in named)
             if found == usual:
                 return [("dialect-differs", "Other tensors follow another dialect.")]
             return [("dialect-differs", f"It follows {found}, and other tensors {usual}.")]
@@ -50,6 +51,6 @@ class TensorDiagnosis:
         if assessment.error.relative > _UNRELATED:
             return [("unrelated", "The values are not near the original's: another tensor, or another order.")]
         # A fault that leaves most of the failures as they were fits the others by chance.
-        if causes and 4 * fit.left < inference.wrong(trials, self._choices):
+        if causes and 4 * fit.left < inference.wrong(trials, self._dialect.choices):
             return [*causes, ("unexplained", "No known fault gives the rest of these bits.")]
         return [("unexplained", "No known fault gives these bits.")]

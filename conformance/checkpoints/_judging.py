@@ -11,7 +11,8 @@ from conformance._core.case import Array
 from conformance._core.kind import Kind
 from conformance._core.numbers import values_of
 from conformance._core.text import number_text
-from conformance._stages.cast.trial import Choices, Comparison, Trial
+from conformance._diagnosis.casts.inference import CastDialect, Inference
+from conformance._stages.cast.trial import Comparison, Trial
 from conformance._stages.quantize.model import narrow
 from conformance._stages.scalings import scaling_of
 from conformance.checkpoints._dialect import Blocks, bumps
@@ -60,7 +61,8 @@ def sample(pair: Pair) -> list[Trial]:
     return []
 
 
-def assess(pair: Pair, choices: Choices, advance: Advance) -> Assessment:
+def assess(pair: Pair, inference: Inference, dialect: CastDialect, advance: Advance) -> tuple[Assessment, CastDialect]:
+    """Also the dialect without the orders of steps that this tensor rules out."""
     result = Assessment()
     for row, column, x, mx in pair.pieces():
         blocks = _blocks(x, mx)
@@ -68,11 +70,11 @@ def assess(pair: Pair, choices: Choices, advance: Advance) -> Assessment:
         if bad := bad_tensor_scale(stored_factors(blocks.mx)):
             result.bad_factor = result.bad_factor or bad
         else:
-            _judge_piece(blocks, choices, row, column, result)
+            dialect = _judge_piece(blocks, inference, dialect, row, column, result)
             if scaling_of(blocks.kind).is_exact:
                 _note_edges(blocks, result)
         advance(share_of_bytes(pair.second.tensor, blocks.x.size))
-    return result
+    return result, dialect
 
 
 def _blocks(x: Piece, mx: Piece) -> Blocks:
@@ -85,11 +87,14 @@ def _spread(count: int) -> Array:
     return np.sort(np.random.default_rng(0).choice(count, min(count, _SAMPLE_BLOCKS), replace=False))
 
 
-def _judge_piece(blocks: Blocks, choices: Choices, row: int, column: int, result: Assessment) -> None:
-    rows, columns = np.nonzero(blocks.suspects(choices))
+def _judge_piece(
+    blocks: Blocks, inference: Inference, dialect: CastDialect, row: int, column: int, result: Assessment
+) -> CastDialect:
+    rows, columns = np.nonzero(blocks.suspects(dialect.choices))
     wrong, examples = np.zeros(blocks.mx.scales.shape, bool), []
     for at, trial in blocks.trials(rows, columns):
-        comparison = narrow(trial, choices)
+        comparison = narrow(trial, dialect.choices)
+        dialect = inference.noting_habits(trial, comparison, dialect)
         if not (failed := np.flatnonzero(comparison.wrong.any(axis=-1))).size:
             continue
         wrong[rows[at[failed]], columns[at[failed]]] = True
@@ -104,6 +109,7 @@ def _judge_piece(blocks: Blocks, choices: Choices, row: int, column: int, result
             result.failures.append(trial.sample(chosen, np.zeros_like(chosen)))
     if result.wrong.add(wrong, row, column, blocks.kind.block):
         _, result.lane, result.example = min(examples)
+    return dialect
 
 
 def _example(trial: Trial, comparison: Comparison, block: int) -> tuple[int, str]:

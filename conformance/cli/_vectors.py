@@ -20,7 +20,7 @@ vectors = typer.Typer(
 _FOLDER = DEFAULT_OUT / "vectors"
 _DIALECT = (
     "scale_rule", "rounding", "saturate", "keeps_inf", "symmetric", "signed_zero", "zero_block_scale", "inf_blocks",
-    "overflow", "nvfp4_order", "allow",
+    "overflow", "nvfp4_order", "subnormals_up", "allow",
 )  # fmt: skip
 
 
@@ -103,5 +103,9 @@ def _keywords(declarations: list[str]) -> dict[str, Any]:
         key = key.strip().lower().replace("-", "_")
         if not equals or key not in _DIALECT:
             raise InputError(f"--declare: expected KEY=VALUE, with one of {', '.join(_DIALECT)}; got {text!r}")
-        keywords[key] = [*keywords.get(key, ()), *value.split(",")] if key == "allow" else choice(value)
+        if key == "allow":
+            keywords[key] = [*keywords.get(key, ()), *value.split(",")]
+        else:
+            # In the steps of an order, g and G differ.
+            keywords[key] = value if key == "nvfp4_order" else choice(value)
     return keywords

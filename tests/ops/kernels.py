@@ -61,6 +61,20 @@ def quantizer(
     return quantize
 
 
+def keeping_nan(amax=same, others=same):
+    """An mxfp8 quantizer that keeps a NaN in its element. `amax` and `others` change such a block."""
+
+    def quantize(x):
+        blocks = blocks_of(x.astype(F32), 32)
+        is_nan, has_nan = np.isnan(blocks), np.isnan(blocks).any(-1, keepdims=True)
+        largest = np.abs(np.where(is_nan, 0, blocks)).max(-1, keepdims=True)
+        scales = mxref.quantize(np.where(has_nan, amax(largest), largest), "mxfp8").scales
+        quotients = blocks / mxref.decode(scales, "e8m0")
+        return mxref.encode(np.where(has_nan, others(quotients), quotients), "e4m3").reshape(x.shape), scales[..., 0]
+
+    return quantize
+
+
 def nvfp4_quantizer(
     *, factor=same, wanted=lambda a, g: a / (6 * g), scale=mxref.encode, element=lambda x, s, g, w: x / (s * g)
 ):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import mxref
-from tests.harness import examine
+from tests.harness import examine, referee_for
 from tests.ops.kernels import (
     BF16,
     F16,
@@ -16,6 +16,7 @@ from tests.ops.kernels import (
     changed,
     dequantizer,
     exponent_of,
+    keeping_nan,
     nvfp4_quantizer,
     only,
     quantizer,
@@ -168,6 +169,7 @@ quantize(FP4, "scales-misplaced", "previous block", [1, 64], stored=lambda scale
 
 # NaN, Inf and zeros
 quantize(FP4, "nan-lost", amax=lambda x: np.nan_to_num(np.abs(x), posinf=np.inf).max(-1))
+add("quantize", E4M3, "nan-spoils-block", keeping_nan(lambda largest: largest * 0 + 2.0**127))
 quantize(E4M3, "nan-lost inf-lost", load=lambda x: np.where(np.isfinite(x), x, 0))
 quantize(FP4, "inf-lost", load=lambda x: np.clip(x, -60000, 60000).astype(x.dtype), declare={"dtypes": "float16"})
 quantize(FP4, "nan-lost", load=lambda x: np.where(np.isnan(x) & np.signbit(x), 0, x))
@@ -189,7 +191,7 @@ quantize("nvfp4", "tensor-scale-ignored", factor=lambda g: F32(1))
 quantize("nvfp4", "tensor-scale-ignored", element=lambda x, s, g, w: x / s)
 quantize("nvfp4", "tensor-scale-twice", element=lambda x, s, g, w: x / (s * g) / g)
 quantize("nvfp4", "tensor-scale-inverted", factor=lambda g: 1 / g)
-quantize("nvfp4", "reciprocal", element=lambda x, s, g, w: x * (1 / (s * g)))
+quantize("nvfp4", "reciprocal", element=lambda x, s, g, w: x * (1 / (s * g)), declare={"nvfp4_order": "modelopt"})
 quantize("nvfp4", "scale-unrounded", element=lambda x, s, g, w: x / (w * g))
 quantize("nvfp4", "scale-rounding", scale=rounding("toward_zero"))
 quantize("nvfp4", "scale-rounding", "448", scale=lambda w, element: mxref.encode(w, element, saturate=False))
@@ -289,6 +291,11 @@ quantize(
     encode=rounding("nearest_away"),
     stored=lambda s: np.where(s == 40, 99, s) ^ np.where(s == 90, 5, 0),
 )
+
+
+def test_allow_takes_every_cause_that_has_a_model():
+    for op, format, _, _, causes, _, _ in (entry.values for entry in BROKEN):
+        assert set(causes) - set(referee_for(op, format).operation.allowable) <= {"unexplained"}, (op, format)
 
 
 @pytest.mark.slow

@@ -8,7 +8,7 @@ import mxref
 from conformance._core.errors import InputError
 from conformance._operations import operation_of
 from tests.harness import Engine, examine, referee_for
-from tests.ops.kernels import BF16, F16, F32, dequantizer, nvfp4_quantizer, quantizer, rounding, via
+from tests.ops.kernels import BF16, F16, F32, dequantizer, keeping_nan, nvfp4_quantizer, quantizer, rounding, via
 
 MX = [name for name in mxref.FORMATS if name != "nvfp4"]
 
@@ -131,6 +131,9 @@ LAWFUL = [
         {},
         {"zero_block_scale": "127"},
     ),
+    ("quantize", "mxfp8_e4m3", keeping_nan(), {}, {}),
+    ("quantize", "mxfp8_e4m3", keeping_nan(others=lambda q: q * np.nan), {}, {}),
+    ("quantize", "mxfp4", quantizer("mxfp4", codes=lambda codes: codes | (codes == 0) * np.uint8(8)), {}, {}),
     ("quantize", "mxint8", quantizer("mxint8"), {}, {"symmetric": "false"}),
     ("quantize", "mxint8", reference_quantizer("mxint8"), {}, {"symmetric": "true"}),
     (
@@ -210,8 +213,10 @@ LAWFUL = [
 
 
 @pytest.mark.parametrize(("op", "format", "function", "keywords", "named"), LAWFUL)
-def test_a_lawful_dialect_passes(op, format, function, keywords, named):
-    assert named.items() <= dialect_of(op, format, function, **keywords).items()
+def test_a_lawful_dialect_passes_and_can_be_declared_as_printed(op, format, function, keywords, named):
+    printed = dialect_of(op, format, function, **keywords)
+    assert named.items() <= printed.items()
+    dialect_of(op, format, function, **keywords | printed)
 
 
 def test_a_declared_fault_excuses_no_other():
@@ -254,7 +259,7 @@ def test_a_saved_dialect_is_enforced_and_junk_in_it_ignored():
         ("quantize", "mxfp4", {"scale_rule": 3}, "scale_rule: a threshold lies"),
         ("quantize", "nvfp4", {"scale_rule": "even"}, "scale_rule: nvfp4 has no such choice"),
         ("quantize", "mxfp4", {"exact": "yes"}, "exact: expected True or False"),
-        ("quantize", "mxfp4", {"allow": ["everything"]}, "allow: unknown name 'everything'; expected one of ties-away"),
+        ("quantize", "mxfp4", {"allow": ["everything"]}, "allow: unknown name 'everything'; expected one of .*ties"),
         ("quantize", "mxfp4", {"zero_block_scale": 255}, "zero_block_scale: expected a byte from 0 to 254"),
         ("quantize", "mxfp4", {"scale_layout": "hopper_value_mma2"}, "scale_layout: hopper_value_mma2 holds e2m1"),
         ("quantize", "mxfp4", {"max_k": 16}, "max_k: expected at least k_multiple, 32"),

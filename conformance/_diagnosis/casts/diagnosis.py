@@ -119,7 +119,7 @@ class CastDiagnosis(Diagnosis):
             comparison = model(trial, replace(choices, signed_zero=signed))
             shown = describe(trial, comparison, None, [], locate=False)
         # In a wrong block the subject's signs of zero say nothing of those it will give once it is mended.
-        usual = model(trial, replace(choices, signed_zero=signed and dialect.observed.get("signed_zero") != "false"))
+        usual = model(trial, replace(choices, signed_zero=signed and dialect.habits.get("signed_zero") != [False]))
         mended = np.where(comparison.wrong.any(axis=-1, keepdims=True), usual.values, comparison.values)
         return replace(shown, expected=self._stage.expected(trial, replace(comparison, values=mended), choices))
 

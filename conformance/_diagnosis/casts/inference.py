@@ -8,8 +8,10 @@ import numpy as np
 
 from conformance._core.bug import Bug
 from conformance._core.case import Array
-from conformance._core.numbers import FLOATS, commonest, nudge, values_of
+from conformance._core.keywords import VARIES
+from conformance._core.numbers import FLOATS, commonest, nudge
 from conformance._core.subject import Subject
+from conformance._diagnosis.casts.habits import Habits, kept
 from conformance._stages.cast.stage import Cast
 from conformance._stages.cast.trial import Answer, Choices, Comparison, Questions, Trial
 from conformance._stages.scalings.thresholds import best_threshold, bumps_of, named_thresholds
@@ -24,6 +26,8 @@ _CUSTOMARY_THRESHOLDS = (1.75, 1.875)
 _MOST_TIE_BREAKS = 40
 _SMALL_TRIAL = 1 << 15
 _BISECTION_BLOCKS = 256
+# The fields of `Choices` that a scaling's `shown` sets.
+SHOWN = ("exact_scale_ties", "exact_tensor_scale")
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,8 +37,7 @@ class CastDialect:
     choices: Choices
     open: Questions
     tie_breaks: int = 0
-    # What the subject does where it is free block by block.
-    observed: Mapping[str, str] = field(default_factory=dict)
+    habits: Habits = field(default_factory=dict)
     # By dtype, the trials that it was inferred from.
     surveys: Mapping[str, list[Trial]] = field(default_factory=dict)
     # The forms in which the subject has the bugs that it declares with `allow`.
@@ -57,14 +60,22 @@ class Inference:
     def __init__(self, stage: Cast, subject: Subject) -> None:
         self._stage, self._subject, self._kind = stage, subject, stage.kind
         self.declared, self.questions = stage.declared_choices(subject.options), stage.questions()
-        self.start = CastDialect(stage.reference_choices, self.questions).answered(self.declared)
+        habits = {name: values for name, values in stage.habits().items() if name not in self.declared}
+        self.start = CastDialect(stage.reference_choices, self.questions, habits=habits)
+        for name, value in self.declared.items():
+            if isinstance(value, tuple):
+                self.start = self.start.keeping(name, [{name: each} for each in value])
+            else:
+                self.start = self.start.answered({name: value})
 
     def restored(self, state: Mapping[str, Any]) -> CastDialect:
         """With the inferred answers of a saved case. Anything else in `state` is ignored."""
 
         def is_lawful(name: str, value: object) -> bool:
             is_own_threshold = name == "threshold" and isinstance(value, float) and 1 < value <= 2
-            return name in self.start.open and (is_own_threshold or {name: value} in self.questions[name])
+            if name in SHOWN:
+                return isinstance(value, bool)
+            return name in self.start.open and (is_own_threshold or {name: value} in self.start.open[name])
 
         return self.start.answered({name: value for name, value in state.items() if is_lawful(name, value)})
 
@@ -75,14 +86,31 @@ class Inference:
             return dialect
         if "threshold" in dialect.open:
             dialect = dialect.keeping("threshold", [{"threshold": value} for value in self._thresholds(trials, bisect)])
-        presets = self.presets(trials[0].divides).values()
-        if best := min(presets, key=lambda preset: self.wrong(trials, dialect.choices, preset), default=None):
-            dialect = replace(dialect, choices=replace(dialect.choices, **best))
+        if self._stage.narrows:
+            dialect = dialect.answered(self._stage.scaling.shown(trials))
         for name, answers in dialect.open.items():
             if name != "threshold":
                 counts = [self.wrong(trials, dialect.choices, answer) for answer in answers]
                 dialect = dialect.keeping(name, [a for a, n in zip(answers, counts, strict=True) if n == min(counts)])
-        return self._observed(trials, dialect)
+        for trial in trials:
+            dialect = self.noting_habits(trial, self._stage.model(trial, dialect.choices), dialect)
+        if len(seen := dialect.habits.get("zero_block_scale", ())) == 1:
+            return dialect.answered({"seen_zero_block_scale": seen[0]})
+        return dialect
+
+    def noting_habits(self, trial: Trial, comparison: Comparison, dialect: CastDialect) -> CastDialect:
+        habits = kept(dialect.habits, self._stage, trial, comparison, dialect.choices, dialect.conventions)
+        return replace(dialect, habits=habits)
+
+    def named(self, dialect: CastDialect) -> Choices:
+        """With an order of steps that every result has kept to, if one is known: a library's, or else the plainest."""
+        scaling, choices = self._stage.scaling, dialect.choices
+        steps = {name: dialect.habits.get(name, ()) for name in scaling.habits(self._stage.narrows)}
+        for preset in scaling.presets(self._stage.parameter.divides).values() if self._stage.narrows else ():
+            if all(value in steps[name] for name, value in preset.items()):
+                return replace(choices, **preset)
+        unset = {name: values[0] for name, values in steps.items() if values and getattr(choices, name) not in values}
+        return replace(choices, **unset)
 
     def presets(self, divides: bool) -> dict[str, Answer]:
         """The libraries' sets of answers, if the subject has left those questions open."""
@@ -90,7 +118,8 @@ class Inference:
         return {name: preset for name, preset in presets.items() if self.is_undeclared(preset)}
 
     def is_undeclared(self, answer: Answer) -> bool:
-        return bool(answer) and answer.keys() <= self.start.open.keys()
+        is_open = bool(answer) and answer.keys() <= self.start.open.keys()
+        return is_open and ("threshold" in answer or all(answer in self.start.open[name] for name in answer))
 
     def compare(self, trial: Trial, dialect: CastDialect) -> tuple[Comparison, CastDialect]:
         """Under whichever open answer fits, and the dialect without those that do not."""
@@ -115,8 +144,11 @@ class Inference:
         unknown = {name for name, answers in dialect.open.items() if len(answers) == len(self.questions[name])}
         names = [name for name in self.questions if name not in unknown]
         names += [name for name in ("rounding", "signed_zero", "zero_block_scale") if name in options]
-        hidden = set(scaling.questions(self._stage.narrows))
-        described = scaling.described(choices, self._stage.narrows) if hidden.intersection(names) else {}
+        habits = self._stage.habits()
+        seen = {name: values for name, values in dialect.habits.items() if len(values) < len(habits[name])}
+        hidden = {*scaling.questions(self._stage.narrows), *scaling.habits(self._stage.narrows)}
+        is_told = bool(hidden.intersection((*names, *seen, *self.declared)))
+        described = scaling.described(self.named(dialect), self._stage.narrows) if is_told else {}
         if "nvfp4_order" in options:
             described["nvfp4_order"] = options["nvfp4_order"]
         if not choices.subnormals_up:
@@ -124,7 +156,9 @@ class Inference:
         if not choices.saturate or self._subject.finite:
             hidden.add("keeps_inf")
         described |= {name: choice_text(getattr(choices, name)) for name in names if name not in hidden}
-        described |= {name: text for name, text in dialect.observed.items() if name not in self.declared}
+        for name, values in seen.items():
+            if name not in hidden:
+                described[name] = choice_text(values[0]) if values else VARIES
         if allowed := options.get("allow"):
             described["allow"] = ", ".join(allowed)
         return described | ({"exact": "true"} if choices.exact else {})
@@ -161,21 +195,6 @@ class Inference:
             if not (below <= lower < upper <= above) or upper - lower >= above - below:
                 return above
             below, above = lower, upper
-
-    def _observed(self, trials: Sequence[Trial], dialect: CastDialect) -> CastDialect:
-        kind, choices, observed = self._kind, dialect.choices, {}
-        if self._stage.narrows and kind.scaled:
-            seen = np.unique(np.concatenate([trial.scales[~trial.given.any(axis=-1)].ravel() for trial in trials]))
-            if seen.size:
-                observed["zero_block_scale"] = str(seen[0]) if seen.size == 1 else "varies"
-            if seen.size == 1:
-                choices = replace(choices, seen_zero_block_scale=int(seen[0]))
-        if kind.sign_bit:
-            results = (values_of(kind.element)[trial.actual] if trial.narrows else trial.actual for trial in trials)
-            zeros = np.concatenate([values[values == 0] for values in results])
-            if zeros.size > 64:
-                observed["signed_zero"] = choice_text(bool(np.signbit(zeros).any()))
-        return replace(dialect, choices=choices, observed=observed)
 
 
 def choice_text(value: object) -> str:

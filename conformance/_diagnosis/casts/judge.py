@@ -13,7 +13,7 @@ from conformance._core.operation import Level, Operation
 from conformance._core.tensor import Tensor
 from conformance._core.wiring import padding_causes
 from conformance._diagnosis.casts.diagnosis import CastDiagnosis
-from conformance._diagnosis.casts.inference import CastDialect, Inference, finest
+from conformance._diagnosis.casts.inference import SHOWN, CastDialect, Inference, finest
 from conformance._diagnosis.casts.search import Search
 from conformance._diagnosis.casts.suspects import Suspects
 from conformance._diagnosis.judge import Calls, Judge, Memory
@@ -32,7 +32,8 @@ class CastJudge(Judge[CastDialect]):
     def miswired(self, case: Case, outputs: Outputs, results: Sequence[Tensor]) -> Cause | None:
         choices = self.declared().choices
         trial, _ = self.stage.admitted(self.stage.trial(self.signature, case, results[0]), outputs, choices)
-        if NIBBLES_SWAPPED in self.stage.bugs() and self.stage.model(trial, choices).count:
+        may_swap = NIBBLES_SWAPPED.cause.slug in self.subject.options.get("allow", ())
+        if NIBBLES_SWAPPED in self.stage.bugs() and not may_swap and self.stage.model(trial, choices).count:
             return None if self.stage.model(trial, choices, [NIBBLES_SWAPPED]).count else NIBBLES_SWAPPED.cause
         return None
 
@@ -40,18 +41,23 @@ class CastJudge(Judge[CastDialect]):
         self, case: Case, outputs: Outputs, results: Sequence[Tensor], dialect: CastDialect
     ) -> Judgement[CastDialect]:
         trial, plain = self.stage.admitted(self.stage.trial(self.signature, case, results[0]), outputs, dialect.choices)
-        plain = [*padding_causes(self.signature, case, outputs), *plain]
+        allowed = self.subject.options.get("allow", ())
+        padding = () if self.signature.any_padding else padding_causes(self.signature, case, outputs)
+        plain = [each for each in (*padding, *plain) if each.slug not in allowed]
         comparison, dialect = self.inference.compare(trial, dialect)
         wrong = comparison.count
-        if wrong and (allowed := self.subject.options.get("allow")):
+        if wrong and allowed:
             wrong, dialect = self._beyond_conventions(trial, allowed, dialect)
+        dialect = self.inference.noting_habits(trial, comparison, dialect)
         size = len(trial.given) * trial.length
         mismatch = Mismatch(max(wrong, 1), size, trial if wrong else None, plain) if wrong or plain else None
         return Judgement(mismatch, dialect, pressure=quietly(partial(self.stage.pressure, trial)))
 
     def _beyond_conventions(self, trial: Trial, slugs: Sequence[str], dialect: CastDialect) -> tuple[int, CastDialect]:
         """How many values are wrong other than by a bug that the subject declares."""
-        suspects = Suspects(self.operation, self.stage, self.inference, dialect.choices).named(slugs)
+        suspects = Suspects(self.operation, self.stage, self.inference, dialect.choices)
+        # `nan-lost` has always excused any finite scale on a block that holds NaN.
+        suspects = suspects.named([*slugs, "nan-spoils-block"] if "nan-lost" in slugs else slugs)
         if not suspects.model(trial, dialect.conventions).count:
             return 0, dialect
         fit = Search(suspects.model, [trial], 1).explain(suspects)
@@ -102,7 +108,7 @@ class CastJudge(Judge[CastDialect]):
         return self.inference.restored(state)
 
     def state(self, dialect: CastDialect) -> Mapping[str, Any]:
-        return {name: getattr(dialect.choices, name) for name in self.inference.questions}
+        return {name: getattr(dialect.choices, name) for name in (*self.inference.questions, *SHOWN)}
 
     def describe(self, dialect: CastDialect) -> dict[str, str]:
         return self.inference.describe(dialect)

@@ -26,7 +26,7 @@ _LEAST_SUPPORT = 4
 # An explanation that leaves more than this share wrong may be a coincidence: zeros look like flushing, for one.
 _MOST_LEFT = 0.25
 
-ABOUT_NAN = ("nan-lost", "inf-lost", "nan-as-number", "inf-as-number", "scale-nan-as-number")
+ABOUT_NAN = ("nan-lost", "nan-spoils-block", "inf-lost", "nan-as-number", "inf-as-number", "scale-nan-as-number")
 
 _PLAIN, _ABOUT_SPECIALS, _FITTED, _CONFINED, _LOOSE = _DOUBTS = range(5)
 

@@ -9,7 +9,7 @@ from conformance._core.numbers import quietly
 from conformance._core.operation import Operation
 from conformance._diagnosis.casts.inference import Inference, choice_text
 from conformance._stages.cast.stage import Cast
-from conformance._stages.cast.trial import Choices, Comparison, Trial
+from conformance._stages.cast.trial import ANY, Choices, Comparison, Trial
 
 _FREEDOMS = (
     ("signed_zero", None, "A zero result does not have the sign that the subject declares."),
@@ -64,10 +64,16 @@ class Suspects:
                 source = "it declares" if name in self.inference.declared else "its other results have"
                 summary = f"These results have {name}={choice_text(value)}, and {source} {name}={choice_text(usual)}."
                 yield Bug(cause("dialect-differs", summary), choices=answer, answer=answer, fitted=True)
-        for order, preset in scaling.presets(False).items() if trial.narrows else ():
+        is_ordered = trial.narrows and choices.element_step != ANY
+        for order, preset in scaling.presets(False).items() if is_ordered else ():
             usual = ", ".join(scaling.described(choices, narrows=True).values())
             found = cause("dialect-differs", f"These results follow the {order} order, not {usual}.")
             yield Bug(found, choices={**preset, "zero_block_scale": None}, answer=preset)
+        if steps := {
+            name: ANY for name in ("scale_step", "element_step", "product_step") if getattr(choices, name) != ANY
+        }:
+            summary = "The results are lawful, but their float32 steps are not in the order that it declares."
+            yield Bug(cause("dialect-differs", summary), choices=steps, fitted=True)
         for name, freedom, summary in _FREEDOMS:
             if (usual := getattr(choices, name)) is not freedom:
                 yield Bug(cause("dialect-differs", summary.format(usual)), choices={name: freedom})

@@ -50,6 +50,8 @@ class Spec:
         subject = declare(op, [format], choices)
         if op == "dequantize" and "nvfp4_order" in choices:
             raise ValueError("nvfp4_order: dequantize vectors hold the exact product, so it is for quantize only")
+        if "nvfp4_order" in subject.options:
+            one_of("nvfp4_order", subject.options["nvfp4_order"], mxref.NVFP4_ORDERS)
         canonical = {**subject.options, **({"finite": True} if subject.finite else {})}
         return cls(
             op,

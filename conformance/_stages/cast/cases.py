@@ -8,7 +8,7 @@ from itertools import count, cycle
 import numpy as np
 
 from conformance._core.case import Array, Case
-from conformance._core.numbers import FLOATS, cast, grid_of
+from conformance._core.numbers import FLOAT32, FLOATS, cast, grid_of, largest
 from conformance._core.operation import Cases, Level, Operation
 from conformance._core.picking import Pick, pick_generator, pick_size, pick_some
 from conformance._core.signature import Parameter
@@ -111,6 +111,9 @@ class CastCases(Cases):
         """Blocks of these value classes, with blocks of the `planted` classes at the corners and at tile edges."""
         rows, across = shape[0], -(-shape[1] // self.kind.width)
         g, distinct = self.tensor_scale(dtype, rng), min(rows * across, _DISTINCT_BLOCKS)
+        if self.kind.has_tensor_scale and "ties" in classes:
+            # Only under a power of two is a tie exact in every order of steps.
+            g = 2.0 ** round(np.log2(g) - 0.5)
         blocks = self._mixed(classes, distinct, dtype, rng, g)
         order = np.arange(distinct) if distinct == rows * across else rng.integers(0, distinct, rows * across)
         order = order.reshape(rows, across)
@@ -139,6 +142,8 @@ class CastCases(Cases):
     def _tensor_scale_array(self, g: float) -> dict[str, Array]:
         if not self.parameter.given_tensor_scale:
             return {}
+        if self.parameter.from_amax:
+            return {"tensor_scale": np.array(min(g * self.scaling.range, largest(FLOAT32)), np.float32)}
         return {"tensor_scale": np.array(1 / g if self.parameter.divides else g, np.float32)}
 
     def _wiring_blocks(self) -> tuple[Array, Array, Array, int]:

@@ -19,7 +19,7 @@ _LEAST_SHARED = 0.75
 
 def observed(parameter: Parameter, trial: Trial, comparison: Comparison) -> Iterator[Bug]:
     """Only where the scales in use look like the right ones in another order."""
-    if not trial.kind.scaled or trial.is_sample:
+    if not trial.kind.scaled or trial.kind.has_wide_scales or trial.is_sample:
         return
     used = trial.scales if trial.narrows else _scales_read(trial)[0]
     differences = np.unique(used.astype(np.int64) - comparison.scales)

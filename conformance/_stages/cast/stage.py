@@ -24,8 +24,9 @@ from conformance._stages.scalings import Scaling, scaling_of
 # These keywords set the field of `Choices` that has their name.
 _SAME_NAME = (
     "exact", "signed_zero", "saturate", "keeps_inf", "symmetric", "rounding", "inf_blocks", "overflow",
-    "zero_block_scale",
+    "zero_block_scale", "subnormals_up",
 )  # fmt: skip
+_FITTED_CAUSES = ("dialect-differs", "zeroed", "tail-dropped", "lanes-permuted", "blocks-misplaced")
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,9 @@ class Cast(Stage, ABC):
 
     parameter: Parameter
     narrows: ClassVar[bool]
+    # The causes of `observed_bugs`, which do not exist until there is a result to fit them to.
+    fitted_causes: ClassVar[Sequence[str]]
+    fitted_causes_of_scales: ClassVar[Sequence[str]]
 
     @property
     def kind(self) -> Kind:
@@ -55,6 +59,17 @@ class Cast(Stage, ABC):
             choices = {**vars(self.reference_choices), "signed_zero": True, "zero_block_scale": 0}
         choices |= self.scaling.declared_choices(options, self.parameter, self.narrows)
         return choices | {keyword: options[keyword] for keyword in _SAME_NAME if keyword in options}
+
+    def habits(self) -> dict[str, Sequence[Any]]:
+        """For the fields of `Choices` in which a subject is free, the values that it could declare."""
+        habits = dict(self.scaling.habits(self.narrows))
+        if self.narrows and self.kind.scaled:
+            habits["zero_block_scale"] = range(self.kind.scale.max_code + 1)
+        return {**habits, "signed_zero": (True, False)} if self.kind.has_negative_zero else habits
+
+    def observed_causes(self) -> Iterable[str]:
+        of_scales = (*self.fitted_causes_of_scales, *self.scaling.fitted_causes(self.narrows))
+        return *_FITTED_CAUSES, *self.fitted_causes, *(of_scales if self.kind.scaled else ())
 
     @abstractmethod
     def keywords(self) -> Keywords:

@@ -1,7 +1,7 @@
 """The terms of the cast models: the lawful choices, a trial, one pass through the steps, and its comparison."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,9 @@ from conformance._core.kind import Kind
 from conformance._core.numbers import in_blocks, in_rows, quietly
 from conformance._core.signature import Parameter
 from conformance._core.tensor import Tensor
+
+# In place of a step: some order of float32 steps, which is held to a bound.
+ANY = "any"
 
 
 @dataclass(frozen=True)
@@ -31,10 +34,13 @@ class Choices:
     inf_blocks: str = "nan"
     overflow: str = "inf"
     # The float32 steps of NVFP4, as keys of the tables in `scalings.orders`.
-    scale_step: str = "a/(6·g)"
+    scale_step: str = ANY
     least_scale: str = "may be 0"
-    element_step: str = "x/(s·g)"
-    product_step: str = "exact"
+    element_step: str = ANY
+    product_step: str = ANY
+    # Which further ties are exact for this subject, as `scalings.ties` has found.
+    exact_scale_ties: bool = False
+    exact_tensor_scale: bool = True
     signed_zero: bool | None = None
     zero_block_scale: int | None = None
     # What the subject was seen to give such blocks. It binds only where a bug makes a block look empty.
@@ -65,12 +71,18 @@ class Trial:
     is_sample: bool = False
     # In the shape of `scales`.
     zero_points: Array | None = None
+    # The subject had the tensor's largest magnitude, and `factor` is the exact multiplier that this stands for.
+    from_amax: bool = False
 
     @staticmethod
     def of(parameter: Parameter, coded: Tensor, floats: Array, narrows: bool) -> "Trial":
         """`coded` is the result of a cast that `narrows` the floats, and otherwise its input."""
         kind, factor = coded.kind, 1.0 if coded.tensor_scale is None else float(coded.tensor_scale)
-        if parameter.given_tensor_scale and not 0 < factor < np.inf:
+        if parameter.from_amax:
+            if parameter.given_tensor_scale and factor < 0:
+                raise InputError(f"tensor_scale: expected a largest magnitude, got {factor}")
+            factor /= kind.max * kind.scale.max
+        elif parameter.given_tensor_scale and not 0 < factor < np.inf:
             raise InputError(f"tensor_scale: expected a positive, finite number, got {factor}")
         with np.errstate(invalid="ignore"):
             values = in_blocks(floats.astype(np.float32, copy=False), kind.width)
@@ -79,7 +91,8 @@ class Trial:
         zero_points = None if coded.zero_points is None else coded.per_run(coded.zero_points)[..., None]
         given, actual = (values, codes) if narrows else (codes, values)
         parts = given, scales[..., None], actual
-        return Trial(kind, floats.dtype, *parts, coded.k, factor, parameter.divides, zero_points=zero_points)
+        trial = Trial(kind, floats.dtype, *parts, coded.k, factor, parameter.divides, zero_points=zero_points)
+        return replace(trial, from_amax=parameter.from_amax)
 
     @property
     def narrows(self) -> bool:
@@ -109,6 +122,8 @@ class Comparison:
     scales: Array
     wrong: Array
     wrong_scales: Array
+    # For some fields of `Choices`, where their lawful values may give different results.
+    telling: Mapping[str, Array] = field(default_factory=dict)
 
     @property
     def count(self) -> int:
@@ -136,6 +151,7 @@ class CastSteps(Steps):
     def __init__(self, trial: Trial, choices: Choices, bugs: Sequence[Bug]) -> None:
         super().__init__(trial.kind, trial.dtype, bugs)
         self.trial, self.choices = trial, choices
+        self.telling: dict[str, Array] = {}
         for bug in bugs:
             self.choices = replace(self.choices, **bug.choices) if bug.choices else self.choices
         if self.bends("tensor_scale"):
@@ -144,12 +160,19 @@ class CastSteps(Steps):
     def _bent(self, bug: Bug, right: Any, wrong: Any) -> Any:
         return np.where(bug.region(self.trial), wrong, right) if bug.region else wrong
 
+    def nearest(self, name: str, ends: Sequence[Array], actual: Array) -> Array:
+        """Of the codes at the two ends of the bound on a step, the one that the subject gave. One end is no bound."""
+        if len(ends) == 1:
+            return ends[0]
+        self.telling[name] = ends[0] != ends[1]
+        return np.where(ends[1] == actual, actual, ends[0])
+
     def comparison(self, values: Array, scales: Array, wrong: Array) -> Comparison:
         wrong_scales = scales != self.trial.scales
         wrong = wrong | wrong_scales
         if self.trial.length % self.kind.width:
             wrong[:, -1, self.trial.length % self.kind.width :] = False
-        return Comparison(values, scales, wrong, wrong_scales)
+        return Comparison(values, scales, wrong, wrong_scales, self.telling)
 
 
 @quietly

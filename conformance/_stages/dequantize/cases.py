@@ -35,7 +35,13 @@ class CodeCases(CastCases):
         make = self._maker(rng := fixed_rng())
         g = self.tensor_scale(dtype, rng)
         pairs = make.every_pair(1 if self.kind.format else self.kind.width)
-        return self._holding(pairs, dtype, g, "every code with every scale" if self.kind.format else "every code")
+        cases = self._holding(pairs, dtype, g, "every code with every scale" if self.kind.format else "every code")
+        if self.kind.has_tensor_scale:
+            # Under one tensor scale the products have few significands, and a wrong bug can fit them all.
+            cases += self._holding(pairs, dtype, self.tensor_scale(dtype, rng), "another tensor scale")
+            # Here products are exact in any order of steps, and some are ties among the subnormals of float16.
+            cases += self._holding(pairs, dtype, 2.0**-20, "every code under a tensor scale that is a power of two")
+        return cases
 
     def calibration(self, dtype: str) -> list[Case]:
         rng = np.random.default_rng(6)

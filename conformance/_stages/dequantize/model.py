@@ -35,12 +35,11 @@ def to_floats(trial: Trial, choices: Choices, bugs: Sequence[Bug] = ()) -> Compa
     trial, choices, kind, actual = steps.trial, steps.choices, steps.kind, trial.actual
     codes, scales = fetch(steps, trial.given, trial.scales)
     element, factor = decode(steps, codes, scales, trial.zero_points)
-    product = steps.step("product", scaling_of(kind).multiply(steps, element, factor))
-    values = to_output(steps, product).astype(np.float32)
-    if choices.overflow == "saturate":
-        top = np.float32(largest(trial.dtype))
-        # An element that is itself Inf may stay so.
-        values = np.where(np.isinf(element) & (values == actual), values, np.clip(values, -top, top))
+    values, *others = (_result(steps, element, end) for end in scaling_of(kind).multiply(steps, element, factor))
+    for other in others:
+        steps.telling["product_step"] = (values != other) & ~np.isnan(values)
+        is_between = (np.minimum(values, other) <= actual) & (actual <= np.maximum(values, other))
+        values = np.where(is_between & (actual != values), actual, values)
     if choices.signed_zero is False:
         values = values + np.float32(0)
     free = np.isnan(values) & np.isnan(actual)
@@ -54,3 +53,12 @@ def to_floats(trial: Trial, choices: Choices, bugs: Sequence[Bug] = ()) -> Compa
         free |= np.isfinite(true_element) & (np.abs(true_element * true_scale) >= BEYOND_FLOAT32)
     values = np.where(free, actual, values)
     return steps.comparison(values, trial.scales, values.view(np.uint32) != actual.view(np.uint32))
+
+
+def _result(steps: CastSteps, element: Array, product: Array) -> Array:
+    values = to_output(steps, steps.step("product", product)).astype(np.float32)
+    if steps.choices.overflow != "saturate":
+        return values
+    top = np.float32(largest(steps.dtype))
+    # An element that is itself Inf may stay so.
+    return np.where(np.isinf(element) & (values == steps.trial.actual), values, np.clip(values, -top, top))

@@ -10,7 +10,7 @@ import numpy as np
 from conformance._core.bug import Bug
 from conformance._core.case import Case
 from conformance._core.judgement import Coverage, Expected
-from conformance._core.keywords import Keywords, flag, named, only_if
+from conformance._core.keywords import Keywords, flag, named, only_if, or_varies
 from conformance._core.numbers import FLOATS
 from conformance._core.operation import Level, Operation
 from conformance._core.signature import Signature
@@ -27,11 +27,21 @@ from conformance._stages.scalings import orders
 class Dequantize(Cast):
     narrows = False
     model = staticmethod(to_floats)
+    fitted_causes = ("code-misread", "wrong-element", "output-overflow", "nan-as-number", "inf-as-number")
+    fitted_causes_of_scales = (
+        "scale-bias", "scale-byte-misread", "scale-clamped", "scale-nan-as-number", "scale-zero-as-zero",
+    )  # fmt: skip
+
+    def observed_causes(self) -> Iterable[str]:
+        # A bare e8m0 is decoded as an element, and has a scale's causes.
+        return *super().observed_causes(), *(() if self.kind.element.has_zero else self.fitted_causes_of_scales)
 
     def keywords(self) -> Keywords:
-        keywords = {"overflow": named("inf", "saturate"), "exact": flag, "signed_zero": flag}
-        order = only_if(self.kind.has_tensor_scale, named(*orders.DEQUANTIZE_ORDERS), self.kind.name, "nvfp4")
-        return {**keywords, "nvfp4_order": order} if self.kind.scaled else keywords
+        keywords = {"overflow": named("inf", "saturate"), "exact": flag, "signed_zero": or_varies(flag)}
+        order = only_if(self.kind.has_tensor_scale, orders.dequantize_order, self.kind.name, "nvfp4")
+        return (
+            {**keywords, "nvfp4_order": order, **self.scaling.keywords(narrows=False)} if self.kind.scaled else keywords
+        )
 
     def questions(self) -> Questions:
         return question("overflow", ("inf", "saturate")) | self.scaling.questions(narrows=False)

@@ -12,6 +12,7 @@ from conformance._core.kind import Kind
 from conformance._core.numbers import in_blocks, rounded, through, values_of
 from conformance._core.text import numbered
 from conformance._stages.cast.trial import CastSteps, Comparison, Trial, loosely
+from conformance._stages.quantize.model import keeps_nan
 from conformance._stages.scalings import scaling_of
 
 
@@ -94,7 +95,9 @@ def _nonfinite(kind: Kind) -> Iterator[Bug]:
         return lambda trial: np.asarray(test(trial.given).any(axis=-1, keepdims=True))
 
     summary = "A block that holds NaN gets a finite scale."
-    yield loosely("nan-lost", summary, holds(np.isnan), lambda trial: ~np.isnan(scale(trial)), "scale", "codes")
+    yield loosely("nan-lost", summary, holds(np.isnan), lambda t: ~np.isnan(scale(t)) & ~keeps_nan(t), "scale", "codes")
+    summary = "A NaN is kept in its element, but it spoils the scale, so the block's other values become wrong numbers."
+    yield loosely("nan-spoils-block", summary, holds(np.isnan), keeps_nan, "scale", "codes")
 
     def is_small(trial: Trial) -> Array:
         returned = values_of(kind.element)[trial.actual] * kind.unit * scale(trial) * np.sign(trial.given)

@@ -29,6 +29,9 @@ class FloatCases(CastCases):
         rng = fixed_rng()
         make = Floats(self.kind, dtype, rng, g := self.tensor_scale(dtype, rng))
         cases = self._holding((make.survey(),), dtype, g, "ties, thresholds, lanes and the ends of the range")
+        if self.kind.has_tensor_scale:
+            exact = Floats(self.kind, dtype, fixed_rng()).exact_ties()
+            cases += self._under_unit_scale(exact, dtype, "every tie that is exact in any order of steps")
         if not self.subject.finite:
             cases += self._holding((make.nonfinite(),), dtype, g, "NaN and Inf in every lane")
         if self.kind.has_tensor_scale and dtype == self.subject.dtypes[0]:
@@ -62,6 +65,9 @@ class FloatCases(CastCases):
             amax = make.every_pattern()[::2] if dtype != "float32" else np.abs(make.bits(256).ravel())
             yield from self._holding((make.with_amax(amax),), dtype, g, "every 16-bit largest magnitude")
         if kind.has_tensor_scale:
+            if dtype == "float32":
+                sticky = Floats(kind, dtype, rng).every_sticky_bit()
+                yield from self._under_unit_scale(sticky, dtype, "every exact tie with each lower bit")
             for g in (1.0, 2.0**-10, self.tensor_scale(dtype, rng, wide=True)):
                 yield from self._holding((Floats(kind, dtype, rng, g).survey(),), dtype, g, "other tensor scales")
             for _ in range(4 if self.level == "standard" else 40):
@@ -95,6 +101,13 @@ class FloatCases(CastCases):
         with np.errstate(invalid="ignore"):
             amax = finite_amax(x.astype(np.float32))
         return Case({"x": x, **self._tensor_scale_array(max(amax, 2.0**-80) / self.scaling.range if amax else 1.0)})
+
+    def _under_unit_scale(self, blocks: Array, dtype: str, label: str) -> list[Case]:
+        cases = self._holding((blocks,), dtype, 1.0, label)
+        for case in cases if self.parameter.returns_tensor_scale else ():
+            # The subject derives its tensor scale from this.
+            case.arrays["x"][-1, -1] = self.scaling.range
+        return cases
 
     def _order_ties(self, dtype: str, rng: np.random.Generator) -> list[Case]:
         make = Floats(self.kind, dtype, rng, g := self.tensor_scale(dtype, rng))

@@ -7,7 +7,7 @@ import numpy as np
 
 from conformance._core.case import Array
 from conformance._core.kind import Kind
-from conformance._core.numbers import FLOATS, cast, grid_of, largest, nudge
+from conformance._core.numbers import FLOATS, cast, grid_of, is_power_of_two, largest, nudge
 from conformance._stages.scalings import scaling_of
 
 FINITE_CLASSES = (
@@ -140,6 +140,10 @@ class Floats:
         """The blocks on which the orders of NVFP4's steps disagree."""
         return np.concatenate([self._survey_thresholds(), self.every_tie(self._some_scales(24)[:, 0])])
 
+    def exact_ties(self) -> Array:
+        """For a tensor scale that is a power of two: the ties whose bits are forced, and the values beside them."""
+        return np.concatenate([self.every_tie_in_every_lane(), self.near_ties(48), self._survey_thresholds()])
+
     def at_scales(self, scales: Array) -> Array:
         """A block of the element's own values for each of these scales."""
         return self._pinned(self._drawn(self.grid[:-1], len(scales)), scales[:, None])
@@ -225,8 +229,11 @@ class Floats:
     # Parts
 
     def _some_scales(self, count: int) -> Array:
-        """A column of scales far from every limit."""
-        return self.scaling.ordinary_scales(self.rng, count) * self.tensor_scale
+        """A column of scales far from every limit. Under a power of two they are such too, so that ties are exact."""
+        scales = self.scaling.ordinary_scales(self.rng, count)
+        if is_power_of_two(self.tensor_scale):
+            scales = np.ldexp(0.5, np.frexp(scales)[1])
+        return scales * self.tensor_scale
 
     def _thresholds_at(self, scales: Array) -> Array:
         return np.asarray(scales * self.rng.choice(self.scaling.thresholds, len(scales)))

@@ -20,14 +20,13 @@ def narrow(trial: Trial, choices: Choices, bugs: Sequence[Bug] = ()) -> Comparis
     steps = CastSteps(trial, choices, bugs)
     trial = steps.trial
     x = steps.step("input", trial.given)
-    scales = trial.scales
+    scales, ends = trial.scales, [x]
     if steps.kind.format:
-        steps.step("amax", np.abs(x).max(axis=-1, keepdims=True))
+        steps.step("amax", _amax(steps, x))
         scales = steps.step("scale", _scales(steps))
         divisor = steps.step("divisor", steps.kind.scale_table[scales])
-        x = scaling_of(steps.kind).divide(steps, x, divisor)
-    quotient = steps.step("quotient", x)
-    codes = _lawful_codes(steps, steps.step("placed", steps.step("codes", encoded(steps, quotient))))
+        ends = scaling_of(steps.kind).divide(steps, x, divisor)
+    codes = steps.nearest("element_step", [_codes(steps, quotient) for quotient in ends], trial.actual)
     if steps.kind.format:
         codes, scales = _lawful_blocks(steps, codes, scales)
     scales = steps.step("stored", scales)
@@ -50,6 +49,31 @@ def encoded(steps: CastSteps, quotient: Array, rounding: str | None = None) -> A
     return codes
 
 
+def _codes(steps: CastSteps, quotient: Array) -> Array:
+    codes = steps.step("codes", encoded(steps, steps.step("quotient", quotient)))
+    return _lawful_codes(steps, steps.step("placed", codes))
+
+
+def keeps_nan(trial: Trial) -> Array:
+    """The blocks that hold NaN and keep each one in its element, under a scale that is a number."""
+    was_nan, is_nan = np.isnan(trial.given), np.isnan(values_of(trial.kind.element))[trial.actual]
+    is_kept = was_nan.any(axis=-1, keepdims=True) & (is_nan | ~was_nan).all(axis=-1, keepdims=True)
+    return np.asarray(is_kept & ~np.isnan(trial.kind.scale_table[trial.scales]))
+
+
+def _may_keep_nan(steps: CastSteps) -> bool:
+    return steps.kind.element.nan_code is not None and not steps.choices.exact
+
+
+def _amax(steps: CastSteps, x: Array) -> Array:
+    """A block that keeps its NaN in an element takes its scale from the other values."""
+    amax: Array = np.abs(x).max(axis=-1, keepdims=True)
+    if _may_keep_nan(steps) and np.isnan(amax).any():
+        others = np.abs(x).max(axis=-1, keepdims=True, where=~np.isnan(x), initial=0)
+        return np.where(keeps_nan(steps.trial), others, amax)
+    return amax
+
+
 def _scales(steps: CastSteps) -> Array:
     kind, choices, amax, actual = steps.kind, steps.choices, steps["amax"], steps.trial.scales
     scaling = scaling_of(kind)
@@ -59,7 +83,8 @@ def _scales(steps: CastSteps) -> Array:
     if choices.inf_blocks == "saturate":
         scales = np.where(np.isinf(amax), np.clip(actual, scaling.least_inf_scale, kind.scale.max_code), scales)
     if choices.zero_block_scale is not None:
-        return np.where(amax == 0, np.uint8(choices.zero_block_scale), scales)
+        is_zero = (amax == 0) | (empty & (actual == choices.zero_block_scale))
+        return np.where(is_zero, np.uint8(choices.zero_block_scale), scales)
 
     chosen = np.where(actual_is_nan, np.uint8(scaling.zero_block_scale), actual)
     if choices.seen_zero_block_scale is not None and (amax == 0).any():
@@ -105,4 +130,18 @@ def _lawful_blocks(steps: CastSteps, codes: Array, scales: Array) -> tuple[Array
         returned = table[trial.actual] * scale * np.sign(steps["input"])
         still_large = np.isinf(steps["input"]) & ~(returned < BEYOND_FLOAT32)
         codes = np.where(still_large, trial.actual, codes)
+    for free in (_all_nan(steps), scaling_of(kind).unbounded(steps)):
+        if free is not None:
+            codes, scales = np.where(free, trial.actual, codes), np.where(free, trial.scales, scales)
     return codes, scales
+
+
+def _all_nan(steps: CastSteps) -> Array | None:
+    """The blocks with a NaN or an Inf whose elements are all NaN. They decode as they would under the NaN scale."""
+    trial = steps.trial
+    if not _may_keep_nan(steps) or np.isfinite(trial.given).all():
+        return None
+    is_nan = np.isnan(values_of(trial.kind.element))[trial.actual]
+    if short := trial.length % trial.kind.width:
+        is_nan[:, -1, short:] = True
+    return np.asarray(is_nan.all(axis=-1, keepdims=True) & ~np.isfinite(trial.given).all(axis=-1, keepdims=True))

@@ -1,5 +1,6 @@
 """The quantize stage: its keywords, its lawful choices, and how a subject's result becomes a trial."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -11,7 +12,7 @@ from conformance._core.bug import Bug
 from conformance._core.case import Array, Case, Outputs
 from conformance._core.causes import Cause, cause
 from conformance._core.judgement import Coverage, Expected
-from conformance._core.keywords import Keywords, flag, named, only_if
+from conformance._core.keywords import Keywords, flag, named, only_if, or_varies
 from conformance._core.numbers import finite_amax, through, widen
 from conformance._core.operation import Level, Operation
 from conformance._core.signature import Signature
@@ -32,6 +33,13 @@ _LEAST_AMAX = 2.0**-100
 class Quantize(Cast):
     narrows = True
     model = staticmethod(narrow)
+    fitted_causes = ("clamp-too-low", "threshold-misplaced", "wrong-code")
+    fitted_causes_of_scales = (
+        "nan-lost", "nan-spoils-block", "inf-lost", "zero-block-nan", "amax-rounded", "amax-without-abs",
+        "amax-epsilon", "amax-wrong-block", "amax-lane-skipped", "amax-includes-padding", "scale-clamped", "scale-bias",
+        "scale-misapplied", "scale-unrounded", "scale-byte-misread", "scale-offset", "scale-zero-as-zero",
+        "padding-nonzero",
+    )  # fmt: skip
 
     def keywords(self) -> Keywords:
         kind, name, has_nan = self.kind, self.kind.name, self.kind.element.nan_code is not None
@@ -40,16 +48,17 @@ class Quantize(Cast):
             "rounding": named(*mxref.ROUNDINGS),
             "symmetric": only_if(is_signed_integer, flag, name, "signed integer elements"),
             "exact": flag,
-            "signed_zero": flag,
+            "signed_zero": or_varies(flag),
         }
         if not kind.scaled:
             keeps_inf = only_if(has_nan, flag, name, "elements that have Inf or NaN")
-            return {**keywords, "saturate": self._saturate, "keeps_inf": keeps_inf}
+            subnormals_up = only_if(not kind.element.has_zero, flag, name, "e8m0")
+            return {**keywords, "saturate": self._saturate, "keeps_inf": keeps_inf, "subnormals_up": subnormals_up}
         return {
             **keywords,
             "scale_rule": self._scale_rule,
-            "nvfp4_order": only_if(kind.has_tensor_scale, named(*orders.QUANTIZE_ORDERS), name, "nvfp4"),
-            "zero_block_scale": self._scale_byte,
+            "nvfp4_order": only_if(kind.has_tensor_scale, orders.quantize_order, name, "nvfp4"),
+            "zero_block_scale": or_varies(self._scale_byte),
             "inf_blocks": named("nan", "saturate"),
         }
 
@@ -62,6 +71,8 @@ class Quantize(Cast):
     def _scale_rule(self, keyword: str, value: Any) -> str | float | None:
         assert self.kind.format is not None
         if "threshold" in self.questions():
+            if isinstance(value, str) and (printed := re.fullmatch(r"threshold (\d\.\d+)", value)):
+                value = float(printed[1])
             self.kind.format.threshold(value)
             return mxref.get_scale_rule(value) if isinstance(value, str) else float(value)
         if str(value).lower() == "floor":
@@ -71,6 +82,8 @@ class Quantize(Cast):
         raise ValueError(f"{keyword}: {self.kind.name} has no such choice; it is for {meant_for}")
 
     def _scale_byte(self, keyword: str, value: object) -> int:
+        if isinstance(value, str) and re.fullmatch(r"[0-9]{1,3}", value):
+            value = int(value)
         if type(value) is not int or not 0 <= value <= self.kind.scale.max_code:
             raise ValueError(f"{keyword}: expected a byte from 0 to {self.kind.scale.max_code}, got {value!r}")
         return value
@@ -95,7 +108,7 @@ class Quantize(Cast):
             result = Tensor.of_codes(self.kind, np.zeros(x.shape, np.uint8))
             if self.kind.has_tensor_scale:
                 given = self.parameter.given_tensor_scale
-                result = result.with_tensor_scale(case.arrays[given] if given else self._own_factor(widen(x)))
+                result = result.with_tensor_scale(case.arrays[given] if given else self._own_tensor_scale(widen(x)))
         return Trial.of(self.parameter, result, x, narrows=True)
 
     def admitted(self, trial: Trial, outputs: Outputs, choices: Choices) -> tuple[Trial, list[Cause]]:
@@ -104,27 +117,38 @@ class Quantize(Cast):
             last, is_scaled = outputs[0].view(np.uint8)[:, -1], self.kind.scale_table[trial.scales[:, -1, 0]] > 0
             if ((last > 0x0F) if choices.exact else (last & 0x70 > 0) & is_scaled).any():
                 causes.append(cause("padding-nonzero", "The spare nibble after a row of odd length is not zero."))
-        if not self.parameter.returns_tensor_scale:
+        is_returned = self.parameter.returns_tensor_scale
+        if not (is_returned or trial.from_amax):
             return trial, causes
         amax = np.abs(trial.given).max()
         # A tensor scale lawfully spoils the tensor if it passes a NaN or Inf on, or if float32 cannot hold it.
-        if not choices.exact and (0 < amax < _LEAST_AMAX or not (np.isfinite(amax) or 0 < trial.factor < np.inf)):
-            given, scales, actual = map(np.zeros_like, (trial.given, trial.scales, trial.actual))
-            return replace(trial, given=given, scales=scales, actual=actual, factor=1.0), causes
+        passes_on = not (np.isfinite(amax) or 0 < trial.factor < np.inf)
+        if not choices.exact and (passes_on or (is_returned and 0 < amax < _LEAST_AMAX)):
+            given, scales = np.full_like(trial.given, np.nan), np.full_like(trial.scales, self.kind.nan_scale)
+            return replace(trial, given=given, scales=scales, factor=1.0), causes
+        # Against a NaN or an Inf any guard will do, since the blocks are judged under the scale that is returned.
+        if not is_returned or not (np.isfinite(amax) or choices.exact):
+            return trial, causes
         return trial, [*causes, *self._wrong_tensor_scale(trial)]
 
-    def _own_factor(self, x: Array) -> float:
+    def _own_tensor_scale(self, x: Array) -> float:
+        """In the form that the subject returns."""
         amax, top = finite_amax(x), self.scaling.range
+        if self.parameter.from_amax:
+            return amax
         factor = (top / amax if self.parameter.divides else amax / top) if amax else 1
         return float(np.float32(np.clip(factor, 2.0**-149, np.finfo(np.float32).max)))
 
     def _wrong_tensor_scale(self, trial: Trial) -> list[Cause]:
-        factor, wanted = trial.factor, self._own_factor(trial.given)
+        factor, wanted = trial.factor, self._own_tensor_scale(trial.given)
+        if trial.from_amax:
+            factor = float(np.float32(factor * self.scaling.range))
         if not trial.given.any():
             # Zeros times anything finite are zeros.
             lawful = (factor > 0) if trial.divides else np.isfinite(factor)
         else:
-            lawful = abs(factor - wanted) <= wanted * 2.0**-21 or factor == through(np.array(wanted), trial.dtype)
+            is_near = abs(factor - wanted) <= wanted * orders.RADIUS
+            lawful = is_near or factor == through(np.array(wanted), trial.dtype)
         summary = f"It returns the tensor scale {number_text(factor)}, where {number_text(wanted)} is expected."
         return [] if lawful else [cause("tensor-scale-choice", summary)]
 
@@ -148,15 +172,20 @@ class Quantize(Cast):
             return tensor.to_arguments(self.parameter.layouts)
 
         # A code or a scale is free if the model follows a changed result there.
-        other = replace(trial, actual=comparison.values ^ np.uint8(1), scales=comparison.scales ^ np.uint8(1))
-        followed = narrow(other, choices)
-        free = stored(followed.values == other.actual, followed.scales == other.scales)
+        free_codes, free_scales = np.zeros(trial.actual.shape, bool), np.zeros(trial.scales.shape, bool)
+        for step in np.array([1, -1]).astype(np.uint8):
+            codes = (comparison.values + step) & np.uint8((1 << self.kind.element.bits) - 1)
+            free_codes |= narrow(replace(trial, actual=codes, scales=comparison.scales), choices).values == codes
+            other = replace(trial, actual=comparison.values, scales=comparison.scales + step)
+            free_scales |= narrow(other, choices).scales == other.scales
+        # The codes follow the scale, unless they are zero under any.
+        free = stored(free_codes | (free_scales & (trial.given != 0)), free_scales)
         right = stored(comparison.values & 0x0F if self.kind.is_packed else comparison.values, comparison.scales)
         expected: list[Expected | None] = [
             Expected(values, mask == 0 if mask.any() else None) for values, mask in zip(right, free, strict=True)
         ]
         if self.parameter.returns_tensor_scale:
-            own = np.array([self._own_factor(trial.given)], np.float32)
+            own = np.array([self._own_tensor_scale(trial.given)], np.float32)
             expected.append(Expected(own, tolerance=own * 2.0**-7) if trial.given.any() else None)
         return expected
 

@@ -1,6 +1,6 @@
 """What depends on how a format's scales are made: choosing one, dividing by it, multiplying by it, and their bugs."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -8,6 +8,7 @@ import numpy as np
 
 from conformance._core.bug import Bend, Bug
 from conformance._core.case import Array
+from conformance._core.keywords import Keywords
 from conformance._core.kind import Kind
 from conformance._core.numbers import grid_of, through
 from conformance._core.signature import Parameter
@@ -50,13 +51,19 @@ class Scaling:
         """The scales before they were rounded."""
         return steps["amax"] / np.float64(self.kind.max)
 
-    def divide(self, steps: CastSteps, x: Array, divisor: Array) -> Array:
+    def divide(self, steps: CastSteps, x: Array, divisor: Array) -> list[Array]:
+        """The quotients; or, where the order of steps is unknown, the least and the most that they can be."""
         quotient = x / (divisor * self.kind.unit)
         # Exact in float32 but for an underflow, which only the directed roundings notice.
-        return np.asarray(quotient.astype(np.float32) if steps.choices.rounding.startswith("nearest") else quotient)
+        return [quotient.astype(np.float32) if steps.choices.rounding.startswith("nearest") else quotient]
 
-    def multiply(self, steps: CastSteps, element: Array, factor: Array) -> Array:
-        return np.asarray(element * factor)
+    def multiply(self, steps: CastSteps, element: Array, factor: Array) -> list[Array]:
+        """The same for products."""
+        return [element * factor]
+
+    def unbounded(self, steps: CastSteps) -> Array | None:
+        """The blocks of a quantizer on which a step may leave float32's normal range, so that anything is lawful."""
+        return None
 
     def reference_keywords(self, choices: Choices, multiplier: float) -> dict[str, Any]:
         """For `mxref.quantize`."""
@@ -64,7 +71,19 @@ class Scaling:
 
     # Lawful choices
 
+    def keywords(self, narrows: bool) -> Keywords:
+        """Those by which a subject declares its choices."""
+        return {}
+
     def questions(self, narrows: bool) -> Questions:
+        return {}
+
+    def habits(self, narrows: bool) -> Mapping[str, Sequence[Any]]:
+        """The known orders of its steps, by the field of `Choices`. A subject need follow none."""
+        return {}
+
+    def shown(self, trials: Sequence[Trial]) -> Answer:
+        """What a quantizer's results prove of its steps."""
         return {}
 
     def presets(self, divides: bool) -> Mapping[str, Answer]:
@@ -72,6 +91,7 @@ class Scaling:
         return {}
 
     def declared_choices(self, options: Mapping[str, Any], parameter: Parameter, narrows: bool) -> Answer:
+        """A tuple stands for any one of its values."""
         return {}
 
     def described(self, choices: Choices, narrows: bool) -> dict[str, str]:
@@ -96,6 +116,15 @@ class Scaling:
         return np.array([self.kind.max, (grid[-2] + grid[-1]) / 2])
 
     # Bugs
+
+    def fitted_causes(self, narrows: bool) -> Iterable[str]:
+        """Those of its bugs that a cast tries only once it has a result."""
+        bugs = (*self.fixed_choosing_bugs, *self.dividing_bugs()) if narrows else self.multiplying_bugs()
+        return [bug.cause.slug for bug in bugs]
+
+    @cached_property
+    def fixed_choosing_bugs(self) -> list[Bug]:
+        return []
 
     def choosing_bugs(self, trial: Trial, comparison: Comparison, choices: Choices, declared: Answer) -> Iterable[Bug]:
         return ()

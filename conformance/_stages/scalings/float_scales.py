@@ -1,17 +1,20 @@
 """One level of scales that are floats, as in FP8 with float32 scales, and integers with zero points."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 import mxref
 from conformance._core.bug import Bug, bending
 from conformance._core.case import Array
+from conformance._core.keywords import Keywords, named
 from conformance._core.kind import Kind
 from conformance._core.numbers import flushed, through, values_of
+from conformance._core.signature import Parameter
 from conformance._core.text import number_text
-from conformance._stages.cast.trial import CastSteps, Choices, Questions, question
+from conformance._stages.cast.trial import ANY, Answer, CastSteps, Choices
 from conformance._stages.scalings.base import Scaling, byte_as
 
 _float32 = partial(through, dtype="float32")
@@ -36,12 +39,26 @@ class FloatScales(Scaling):
     def pin(self) -> float:
         return self.kind.max
 
-    def multiply(self, steps: CastSteps, element: Array, factor: Array) -> Array:
-        zero = steps["zero_point"] if self.kind.has_zero_point else 0
-        return _PRODUCTS_WITH_ZERO_POINTS[steps.choices.product_step](steps["element"], zero, factor)
+    def multiply(self, steps: CastSteps, element: Array, factor: Array) -> list[Array]:
+        parts = steps["element"], steps["zero_point"] if self.kind.has_zero_point else 0, factor
+        if (step := steps.choices.product_step) != ANY:
+            return [self._products[step](*parts)]
+        products = [product(*parts) for product in self._products.values()]
+        return [np.fmin.reduce(products), np.fmax.reduce(products)]
 
-    def questions(self, narrows: bool) -> Questions:
-        return question("product_step", _PRODUCTS_WITH_ZERO_POINTS if self.kind.has_zero_point else _PRODUCTS)
+    @property
+    def _products(self) -> Mapping[str, Callable[[Array, Array | int, Array], Array]]:
+        return _PRODUCTS_WITH_ZERO_POINTS if self.kind.has_zero_point else _PRODUCTS
+
+    def keywords(self, narrows: bool) -> Keywords:
+        return {"product": named(*self._products, ANY)}
+
+    def habits(self, narrows: bool) -> Mapping[str, Sequence[Any]]:
+        return {"product_step": tuple(self._products)}
+
+    def declared_choices(self, options: Mapping[str, Any], parameter: Parameter, narrows: bool) -> Answer:
+        product = options.get("product", "exact" if options.get("exact") else None)
+        return {"product_step": product} if product else {}
 
     def described(self, choices: Choices, narrows: bool) -> dict[str, str]:
         return {"product": choices.product_step}

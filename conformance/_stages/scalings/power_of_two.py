@@ -53,11 +53,14 @@ class PowerOfTwo(Scaling):
         named = {float(np.float32(threshold)) for threshold in named_thresholds(self.kind)}
         return np.array([self.pin * point for point in sorted((named - {2.0}) | {1.5, 1.75, 1.875, 2**0.5})])
 
+    def fitted_causes(self, narrows: bool) -> Iterable[str]:
+        return *super().fitted_causes(narrows), *(("scale-rule", "scale-rule-mixed") if narrows else ())
+
     def choosing_bugs(self, trial: Trial, comparison: Comparison, choices: Choices, declared: Answer) -> Iterable[Bug]:
-        return *_rules(trial, choices, "threshold" in declared), *self._fixed_choosing_bugs
+        return *_rules(trial, choices, "threshold" in declared), *self.fixed_choosing_bugs
 
     @cached_property
-    def _fixed_choosing_bugs(self) -> list[Bug]:
+    def fixed_choosing_bugs(self) -> list[Bug]:
         return [*_exponents(self.kind), *_dtype_ends(self.kind)]
 
     def dividing_bugs(self) -> Iterator[Bug]:

@@ -8,7 +8,6 @@ import mxref
 from conformance._core.case import Array
 from conformance._core.kind import Kind
 from conformance._core.numbers import quietly
-from conformance._core.text import number_text
 from conformance._stages.cast.trial import Trial
 
 
@@ -24,7 +23,7 @@ def named_thresholds(kind: Kind) -> dict[float, str]:
 
 
 def rule_text(kind: Kind, threshold: float) -> str:
-    return named_thresholds(kind).get(threshold) or f"threshold {number_text(threshold)}"
+    return named_thresholds(kind).get(threshold) or f"threshold {float(threshold)!r}"
 
 
 @quietly

@@ -1,6 +1,6 @@
 """Block scales in a small float under one float32 scale for the tensor, as in NVFP4."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
@@ -11,12 +11,17 @@ import mxref
 from conformance._core.bug import Bend, Bug, bending, fitted, stored_in
 from conformance._core.case import Array
 from conformance._core.kind import Kind
-from conformance._core.numbers import flushed, through, widen
+from conformance._core.numbers import FLOAT32_NORMAL, flushed, is_power_of_two, through, widen
 from conformance._core.signature import Parameter
-from conformance._stages.cast.trial import Answer, CastSteps, Choices, Comparison, Questions, Trial, question
-from conformance._stages.scalings import orders
+from conformance._stages.cast.trial import ANY, Answer, CastSteps, Choices, Comparison, Questions, Trial, question
+from conformance._stages.scalings import orders, ties
 from conformance._stages.scalings.base import Scaling, if_adjacent
 from conformance._stages.scalings.float_scales import misread_scales, ordinary_codes
+
+# A block below this may reach float32's subnormals on its way, if the tensor scale is that small too.
+_TINY_BLOCK = 2.0**-100
+# Half a subnormal step, which a scale of up to 2^9 may then multiply.
+_UNDERFLOW = 2.0**-141
 
 # How a subject may get the tensor scale wrong as a whole, whatever it then does with it.
 _MISUSED_TENSOR_SCALES = (
@@ -39,42 +44,95 @@ class TwoLevel(Scaling):
         return self.kind.max
 
     def choose(self, steps: CastSteps, amax: Array) -> tuple[Array, Array]:
-        choices = steps.choices
-        wanted = steps.step("wanted", orders.SCALE_STEPS[choices.scale_step](amax, _factors(steps)))
-        scales = orders.LEAST_SCALES[choices.least_scale](mxref.encode(wanted, self.kind.scale))
-        # Where the quotient underflows float32, a library cannot tell the block from one of zeros.
-        return scales, (amax == 0) | ((wanted == 0) & (not choices.exact))
+        choices, scale = steps.choices, self.kind.scale
+        if choices.scale_step == ANY:
+            exact = orders.SCALE_STEPS["exact"](amax, _factors(steps))
+            is_forced = choices.exact_scale_ties and _has_exact_tensor_scale(steps)
+            wanted = _ends(exact, np.where(is_forced & (exact == exact.astype(np.float32)), 0, orders.RADIUS))
+        else:
+            wanted = [orders.SCALE_STEPS[choices.scale_step](amax, _factors(steps))]
+        rounded = [mxref.encode(steps.step("wanted", end), scale) for end in wanted]
+        steps.telling["least_scale"] = (rounded[0] < orders.LEAST_NORMAL_BYTE) & (amax > 0)
+        ends = [orders.LEAST_SCALES[choices.least_scale](end) for end in rounded]
+        # Where a step underflows float32, a library cannot tell the block from one of zeros.
+        is_tiny = (amax < self.kind.max * FLOAT32_NORMAL) | (steps["wanted"] < FLOAT32_NORMAL)
+        looks_empty = is_tiny & (rounded[0] == 0) & (not choices.exact)
+        return steps.nearest("scale_step", ends, steps.trial.scales), (amax == 0) | looks_empty
 
     def unrounded(self, steps: CastSteps) -> Array:
-        return widen(steps["wanted"])
+        step = "exact" if steps.choices.scale_step == ANY else steps.choices.scale_step
+        return widen(orders.SCALE_STEPS[step](steps["amax"], _factors(steps)))
 
-    def divide(self, steps: CastSteps, x: Array, divisor: Array) -> Array:
-        quotient = orders.ELEMENT_STEPS[steps.choices.element_step](x, divisor.astype(np.float32), _factors(steps))
-        return np.where((x == 0) | (divisor == 0), np.copysign(0, x), quotient)
+    def divide(self, steps: CastSteps, x: Array, divisor: Array) -> list[Array]:
+        if (step := steps.choices.element_step) != ANY:
+            ends = [orders.ELEMENT_STEPS[step](x, divisor.astype(np.float32), _factors(steps))]
+        else:
+            ends = _ends(x / (divisor * steps.trial.multiplier), _radius(steps, divisor))
+            if steps.choices.rounding.startswith("nearest"):
+                ends = [end.astype(np.float32) for end in ends]
+            else:
+                # Only the directed roundings notice that a step has underflowed.
+                least = np.abs(x) / np.maximum(divisor, 1) / max(float(steps.trial.multiplier), 1)
+                ends[0] = np.where(least < FLOAT32_NORMAL, np.copysign(0, x), ends[0])
+        is_zero = (x == 0) | (divisor == 0)
+        return [np.where(is_zero, np.copysign(0, x), end) for end in ends]
 
-    def multiply(self, steps: CastSteps, element: Array, factor: Array) -> Array:
-        step = orders.PRODUCT_STEPS[steps.choices.product_step]
-        return widen(step(element.astype(np.float32), factor.astype(np.float32), _factors(steps)))
+    def multiply(self, steps: CastSteps, element: Array, factor: Array) -> list[Array]:
+        if (step := steps.choices.product_step) != ANY:
+            parts = element.astype(np.float32), factor.astype(np.float32)
+            return [widen(orders.PRODUCT_STEPS[step](*parts, _factors(steps)))]
+        exact = element * (factor * steps.trial.multiplier)
+        low, high = _ends(exact, _radius(steps, factor))
+        if self._may_underflow(steps.trial):
+            slack = np.copysign(np.where(exact == 0, 0, _UNDERFLOW), exact)
+            return [low - slack, high + slack]
+        return [low, high]
+
+    def unbounded(self, steps: CastSteps) -> Array | None:
+        if steps.choices.element_step != ANY or not self._may_underflow(steps.trial):
+            return None
+        return np.asarray((steps["amax"] > 0) & (steps["amax"] < _TINY_BLOCK))
+
+    def _may_underflow(self, trial: Trial) -> bool:
+        return bool(0 < trial.multiplier * self.kind.scale.least * self.kind.least / 2 < FLOAT32_NORMAL)
 
     def reference_keywords(self, choices: Choices, multiplier: float) -> dict[str, Any]:
         return {"tensor_scale": np.clip(np.float32(multiplier), 2.0**-126, 2.0**126)}
 
     def questions(self, narrows: bool) -> Questions:
+        return question("least_scale", orders.LEAST_SCALES) if narrows else {}
+
+    def habits(self, narrows: bool) -> Mapping[str, Sequence[Any]]:
         if not narrows:
-            return question("product_step", orders.PRODUCT_STEPS)
-        scale = question("scale_step", orders.SCALE_STEPS) | question("least_scale", orders.LEAST_SCALES)
-        return scale | question("element_step", orders.ELEMENT_STEPS)
+            return {"product_step": tuple(orders.PRODUCT_STEPS)}
+        steps = {"scale_step": tuple(orders.SCALE_STEPS), "element_step": orders.FLOAT32_ELEMENT_STEPS}
+        return {**steps, "least_scale": tuple(orders.LEAST_SCALES)}
+
+    def shown(self, trials: Sequence[Trial]) -> Answer:
+        return ties.shown(trials)
 
     def presets(self, divides: bool) -> Mapping[str, Answer]:
         usual = _usual_order(divides)
         return {usual: orders.QUANTIZE_ORDERS[usual], **orders.QUANTIZE_ORDERS}
 
     def declared_choices(self, options: Mapping[str, Any], parameter: Parameter, narrows: bool) -> Answer:
-        order = options.get("nvfp4_order")
-        if narrows and options.get("exact"):
-            order = order or _usual_order(parameter.divides)
-            return {**orders.QUANTIZE_ORDERS[order], "zero_block_scale": orders.ZERO_BLOCK_SCALES[order]}
-        return (orders.QUANTIZE_ORDERS if narrows else orders.DEQUANTIZE_ORDERS)[order] if order else {}
+        order, is_exact = options.get("nvfp4_order"), options.get("exact")
+        if not (order or is_exact):
+            return {}
+        if not narrows:
+            return {"product_step": orders.product_step(order or "exact")}
+        order = order or _usual_order(parameter.divides)
+        steps = orders.quantize_steps(order)
+        if is_exact:
+            return {**steps, "zero_block_scale": orders.ZERO_BLOCK_SCALES.get(order, 0)}
+        if order in orders.APPROXIMATE_ORDERS:
+            return {**steps, "scale_step": ANY, "element_step": ANY}
+        if order == "modelopt":
+            return {
+                **steps,
+                "least_scale": (steps["least_scale"], orders.quantize_steps("modelopt_0.49")["least_scale"]),
+            }
+        return steps
 
     def described(self, choices: Choices, narrows: bool) -> dict[str, str]:
         return {"nvfp4_order": orders.order_text(choices) if narrows else choices.product_step}
@@ -92,8 +150,11 @@ class TwoLevel(Scaling):
         # Around every e4m3 scale lie ties, at one of these ratios to it.
         return np.array([self.pin, *(self.pin + self.pin / (2 * significand) for significand in range(8, 16))])
 
+    def fitted_causes(self, narrows: bool) -> Iterable[str]:
+        return *super().fitted_causes(narrows), *(("tensor-scale-choice",) if narrows else ())
+
     def choosing_bugs(self, trial: Trial, comparison: Comparison, choices: Choices, declared: Answer) -> Iterator[Bug]:
-        yield from self._fixed_choosing_bugs
+        yield from self.fixed_choosing_bugs
         kind, wrong = self.kind, comparison.wrong_scales[..., 0]
         scales = kind.scale_table[trial.scales[wrong][:, 0]] * trial.multiplier
         top = np.float32(np.round(np.median(np.nan_to_num(np.abs(trial.given[wrong]).max(axis=-1) / scales))))
@@ -104,7 +165,7 @@ class TwoLevel(Scaling):
                 yield fitted(bending("scale-offset", summary, wanted=bend))
 
     @cached_property
-    def _fixed_choosing_bugs(self) -> list[Bug]:
+    def fixed_choosing_bugs(self) -> list[Bug]:
         return list(_e4m3_scales(self.kind))
 
     def dividing_bugs(self) -> Iterable[Bug]:
@@ -126,6 +187,21 @@ def _usual_order(divides: bool) -> str:
 
 def _factors(steps: CastSteps) -> orders.Factors:
     return orders.factors(steps.kind, steps.trial.factor, steps.trial.divides)
+
+
+def _has_exact_tensor_scale(steps: CastSteps) -> bool:
+    return steps.choices.exact_tensor_scale and bool(is_power_of_two(steps.trial.factor))
+
+
+def _radius(steps: CastSteps, scales: Array) -> Array:
+    """Powers of two have exact products and reciprocals, so under them every order gives the same bits."""
+    # An amax is no power of two, and a dequantizer has no ties by which to show what it makes of one.
+    is_exact = _has_exact_tensor_scale(steps) and (steps.trial.narrows or not steps.trial.from_amax)
+    return np.where(is_power_of_two(scales) & is_exact, 0, orders.RADIUS)
+
+
+def _ends(exact: Array, radius: Array) -> list[Array]:
+    return [exact * (1 - radius), exact * (1 + radius)]
 
 
 def _roughly(bugs: Iterable[Bug], **bends: Bend) -> list[Bug]:
