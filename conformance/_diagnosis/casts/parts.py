@@ -75,7 +75,7 @@ class Parts:
         if trial not in self._parts:
             kind = trial.kind
             if not trial.narrows:
-                size = np.abs(kind.table[trial.given] * kind.scale_table[trial.scales] * trial.multiplier)
+                size = np.abs(kind.table[trial.given] * kind.scale_values(trial.scales) * trial.multiplier)
             elif kind.scaled:
                 size = np.abs(trial.given).max(axis=-1, keepdims=True)
             else:
