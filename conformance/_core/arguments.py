@@ -22,7 +22,7 @@ def case_of(signature: Signature, inputs: Sequence[Array | None], outputs: Outpu
     """The case that these inputs are, and its outputs. Further leading axes are folded into the rows of both."""
     named = _named(signature, inputs)
     outputs = _fold(signature, named, outputs)
-    sizes = _sizes(signature, named, outputs)
+    sizes = sizes_of(signature, named, outputs)
     arrays = {signature.offsets.name: named[signature.offsets.name]} if signature.offsets else {}
     for parameter in signature.inputs:
         arrays |= _plain(parameter, named, sizes, signature.offsets_of(parameter, named))
@@ -37,15 +37,17 @@ def case_of(signature: Signature, inputs: Sequence[Array | None], outputs: Outpu
     return Case(arrays, params), outputs
 
 
-def _named(signature: Signature, inputs: Sequence[Array | None]) -> dict[str, Array]:
-    names, needless = [], set()
+def input_names(signature: Signature) -> list[str]:
+    names = []
     for parameter in signature.inputs:
-        names += parameter.part_names[:2]
-        if parameter.paired and len(parameter.part_names) == 1:
-            names.append(parameter.scales_name)
-            needless.add(parameter.scales_name)
+        names += [parameter.name, parameter.scales_name] if parameter.paired else parameter.part_names[:2]
     names += [signature.offsets.name] if signature.offsets else []
-    names += signature.keyword_tensors
+    return names + signature.keyword_tensors
+
+
+def _named(signature: Signature, inputs: Sequence[Array | None]) -> dict[str, Array]:
+    names = input_names(signature)
+    needless = {each.scales_name for each in signature.inputs if each.paired and len(each.part_names) == 1}
     if len(inputs) != len(names):
         raise TypeError(f"inputs: expected ({', '.join(names)}), got {len(inputs)}")
     named = {name: array for name, array in zip(names, inputs, strict=True) if array is not None}
@@ -84,7 +86,7 @@ def _fold(signature: Signature, named: dict[str, Array], outputs: Outputs) -> Ou
     return tuple(map(folded, outputs))
 
 
-def _sizes(signature: Signature, named: dict[str, Array], outputs: Outputs) -> dict[str, int]:
+def sizes_of(signature: Signature, named: dict[str, Array], outputs: Outputs) -> dict[str, int]:
     """From the inputs where they tell. Packed and swizzled data hide their true length, which the result may show."""
     sizes: dict[str, int] = {}
     result = signature.outputs[0]
@@ -101,7 +103,8 @@ def _sizes(signature: Signature, named: dict[str, Array], outputs: Outputs) -> d
             sizes.update(zip(reversed(dims), reversed(shape), strict=False))
     for parameter in signature.inputs:
         *leading, last = parameter.dims or ()
-        sizes = dict(zip(leading, named[parameter.name].shape, strict=False)) | sizes
+        if parameter.layouts[0]:
+            sizes = dict(zip(leading, named[parameter.name].shape, strict=False)) | sizes
     if last not in sizes:
         sizes[last] = _length(signature, named, sizes)
     return sizes

@@ -9,7 +9,7 @@ import numpy as np
 
 from conformance._core.case import Array, Case, Outputs
 from conformance._core.causes import Cause
-from conformance._core.results import Picture, Table
+from conformance._core.results import CoverageRecord, Impact, Picture, Source, Table
 
 _Dialect = TypeVar("_Dialect")
 
@@ -56,6 +56,11 @@ class Changes:
         finite = right[np.isfinite(right)]
         unit = np.sqrt(np.mean(np.square(finite))) if finite.any() else 1.0
         return Changes(int(np.count_nonzero(blamed)), blamed.size, np.abs(actual - right)[blamed] / unit)
+
+    def impact(self, on: Source, dtype: str) -> Impact:
+        finite = self.errors[np.isfinite(self.errors)]
+        mean, largest = (float(finite.mean()), float(finite.max())) if finite.size else (None, None)
+        return Impact(on, dtype, int(self.count), int(self.compared), mean, largest, self.errors.size - finite.size)
 
 
 @dataclass(frozen=True, eq=False)
@@ -113,3 +118,8 @@ class Coverage:
 
     def add_classes(self, counts: Mapping[str, Any]) -> None:
         self.value_classes.update({name: int(count) for name, count in counts.items() if count})
+
+    def record(self) -> CoverageRecord:
+        return CoverageRecord(
+            self.scale_bytes.tolist(), self.codes.tolist(), dict(self.value_classes), dict(self.dtypes)
+        )

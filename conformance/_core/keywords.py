@@ -1,5 +1,6 @@
 """Checks of the decorator's keywords. Each gives the canonical value, or raises an error that names the keyword."""
 
+import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias
 
@@ -7,6 +8,16 @@ Check: TypeAlias = Callable[[str, Any], Any]
 Keywords: TypeAlias = Mapping[str, Check]
 
 VARIES = "varies"
+
+
+def from_text(text: str) -> Any:
+    """A keyword's value from its text: a flag, a number or a name."""
+    text = text.strip()
+    if text.lower() in ("true", "false"):
+        return text.lower() == "true"
+    if re.fullmatch(r"[0-9]{1,9}(\.[0-9]*)?", text):
+        return float(text) if "." in text else int(text)
+    return text
 
 
 def flag(keyword: str, value: object) -> bool:

@@ -14,6 +14,7 @@ from conformance._core.numbers import quietly
 from conformance._core.operation import Level, Operation
 from conformance._core.signature import PLAIN_PADDING
 from conformance._core.subject import Subject
+from conformance._core.tensor import Tensor
 from conformance._diagnosis.casts.judge import CastJudge
 from conformance._diagnosis.judge import Calls, Judge, Memory
 from conformance._diagnosis.layouts import LayoutJudge
@@ -81,6 +82,9 @@ class Referee:
             if mask is not None and mask.size == output.size:
                 cleared[index] = np.where(mask.reshape(output.shape), np.zeros_like(output), output)
         return tuple(cleared)
+
+    def read(self, case: Case, outputs: Outputs) -> list[Tensor] | Cause:
+        return self._judge.read(case, outputs)
 
     @quietly
     def miswired(self, case: Case, outputs: Outputs) -> Cause | None:

@@ -73,18 +73,9 @@ def _first_case(referee: Referee, tensor: Array) -> Iterator[Case]:
 def _impact(collector: Collector, finding: Finding, source: Source, attempts: list[Attempt]) -> Impact:
     referee = collector.caller.referee
     dtypes = dict.fromkeys(filter(None, (referee.signature.dtype(attempt.case) for attempt in attempts)))
-    impact, errors = Impact(source, ", ".join(dtypes)), [np.zeros(0)]
-    for attempt in attempts:
-        changes = _changes(collector, finding, attempt)
-        impact.changed += changes.count
-        impact.compared += changes.compared
-        errors.append(changes.errors)
-    sizes = np.concatenate(errors)
-    finite = sizes[np.isfinite(sizes)]
-    impact.non_finite = sizes.size - finite.size
-    if finite.size:
-        impact.mean, impact.largest = float(finite.mean()), float(finite.max())
-    return impact
+    changes = [_changes(collector, finding, attempt) for attempt in attempts]
+    count, compared = sum(each.count for each in changes), sum(each.compared for each in changes)
+    return Changes(count, compared, np.concatenate([each.errors for each in changes])).impact(source, ", ".join(dtypes))
 
 
 def _changes(collector: Collector, finding: Finding, attempt: Attempt) -> Changes:

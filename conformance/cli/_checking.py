@@ -5,11 +5,12 @@ import shlex
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, NoReturn
+from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 import typer
 
 from conformance._core.errors import InputError
+from conformance._core.keywords import from_text
 from conformance._core.results import REACHES, Reach, Results
 from conformance._core.text import printable
 from conformance._files.io import write_atomic
@@ -42,6 +43,21 @@ FailOn = Annotated[
     list[str] | None,
     typer.Option(metavar="REACH[,REACH]", help=f"Exit 1 only for these of {', '.join(REACHES)}. Default: all."),
 ]
+Declare = Annotated[
+    list[str] | None, typer.Option(metavar="KEY=VALUE", help="A dialect keyword, such as scale_rule=even.")
+]
+
+
+def declared_keywords(declarations: Sequence[str] | None, only: Sequence[str] = ()) -> dict[str, Any]:
+    keywords: dict[str, Any] = {}
+    for text in declarations or ():
+        key, equals, value = text.partition("=")
+        key = key.strip().lower().replace("-", "_")
+        if not equals or (only and key not in only):
+            keys = f", with one of {', '.join(only)}" if only else ""
+            raise InputError(f"--declare: expected KEY=VALUE{keys}; got {text!r}")
+        keywords[key] = [*keywords.get(key, ()), *value.split(",")] if key == "allow" else from_text(value)
+    return keywords
 
 
 def failing_reaches(fail_on: Sequence[str] | None) -> Sequence[Reach]:

@@ -2,16 +2,25 @@
 
 import os
 from pathlib import Path
-from typing import Annotated, Any, cast
+from typing import Annotated, cast
 
 import typer
 
 from conformance._core.errors import InputError
-from conformance._core.keywords import one_of
+from conformance._core.keywords import from_text, one_of
 from conformance._core.text import printable
 from conformance._files.io import read_text, write_atomic
 from conformance._files.runs import write_results
-from conformance.cli._checking import DEFAULT_OUT, FailOn, command_line, failing_reaches, leave, present
+from conformance.cli._checking import (
+    DEFAULT_OUT,
+    Declare,
+    FailOn,
+    command_line,
+    declared_keywords,
+    failing_reaches,
+    leave,
+    present,
+)
 
 vectors = typer.Typer(
     help="Export test vectors for C, Rust or RTL, and verify the outputs.", no_args_is_help=True, rich_markup_mode=None
@@ -41,11 +50,10 @@ def export(
     """Write directed inputs with the reference's bits, as lines of hexadecimal words."""
     from conformance._core.operation import Level
     from conformance._files.vectors import exporting
-    from conformance._files.vectors.reading import choice
     from conformance._files.vectors.spec import Spec
 
     given = {
-        "scale_rule": scale_rule and choice(scale_rule),
+        "scale_rule": scale_rule and from_text(scale_rule),
         "rounding": rounding,
         "saturate": saturate,
         "nvfp4_order": nvfp4_order,
@@ -67,9 +75,7 @@ def verify(
     vectors: Annotated[Path, typer.Argument(help="The file that `vectors export` wrote.")],
     outputs: Annotated[Path, typer.Argument(help="Your outputs: a line of hexadecimal words for each vector.")],
     exact: Annotated[bool, typer.Option("--exact", help="Allow no dialect: the bits must be those exported.")] = False,
-    declare: Annotated[
-        list[str] | None, typer.Option(metavar="KEY=VALUE", help="A dialect keyword, such as scale_rule=even.")
-    ] = None,
+    declare: Declare = None,
     out: Annotated[Path, typer.Option(metavar="DIR", help="Where results.json and report.html go.")] = _FOLDER,
     fail_on: FailOn = None,
 ) -> None:
@@ -82,7 +88,7 @@ def verify(
         if os.path.realpath(path) in (os.path.realpath(out / name) for name in ("results.json", "report.html")):
             raise InputError(f"{path} is one of the inputs, and would be overwritten; choose another --out")
     given = read_vectors(read_text(vectors, MOST_BYTES), vectors)
-    keywords = _keywords(declare or []) | ({"exact": True} if exact else {})
+    keywords = declared_keywords(declare, _DIALECT) | ({"exact": True} if exact else {})
     try:
         given.spec.subject(**keywords)
     except (TypeError, ValueError) as error:
@@ -92,20 +98,3 @@ def verify(
     write_results(results, out)
     present(results, out)
     leave(results, reaches)
-
-
-def _keywords(declarations: list[str]) -> dict[str, Any]:
-    from conformance._files.vectors.reading import choice
-
-    keywords: dict[str, Any] = {}
-    for text in declarations:
-        key, equals, value = text.partition("=")
-        key = key.strip().lower().replace("-", "_")
-        if not equals or key not in _DIALECT:
-            raise InputError(f"--declare: expected KEY=VALUE, with one of {', '.join(_DIALECT)}; got {text!r}")
-        if key == "allow":
-            keywords[key] = [*keywords.get(key, ()), *value.split(",")]
-        else:
-            # In the steps of an order, g and G differ.
-            keywords[key] = value if key == "nvfp4_order" else choice(value)
-    return keywords

@@ -45,7 +45,10 @@ def test_a_package_imports_only_what_it_may(package, allowed):
 
 
 # Each part of `conformance` may import only those before it.
-LAYERS = ("_core", "_stages", "_operations", "_subject", "_diagnosis", "_files", "_worker", "_sweeps", "_engine", "cli")
+LAYERS = (
+    "_core", "_stages", "_operations", "_subject", "_diagnosis", "_files", "_worker", "_sweeps", "_engine", "_dumps",
+    "cli",
+)  # fmt: skip
 
 
 def test_the_parts_of_conformance_import_in_one_direction():

@@ -3,12 +3,12 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from conformance._core.case import Array
 from conformance._core.errors import InputError
+from conformance._core.keywords import from_text
 from conformance._files.vectors.exporting import MAGIC, VERSION
 from conformance._files.vectors.spec import CHOICES, Field, Spec, width
 
@@ -140,7 +140,7 @@ def _header(text: str, source: object) -> tuple[Spec, int]:
     if missing := [key for key in _KEYS if key not in header]:
         raise InputError(f"{source}: the header has no line '// {missing[0]}: ...'")
     try:
-        choices = {key: choice(header[key]) for key in CHOICES if key in header}
+        choices = {key: from_text(header[key]) for key in CHOICES if key in header}
         spec = Spec.of(header["op"], header["format"], header["dtype"], choices)
     except (TypeError, ValueError) as error:
         raise InputError(f"{source}: in the header, {error}") from None
@@ -150,16 +150,6 @@ def _header(text: str, source: object) -> tuple[Spec, int]:
     if not re.fullmatch(r"[1-9][0-9]{0,9}", header["vectors"]):
         raise InputError(f"{source}: in the header, vectors should be a positive number")
     return spec, int(header["vectors"])
-
-
-def choice(text: str) -> Any:
-    """A keyword's value from its text: a flag, a number or a name."""
-    text = text.strip().lower()
-    if text in ("true", "false"):
-        return text == "true"
-    if re.fullmatch(r"[0-9]{1,9}(\.[0-9]*)?", text):
-        return float(text) if "." in text else int(text)
-    return text
 
 
 def _check_values(spec: Spec, inputs: Words, source: object) -> None:

@@ -2,6 +2,7 @@
 
 import re
 import time
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -13,7 +14,6 @@ from conformance._core.case import Array
 from conformance._core.judgement import Coverage
 from conformance._core.reach import Rank, ranks_of_rows
 from conformance._core.results import (
-    CoverageRecord,
     FindingRecord,
     MapPicture,
     Picture,
@@ -25,7 +25,7 @@ from conformance._core.results import (
     SubjectRecord,
     Table,
 )
-from conformance._diagnosis.at_hand import Discrepancy, verify
+from conformance._diagnosis.at_hand import Discrepancy, evidence_in, verify
 from conformance._diagnosis.referee import Referee
 from conformance._files.vectors.reading import Vectors, Words
 from conformance._version import VERSION
@@ -43,6 +43,7 @@ def results_of(vectors: Vectors, outputs: Words, name: str, keywords: Mapping[st
     found = verify(referee, results)
     for case, _ in results:
         referee.cover(case, coverage)
+    coverage.dtypes = Counter({spec.dtype: len(outputs.values)})
     findings, is_whole = [], spec.op == "swizzle"
     for entry in found:
         whole: _Shown = entry, np.arange(len(outputs.values))[runs[entry.index]], "ordinary" if is_whole else None
@@ -59,12 +60,7 @@ def results_of(vectors: Vectors, outputs: Words, name: str, keywords: Mapping[st
         ran_on=Place("file", "a file of outputs"),
         dialect=dict(referee.describe()),
         findings=findings,
-        coverage=CoverageRecord(
-            scale_bytes=coverage.scale_bytes.tolist(),
-            codes=coverage.codes.tolist(),
-            value_classes=dict(coverage.value_classes),
-            dtypes={spec.dtype: len(outputs.values)},
-        ),
+        coverage=coverage.record(),
     )
     run = RunRecord(command, started=started.isoformat(timespec="seconds"), seconds=seconds)
     return Results(version=VERSION, run=run, subjects=[subject])
@@ -78,9 +74,7 @@ def _most_ordinary(referee: Referee, found: Discrepancy, vectors: Vectors, outpu
     for rank in Rank:
         for chosen in (run[of_run == rank] for run, of_run in zip(runs, ranks, strict=True) if rank in of_run):
             case, made = spec.case_of(inputs[chosen]), spec.outputs_of(outputs.values[chosen])
-            mismatch = referee.judge(case, made).mismatch
-            if mismatch and referee.shows(case, mismatch, found.cause, lambda _: None):
-                evidence = referee.evidence(case, made, mismatch, found.cause)
+            if evidence := evidence_in(referee, found.cause, case, made):
                 return replace(found, evidence=evidence), chosen, rank.reach
     return None
 

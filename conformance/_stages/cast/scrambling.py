@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+import ml_dtypes
 import numpy as np
 
 from conformance._core.bug import Bug, bending
@@ -23,8 +24,10 @@ def observed(parameter: Parameter, trial: Trial, comparison: Comparison) -> Iter
         return
     used = trial.scales if trial.narrows else _scales_read(trial)[0]
     differences = np.unique(used.astype(np.int64) - comparison.scales)
-    # Byte 0 is also what padding holds.
-    of_used, of_right = (np.bincount(scales.ravel(), minlength=256)[1:] for scales in (used, comparison.scales))
+    codes = np.union1d(used, comparison.scales)
+    places = (np.searchsorted(codes, scales.ravel()) for scales in (used, comparison.scales))
+    # Code 0 is also what padding holds.
+    of_used, of_right = (np.bincount(at, minlength=len(codes))[codes > 0] for at in places)
     shared = np.minimum(of_used, of_right) if trial.narrows else of_used[of_right > 0]
     if len(differences) < _LEAST_DIFFERENCES or shared.sum() <= _LEAST_SHARED * of_used.sum():
         return
@@ -42,15 +45,21 @@ def observed(parameter: Parameter, trial: Trial, comparison: Comparison) -> Iter
 
 
 def _scales_read(trial: Trial) -> tuple[Array, Array]:
-    """The scale byte that each block's result shows, and whether it shows one. If not, the right one stands."""
+    """The scale that each block's result shows, and whether it shows one. If not, the right one stands."""
     kind, sizes = trial.kind, np.abs(trial.actual)
     sizes = np.where((sizes >= least_normal(trial.dtype)) & (sizes < largest(trial.dtype)), sizes, 0)
     lane = sizes.argmax(axis=-1, keepdims=True)
-    elements = np.abs(kind.table[np.take_along_axis(trial.given, lane, -1)])
+    zero_points = 0 if trial.zero_points is None else kind.table[trial.zero_points]
+    elements = np.abs(kind.table[np.take_along_axis(trial.given, lane, -1)] - zero_points)
     factors = np.take_along_axis(sizes, lane, -1) / (elements * trial.multiplier)
-    ladder = kind.scale_table[: kind.scale.max_code + 1]
     is_shown = factors > 0
-    nearest = np.searchsorted((ladder[1:] + ladder[:-1]) / 2, factors).astype(np.uint8)
+    # A result is too coarse to give every bit of a wide scale, so it is matched with those that the tensor has.
+    codes = np.unique(trial.scales) if kind.has_wide_scales else np.arange(kind.scale.max_code + 1, dtype=np.uint8)
+    ladder = kind.scale_values(codes)
+    nearest = codes[np.searchsorted((ladder[1:] + ladder[:-1]) / 2, factors)]
+    if kind.has_wide_scales:
+        is_near = np.abs(kind.scale_values(nearest) / factors - 1) <= ml_dtypes.finfo(trial.dtype).eps * 2
+        nearest = np.where(is_near, nearest, kind.scale_codes(np.where(is_shown, factors, 1)))
     return np.where(is_shown, nearest, trial.scales), is_shown
 
 
