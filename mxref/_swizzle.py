@@ -37,6 +37,8 @@ def swizzle(
     if layout.item_bits == 4:
         nibbles = unpack(padded, _NIBBLE) if layout.splits_bytes else as_codes(padded, _NIBBLE, "data")
         padded = (nibbles + layout.addend % 16) & 15
+    if layout.stored_as:
+        padded = np.array(layout.stored_as, np.uint8)[padded]
     sizes, order = _digit_axes(geometry)
     moved = padded.reshape(sizes).transpose(order).ravel()
     if layout.item_bits == 4:
@@ -67,6 +69,8 @@ def unswizzle(
         moved = _move_bits(moved, layout.word_bits, range(32))
     if layout.item_bits == 4:
         moved = (unpack(moved, _NIBBLE) + -layout.addend % 16) & 15
+    if layout.stored_as:
+        moved = np.equal.outer(np.arange(256), layout.stored_as).argmax(axis=1).astype(np.uint8)[moved]
     sizes, order = _digit_axes(geometry)
     padded = moved.reshape([sizes[i] for i in order]).transpose(np.argsort(order))
     if layout.splits_bytes:
@@ -85,7 +89,7 @@ def padding_mask(
     offsets: ArrayLike | None = None,
 ) -> NDArray[np.bool_]:
     """True for each swizzled byte or scale that holds no bit of a plain array of this shape."""
-    layout = replace(get_layout(layout), padding=0, addend=0)
+    layout = replace(get_layout(layout), padding=0, addend=0, stored_as=None)
     _plan(layout, shape, axis, pad_to, offsets)
     ones = np.full(shape, 0x0F if layout.item_bits == 4 and not layout.splits_bytes else 0xFF, np.uint8)
     return np.logical_not(swizzle(ones, layout, axis=axis, pad_to=pad_to, offsets=offsets))
@@ -107,7 +111,7 @@ def _plan(
     """The sizes, and which padded row each plain row becomes."""
     if offsets is None:
         geometry = _geometry(layout, shape, axis, pad_to, None)
-        return geometry, slice(geometry.rows)
+        return geometry, _interleaved(geometry.rows) if geometry.layout.gated else slice(geometry.rows)
     bounds = np.asarray(offsets)
     if bounds.ndim != 1 or bounds.dtype.kind not in "iu":
         raise ValueError(f"offsets: expected one axis of integers, got {bounds.dtype} of shape {bounds.shape}")
@@ -117,7 +121,15 @@ def _plan(
     if bounds[0] != 0 or bounds[-1] != geometry.rows or (counts < 0).any():
         raise ValueError(f"offsets: must run from 0 to the number of rows, {geometry.rows}, without falling")
     padding = -counts % geometry.group_multiple
-    return geometry, np.arange(geometry.rows) + np.repeat(np.cumsum(padding) - padding, counts)
+    rows = np.arange(geometry.rows)
+    if geometry.layout.gated:
+        rows = np.concatenate([start + _interleaved(count) for start, count in zip(bounds, counts, strict=False)])
+    return geometry, rows + np.repeat(np.cumsum(padding) - padding, counts)
+
+
+def _interleaved(rows: int) -> NDArray[np.int64]:
+    """The first half goes to the even rows. Of an odd number, it has one more."""
+    return np.concatenate([np.arange(0, rows, 2), np.arange(1, rows, 2)])
 
 
 def _digit_axes(geometry: _Geometry) -> tuple[list[int], list[int]]:

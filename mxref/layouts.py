@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 from mxref.formats import Format, _look_up
@@ -44,13 +44,18 @@ class Layout:
     """The plain byte that fills whole tiles."""
     addend: int = 0
     """Added to each nibble as it is stored, modulo 16."""
+    gated: bool = False
+    """Before all else the two halves of the rows are interleaved: 0, R/2, 1, R/2 + 1 and so on."""
+    stored_as: tuple[int, ...] | None = None
+    """The byte that is stored for each of the 256 plain bytes. Where several share one, the first comes back."""
 
     def __post_init__(self) -> None:
         # A record that was built from lists must still be hashable.
         for key in ("row_digits", "column_digits"):
             object.__setattr__(self, key, tuple([Digit(*digit) for digit in getattr(self, key)]))
-        if self.word_bits is not None:
-            object.__setattr__(self, "word_bits", tuple(self.word_bits))
+        for key in ("word_bits", "stored_as"):
+            if getattr(self, key) is not None:
+                object.__setattr__(self, key, tuple(getattr(self, key)))
         if flaw := self._flaw():
             raise ValueError(f"layout {self.name}: {flaw}")
 
@@ -73,6 +78,9 @@ class Layout:
             return "word_bits and padding need items of a known size"
         if self.addend and self.item_bits != 4:
             return "only nibbles take an addend"
+        if (table := self.stored_as) is not None:
+            if self.item_bits != 8 or len(table) != 256 or min(table) < 0 or max(table) > 255:
+                return "stored_as lists 256 bytes, for items that are bytes"
         most = 15 if self.item_bits == 4 and not self.splits_bytes else 255
         return None if 0 <= self.padding <= most else f"padding is from 0 to {most}; got {self.padding}"
 
@@ -92,7 +100,7 @@ class Layout:
     @property
     def is_simple(self) -> bool:
         """Whether it moves bytes, padded with zeros, in tiles that follow one another along the rows."""
-        return self.item_bits == 8 and not self.by_columns and not self.padding
+        return self.item_bits == 8 and not (self.by_columns or self.padding or self.gated or self.stored_as)
 
     @property
     def digits(self) -> tuple[Digit, ...]:
@@ -163,7 +171,16 @@ def _column_major(name: str, *digits: Digit) -> Layout:
 
 
 _TRTLLM_16, _TRTLLM_32 = (_r(1, 2), _r(2, 8)), (_r(1, 4), _r(4, 8))
+_TRTLLM = (
+    Layout("trtllm_value_16", "data", _TRTLLM_16, ()),
+    Layout("trtllm_value_32", "data", _TRTLLM_32, ()),
+    Layout("trtllm_scale_16", "scales", (), (_r(16, 2), *_TRTLLM_16, _r(32, 4), _c(1, 4)), flat=True),
+    Layout("trtllm_scale_32", "scales", (), (*_TRTLLM_32, _r(32, 4), _c(1, 4)), flat=True),
+)
 _EVEN_ROWS_FIRST = (_r(1, 2), _r(2, 4))
+_MARLIN_FP4 = Layout("marlin_fp4_scale", "scales", (), (_r(1, 8), _r(32, 2), _r(8, 2), _r(16, 2)), by_columns=True)
+# Bits 14 to 7 of float16(128 × scale), for an e4m3 scale. Subnormal and negative ones become zero, and NaN stays NaN.
+_MARLIN_E5M3 = tuple(0xFF if byte & 0x7F == 0x7F else byte + 120 if 8 <= byte < 128 else 0 for byte in range(256))
 
 # Programs loop over LAYOUTS and hand each to a kernel, so it keeps to those that every package takes.
 ALL_LAYOUTS: Mapping[str, Layout] = {
@@ -178,10 +195,8 @@ ALL_LAYOUTS: Mapping[str, Layout] = {
         Layout("aiter_value", "data", (), (_r(1, 16), _c(1, 16)), flat=True),
         Layout("aiter_scale", "scales", (_r(32, 8),), LAYOUTS["cdna4_scale"].column_digits, flat=True),
         Layout("aiter_gfx1250_scale", "scales", (), (_r(1, 32), _c(1, 4)), flat=True, padding=0x7F),
-        Layout("trtllm_value_16", "data", _TRTLLM_16, ()),
-        Layout("trtllm_value_32", "data", _TRTLLM_32, ()),
-        Layout("trtllm_scale_16", "scales", (), (_r(16, 2), *_TRTLLM_16, _r(32, 4), _c(1, 4)), flat=True),
-        Layout("trtllm_scale_32", "scales", (), (*_TRTLLM_32, _r(32, 4), _c(1, 4)), flat=True),
+        *_TRTLLM,
+        *(replace(layout, name=layout.name.replace("trtllm", "trtllm_gated"), gated=True) for layout in _TRTLLM),
         _packed_words("gptq_value", "4bit", _c(1, 8)),
         _packed_words("gptq_v1_zeros", "zero_points", _r(1, 8), addend=-1),
         _packed_words("gptq_v2_zeros", "zero_points", _r(1, 8)),
@@ -189,7 +204,10 @@ ALL_LAYOUTS: Mapping[str, Layout] = {
         _packed_words("awq_zeros", "zero_points", *_EVEN_ROWS_FIRST),
         _packed_words("marlin_value", "4bit", _r(1, 8), _c(2, 4), _r(16, 4), _c(1, 2), _r(8, 2), _c(8, 2)),
         _column_major("marlin_scale", _r(1, 8), _r(8, 8)),
-        _column_major("marlin_fp4_scale", _r(1, 8), _r(32, 2), _r(8, 2), _r(16, 2)),
+        _column_major("marlin_row_scale", _r(2, 4), _r(8, 4), _r(1, 2)),
+        _packed_words("marlin_zeros", "zero_points", _r(1, 8), _r(8, 2), _r(16, 4)),
+        _MARLIN_FP4,
+        replace(_MARLIN_FP4, name="marlin_nvfp4_scale", stored_as=_MARLIN_E5M3),
     )
 }
 

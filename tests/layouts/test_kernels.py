@@ -45,7 +45,7 @@ def random_tensor(device, *shape):
     return torch.from_numpy(nonzero_bytes(*shape)).to(device)
 
 
-@pytest.mark.parametrize("sample", SAMPLE_NAMES)
+@pytest.mark.parametrize("sample", [name for name in SAMPLE_NAMES if name.split("/")[0] in mxref.LAYOUTS])
 def test_equals_triton_kernels_and_torchao(sample, device):
     plain = torch.from_numpy(SAMPLES[f"{sample}/plain"]).to(device)
     same(mxgpu.swizzle(plain, sample.split("/")[0]).cpu().numpy(), SAMPLES[f"{sample}/swizzled"])

@@ -45,15 +45,22 @@ def nonzero_bytes(*shape):
     return np.random.default_rng(0).integers(1, 256, shape, dtype=np.uint8)
 
 
+def kept(plain, layout):
+    """Marlin's encoding of NVFP4 scales has no place for those that are subnormal or negative."""
+    if layout != "marlin_nvfp4_scale":
+        return plain
+    return np.where(plain == 0xFF, 0x7F, plain * ((plain >= 8) & (plain < 128)))
+
+
 def same(actual, expected):
     np.testing.assert_array_equal(actual, expected, strict=True)
 
 
 @pytest.mark.parametrize("sample", SAMPLE_NAMES)
-def test_equals_triton_kernels_and_torchao(sample):
+def test_equals_the_output_of_its_library(sample):
     layout, plain, swizzled = sample.split("/")[0], SAMPLES[f"{sample}/plain"], SAMPLES[f"{sample}/swizzled"]
     same(mxref.swizzle(plain, layout), swizzled)
-    same(mxref.unswizzle(swizzled, layout, plain.shape), plain)
+    same(mxref.unswizzle(swizzled, layout, plain.shape), kept(plain, layout))
     assert mxref.swizzled_shape(layout, plain.shape) == swizzled.shape
 
 
@@ -75,7 +82,7 @@ def test_every_bit_goes_where_the_formula_says(layout):
 
 @pytest.mark.parametrize("layout", mxref.ALL_LAYOUTS)
 def test_batches_and_the_other_axis(layout):
-    plain = nonzero_bytes(2, 3, 37, 9) & (15 if layout.endswith("zeros") else 255)
+    plain = kept(nonzero_bytes(2, 3, 37, 9) & (15 if layout.endswith("zeros") else 255), layout)
     each = np.array([[mxref.swizzle(matrix, layout) for matrix in batch] for batch in plain])
     same(mxref.swizzle(plain, layout), each)
     across = mxref.swizzle(plain.mT, layout, axis=2)
@@ -206,8 +213,14 @@ def placed(plain, rows, columns, offset, padding=0):
     return expected
 
 
-def test_every_layout_has_a_formula():
-    assert set(mxref.ALL_LAYOUTS) == {*OFFSET_OF, *LIBRARIES, *NIBBLES}
+def test_every_layout_has_a_formula_or_a_sample():
+    assert set(mxref.ALL_LAYOUTS) == {*OFFSET_OF, *LIBRARIES, *NIBBLES, *(name.split("/")[0] for name in SAMPLE_NAMES)}
+
+
+def test_each_group_of_a_gated_layout_has_its_own_halves():
+    plain = np.arange(1, 8, dtype=np.uint8)[:, None]
+    swizzled = mxref.swizzle(plain, Layout("mine", "data", (), (), gated=True), offsets=[0, 4, 7])
+    assert swizzled.ravel().tolist() == [1, 3, 2, 4, 5, 7, 6]
 
 
 @pytest.mark.parametrize("layout", LIBRARIES)
