@@ -8,6 +8,7 @@ import numpy as np
 import mxref
 from conformance._core.case import Array, Case, DType, Operand, Outputs
 from conformance._core.errors import InputError
+from conformance._core.kind import layout_bytes
 from conformance._core.numbers import FLOATS
 from conformance._core.signature import Parameter, Signature
 
@@ -55,8 +56,11 @@ def _named(signature: Signature, inputs: Sequence[Array | None]) -> dict[str, Ar
         raise TypeError(f"{missing[0]}: expected a tensor or an array, got None")
     for parameter in signature.inputs:
         if parameter.kind and parameter.kind.dtype == np.uint8:
-            parts = zip(parameter.part_names, parameter.kind.part_dtypes, strict=True)
-            named |= {name: _bytes(named[name], name) for name, dtype in parts if dtype == np.uint8}
+            for name, dtype, layout in zip(
+                parameter.part_names, parameter.kind.part_dtypes, parameter.layouts, strict=False
+            ):
+                if dtype == np.uint8:
+                    named[name] = _bytes(layout_bytes(named[name], layout), name)
     return named
 
 
@@ -136,15 +140,16 @@ def _length(signature: Signature, named: dict[str, Array], sizes: dict[str, int]
 def _plain(
     parameter: Parameter, named: dict[str, Array], sizes: dict[str, int], offsets: Array | None
 ) -> dict[str, Array]:
-    """A part that has a layout is swizzled, unless it has the very shape of plain rows."""
+    """A part that has a layout is swizzled, unless it has the very shape of plain rows and the layout gives another."""
     kind, parts = parameter.kind, [named[name] for name in parameter.part_names]
-    if kind is None or not kind.scaled:
+    if kind is None or not (kind.scaled or parameter.layouts[0]):
         return {parameter.key: parts[0]}
     shape = tuple(sizes.get(dim, 1) for dim in parameter.dims or ())
     for index, (wanted, layout) in enumerate(zip(kind.part_shapes(shape), parameter.layouts, strict=False)):
-        if layout and parts[index].shape != wanted:
+        groups, part = None if offsets is None else len(offsets) - 1, parts[index]
+        if layout and (part.shape != wanted or wanted == mxref.swizzled_shape(layout, wanted, groups=groups)):
             try:
-                parts[index] = mxref.unswizzle(parts[index].ravel(), layout, wanted, offsets=offsets)
+                parts[index] = mxref.unswizzle(part.ravel(), layout, wanted, offsets=offsets).view(part.dtype)
             except ValueError:
                 expected = f"shape {wanted}, or those bytes in the {layout.name} layout"
                 name, found = parameter.part_names[index], parts[index].shape

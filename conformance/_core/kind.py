@@ -261,6 +261,18 @@ class Kind:
         return self.scale.nan_code
 
 
+def part_held(layout: mxref.Layout) -> str:
+    """Which part of a tensor a layout is for."""
+    return layout.holds if layout.holds in ("scales", "zero_points") else "data"
+
+
+def layout_bytes(array: Array, layout: mxref.Layout | None) -> Array:
+    """Libraries keep some layouts in integer words, which count as their bytes."""
+    if layout and not layout.is_simple and array.dtype.kind in "iu" and array.itemsize > 1:
+        return np.ascontiguousarray(array).view(np.uint8)
+    return array
+
+
 def _element_of(dtype: DTypeLike) -> mxref.Element:
     dtype = np.dtype(dtype)
     bits, signed = 8 * dtype.itemsize, dtype.kind != "u"

@@ -125,7 +125,7 @@ class Tensor:
         parts = [self.kind.pack(self.array), *([self.scale_array] if self.kind.scaled else [])]
         parts += [] if self.zero_points is None else [np.ascontiguousarray(self.zero_points)]
         return [
-            mxref.swizzle(part, layout, offsets=offsets) if layout else part
+            mxref.swizzle(part, layout, offsets=offsets).view(part.dtype) if layout else part
             for part, layout in zip(parts, layouts, strict=False)
         ]
 

@@ -8,6 +8,7 @@ import numpy as np
 import mxref
 from conformance._core.case import Array, Case, Outputs, bits_of
 from conformance._core.causes import Cause, cause
+from conformance._core.kind import layout_bytes
 from conformance._core.numbers import FLOATS
 from conformance._core.signature import Parameter, Signature
 from conformance._core.tensor import Tensor
@@ -44,8 +45,14 @@ def padding_causes(signature: Signature, case: Case, outputs: Outputs) -> Iterat
         parts = [next(remaining) for _ in _returned_names(parameter)]
         shapes = parameter.kind.part_shapes(_shape(parameter, sizes)) if parameter.kind and parameter.dims else []
         for name, part, shape, layout in zip(parameter.part_names, parts, shapes, parameter.layouts, strict=False):
-            if layout and bits_of(part).ravel()[mxref.padding_mask(layout, shape).ravel()].any():
-                yield cause("padding-nonzero", f"The padding of the swizzled {name} is not zero.")
+            if layout and not signature.any_padding and not _is_padded(layout_bytes(part, layout), layout, shape):
+                right = f"what {layout.name} puts there" if layout.padding or layout.addend else "zero"
+                yield cause("padding-nonzero", f"The padding of the swizzled {name} is not {right}.")
+
+
+def _is_padded(part: Array, layout: mxref.Layout, shape: tuple[int, ...]) -> bool:
+    padding = mxref.padding_mask(layout, shape).ravel()
+    return bool((bits_of(part).ravel() == mxref.swizzle(np.zeros(shape, np.uint8), layout).ravel())[padding].all())
 
 
 def _returned_names(parameter: Parameter) -> list[str]:
@@ -81,7 +88,7 @@ def _numbers(parameter: Parameter, part: Array, shape: tuple[int, ...], asked_fo
         raise _MisfitError("wrong-dtype", f"It returns {part.dtype} when asked for {asked_for}. {hint}")
     if part.dtype.name not in parameter.dtypes:
         raise _MisfitError("wrong-dtype", f"It returns {part.dtype}, not one of {', '.join(parameter.dtypes)}.")
-    if part.shape != shape:
+    if parameter.dims is not None and part.shape != shape:
         raise _wrong_shape(parameter.name, part.shape, shape)
     return Tensor.of_array(part)
 
@@ -91,7 +98,8 @@ def _codes(parameter: Parameter, parts: list[Array], shape: tuple[int, ...], cas
     assert kind is not None
     shapes = kind.part_shapes(shape if parameter.dims else parts[0].shape)
     named = zip(parameter.part_names, parts, shapes, kind.part_dtypes, parameter.layouts, strict=False)
-    for name, part, wanted, dtype, layout in named:
+    for name, returned, wanted, dtype, layout in named:
+        part = layout_bytes(returned, layout)
         if dtype.itemsize > 1 and part.dtype != dtype:
             raise _MisfitError("wrong-dtype", f"It returns {name} as {part.dtype}, where {kind.name} has {dtype}.")
         if part.dtype.itemsize != dtype.itemsize:
@@ -150,7 +158,7 @@ def _wrong_shape(
 
 def _layout_of_size(size: int, shape: tuple[int, ...]) -> str | None:
     # Blackwell's is by far the commonest, so it is tried first.
-    for name in dict.fromkeys(("blackwell_scale", *mxref.LAYOUTS)):
-        if mxref.LAYOUTS[name].holds == "scales" and math.prod(mxref.swizzled_shape(name, shape)) == size:
+    for name in dict.fromkeys(("blackwell_scale", *mxref.ALL_LAYOUTS)):
+        if mxref.ALL_LAYOUTS[name].holds == "scales" and math.prod(mxref.swizzled_shape(name, shape)) == size:
             return name
     return None

@@ -79,8 +79,10 @@ class Referee:
         cleared = list(outputs)
         masks = self._judge.padding(case) if self.signature.any_padding else []
         for index, (output, mask) in enumerate(zip(outputs, masks, strict=False)):
-            if mask is not None and mask.size == output.size:
-                cleared[index] = np.where(mask.reshape(output.shape), np.zeros_like(output), output)
+            # A result may be in words, whose bytes the mask is for.
+            if mask is not None and mask.size in (output.size, output.nbytes) and mask.size:
+                as_bytes = output.ravel().view(np.uint8).reshape(mask.size, -1) * ~mask.reshape(-1, 1)
+                cleared[index] = as_bytes.ravel().view(output.dtype).reshape(output.shape)
         return tuple(cleared)
 
     def read(self, case: Case, outputs: Outputs) -> list[Tensor] | Cause:

@@ -78,9 +78,9 @@ class Poisoned(torch.overrides.TorchFunctionMode):
 _COMPARE = """
 def check(actual, expected, checked=True, tolerance=0.0):
     actual, expected = torch.as_tensor(actual).cpu().contiguous().flatten(), expected.flatten()
-    assert actual.numel() == expected.numel(), f"{actual.numel()} values in place of {expected.numel()}"
     if expected.dtype == torch.uint8:
         actual = actual.view(torch.uint8)
+    assert actual.numel() == expected.numel(), f"{actual.numel()} values in place of {expected.numel()}"
     a, e = actual.double(), expected.double()
     wrong = ~((a == e) | (a.isnan() & e.isnan()) | ((a - e).abs() <= tolerance)) & checked
     at = wrong.nonzero().flatten()[:8]

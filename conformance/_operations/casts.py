@@ -68,7 +68,7 @@ def _blocks(declared: Declaration, tensor_scales: tuple[str, ...]) -> Parameter:
         _MATRIX,
         kind,
         saved_as="codes",
-        layouts=declared.layouts(kind, "data_layout", "scale_layout"),
+        layouts=declared.layouts(kind, "data_layout"),
         divides=how.endswith("divisor"),
         returns_tensor_scale=how.startswith("returned"),
         from_amax=how.endswith("amax"),

@@ -12,7 +12,7 @@ import numpy as np
 import mxref
 from conformance._core.causes import RULES
 from conformance._core.keywords import Check, Keywords, named, positive, some_of
-from conformance._core.kind import Kind
+from conformance._core.kind import Kind, part_held
 from conformance._core.operation import Operation, Stage
 from conformance._core.signature import UNLIMITED, Dimension, Signature
 from conformance._core.subject import Described, Subject
@@ -51,7 +51,7 @@ class Declaration:
         return Kind.of_numbers(name)
 
     def layout(self, given: Any) -> mxref.Layout:
-        return self._note(_checkable_layout(given), mxref.LAYOUTS)
+        return self._note(mxref.get_layout(given), mxref.ALL_LAYOUTS)
 
     def _note(self, described: _Described, built_in: Mapping[str, _Described]) -> _Described:
         self._formats.append(_portable(described, built_in))
@@ -84,10 +84,11 @@ class Declaration:
             raise ValueError(f"{limit}: expected at least {multiple}, {dimension.multiple}; got {most}")
         return replace(dimension, limit=most, keywords=(multiple, limit))
 
-    def layouts(self, kind: Kind, of_data: str, of_scales: str) -> tuple[mxref.Layout | None, ...]:
-        data = self.get(of_data, partial(_layout, "e2m1", kind.name, kind.is_packed))
-        scales = self.get(of_scales, partial(_layout, "scales", kind.name, kind.scaled))
-        return data and mxref.get_layout(data), scales and mxref.get_layout(scales), None
+    def layouts(self, kind: Kind, of_data: str, prefix: str = "") -> tuple[mxref.Layout | None, ...]:
+        """Of the data, the scales and the zero points."""
+        keywords = {"data": of_data, "scales": f"{prefix}scale_layout", "zero_points": f"{prefix}zero_point_layout"}
+        chosen = (self.get(keyword, partial(_layout, part, kind)) for part, keyword in keywords.items())
+        return tuple(layout and mxref.get_layout(layout) for layout in chosen)
 
     def operation(self, signature: Signature, *stages: Stage, allowable: Iterable[str] = ()) -> Operation:
         """`allow` takes the cause of each bug of the stages, and those in `allowable`, whose bugs a judge fits."""
@@ -120,13 +121,6 @@ def require_row_blocks(kind: Kind) -> None:
         raise ValueError(f"format: {kind.name} cannot be checked in this operation")
 
 
-def _checkable_layout(given: Any) -> mxref.Layout:
-    layout = mxref.get_layout(given)
-    if not layout.is_simple or layout.holds not in ("scales", "e2m1"):
-        raise ValueError(f"layout: {layout.name} cannot be checked; expected one such as {', '.join(mxref.LAYOUTS)}")
-    return layout
-
-
 def _portable(described: _Described, built_in: Mapping[str, _Described]) -> Described:
     if isinstance(described, mxref.Format) and ":" in described.name:
         with contextlib.suppress(ValueError):
@@ -134,14 +128,19 @@ def _portable(described: _Described, built_in: Mapping[str, _Described]) -> Desc
     return described.name if built_in.get(described.name) == described else described
 
 
-def _layout(holds: str, name: str, applies: bool, keyword: str, given: Any) -> Described:
+def _layout(part: str, kind: Kind, keyword: str, given: Any) -> Described:
+    def fits(layout: mxref.Layout) -> bool:
+        takes = layout.takes(kind.format) if kind.format else layout.holds in ("data", "8bit", kind.name)
+        return part_held(layout) == part and takes and kind.dtype.itemsize == 1
+
     try:
-        layout = _checkable_layout(given)
+        layout = mxref.get_layout(given)
     except ValueError as error:
         raise ValueError(f"{keyword}: {str(error).removeprefix('layout: ')}") from None
-    if not applies:
-        raise ValueError(f"{keyword}: {name} has no {'scales' if holds == 'scales' else 'packed e2m1 elements'}")
-    if layout.holds != holds:
-        known = ", ".join(other.name for other in mxref.LAYOUTS.values() if other.holds == holds)
-        raise ValueError(f"{keyword}: {layout.name} holds {layout.holds}; expected one of {known}")
-    return _portable(layout, mxref.LAYOUTS)
+    if not fits(layout):
+        if not (known := ", ".join(other.name for other in mxref.ALL_LAYOUTS.values() if fits(other))):
+            lacks = "data that a layout takes" if part == "data" else part.replace("_", " ")
+            raise ValueError(f"{keyword}: {kind.name} has no {lacks}")
+        holds = "one-byte scales" if layout.holds == part == "scales" else layout.holds
+        raise ValueError(f"{keyword}: {layout.name} holds {holds}; for {kind.name}, expected one of {known}")
+    return _portable(layout, mxref.ALL_LAYOUTS)

@@ -64,7 +64,7 @@ def grouped_gemm(declared: Declaration) -> Operation:
 
 
 def _operand(declared: Declaration, name: str, kind: Kind, dims: tuple[str, ...]) -> Parameter:
-    layouts = declared.layouts(kind, f"{name}_layout", f"{name}_scale_layout")
+    layouts = declared.layouts(kind, f"{name}_layout", f"{name}_")
     return Parameter(name, dims, kind, prefix=f"{name}_", layouts=layouts, paired=True)
 
 

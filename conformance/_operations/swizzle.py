@@ -14,7 +14,7 @@ from conformance._stages.layout import Rearrange
 
 
 def swizzle(declared: Declaration) -> Operation:
-    """`f(data) -> bytes`."""
+    """`f(data) -> bytes`. A layout of whole scales takes and gives floats, in each of `dtypes`."""
 
     def pad_to(keyword: str, multiples: Any) -> list[int]:
         mxref.swizzled_shape(layout, (1, 1), pad_to=multiples)
@@ -23,9 +23,10 @@ def swizzle(declared: Declaration) -> Operation:
     layout = declared.layout(*declared.formats(1, "one layout, such as 'blackwell_scale'"))
     declared.accept({"batched": flag, "exact": flag})
     rows, columns = declared.dimension("rows", "row_multiple", "max_rows"), declared.last_dimension("columns", 1)
+    kind = Kind.of_numbers("uint8") if layout.item_bits else None
     signature = Signature(
         (Dimension("batch"), rows, columns),
-        (Parameter("data", ("batch", "rows", "columns"), Kind.of_numbers("uint8"), batched=True),),
-        (Parameter("swizzled bytes", None, Kind.of_numbers("uint8")),),
+        (Parameter("data", ("batch", "rows", "columns"), kind, batched=True),),
+        (Parameter("swizzled bytes" if kind else "swizzled scales", None, kind),),
     )
     return declared.operation(signature, Rearrange(layout, tuple(declared.get("pad_to", pad_to, (1, 1)))))

@@ -1,14 +1,21 @@
-"""The stage that moves plain bytes into a hardware layout. Its result may have any shape, and is compared flat."""
+"""The stage that moves plain items into a hardware layout. Its result may have any shape, and is compared flat.
+
+An item is what the layout's digits count: a byte, a nibble or a whole float scale. Here each is an unsigned integer.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import cycle
+from typing import Any
 
 import numpy as np
 
 import mxref
-from conformance._core.case import Array, Case
+from conformance._core.case import Array, Case, bits_of
 from conformance._core.judgement import Coverage
+from conformance._core.kind import part_held
+from conformance._core.numbers import FLOATS, cast
 from conformance._core.operation import Cases, Level, Operation, Stage
 from conformance._core.picking import Pick, pick_generator, pick_size
 from conformance._stages.cast.sizes import Sizes
@@ -19,24 +26,66 @@ class Rearrange(Stage):
     layout: mxref.Layout
     pad_to: tuple[int, ...]
 
+    @property
+    def noun(self) -> str:
+        return {4: "nibble", 8: "byte", None: "scale"}[self.layout.item_bits]
+
+    @property
+    def tile(self) -> tuple[int, int]:
+        """In items."""
+        height, width = self.layout.tile
+        return height, 2 * width if self.layout.splits_bytes else width
+
+    def items(self, data: Array) -> Array:
+        return mxref.unpack(data, "uint4") if self.layout.splits_bytes else bits_of(data)
+
+    def data(self, items: Array, dtype: np.dtype[Any] | None = None) -> Array:
+        """The inverse of `items`. Any float of the right size will do to move them."""
+        if self.layout.splits_bytes:
+            return mxref.pack(items, "uint4")
+        return items.view(dtype or {1: np.uint8, 2: np.float16, 4: np.float32}[items.itemsize])
+
+    def result_items(self, result: Array) -> Array:
+        flat = bits_of(result).ravel()
+        return mxref.unpack(flat, "uint4") if self.layout.item_bits == 4 else flat
+
+    def all_ones(self, items: Array) -> int:
+        return 15 if self.layout.item_bits == 4 else int(np.iinfo(items.dtype).max)
+
     def expected(self, data: Array, layout: mxref.Layout | None = None) -> Array:
         return mxref.swizzle(data, layout or self.layout, pad_to=self.pad_to).ravel()
 
+    def arranged(self, items: Array, layout: mxref.Layout | None = None) -> Array:
+        return self.result_items(self.expected(self.data(items), layout))
+
     def padding(self, data: Array) -> Array:
         return mxref.padding_mask(self.layout, data.shape, pad_to=self.pad_to).ravel()
+
+    def rivals(self, data: Array) -> Iterator[mxref.Layout]:
+        """The built-in layouts that it could be mistaken for."""
+        is_float, part = self.layout.item_bits is None, part_held(self.layout)
+        for other in mxref.ALL_LAYOUTS.values():
+            if other == self.layout or (is_float and other.item_bits):
+                continue
+            # Some layouts leave a thin matrix as it is, which tells nothing.
+            if other.name in mxref.LAYOUTS or (
+                part_held(other) == part and not np.array_equal(self.expected(data, other), data.ravel())
+            ):
+                yield other
 
     def cases(self, operation: Operation, dialect: None, level: Level) -> "ByteCases":
         return ByteCases(self.layout, operation, level)
 
     def cover(self, operation: Operation, case: Case, dialect: None, coverage: Coverage) -> None:
         data = case.arrays["data"]
-        if self.layout.holds == "scales":
+        if self.layout.item_bits == 8 and self.layout.holds == "scales":
             coverage.add_scale_bytes(data)
-        else:
+        elif self.layout.item_bits:
             coverage.add_codes(np.bincount(mxref.unpack(data, "e2m1").ravel(), minlength=16))
         whole = all(size % tile == 0 for size, tile in zip(data.shape[-2:], self.layout.tile, strict=True))
         coverage.value_classes["whole tiles" if whole else "partial tiles"] += 1
-        coverage.dtypes["uint8"] += 1
+        if self.layout.item_bits:
+            coverage.dtypes["uint8"] += 1
 
 
 class ByteCases(Cases):
@@ -46,14 +95,20 @@ class ByteCases(Cases):
         self._layout, self._level = layout, level
         self._sizes = Sizes(*operation.signature.dimensions[1:])
         self._batched = bool(operation.subject.options.get("batched"))
+        self._floats = cycle(FLOATS[name] for name in operation.subject.dtypes)
+        self._top = 15 if layout.holds == "zero_points" and layout.item_bits == 4 else 255
+        # A kernel has tiles of its own, even where the layout's are tiny.
+        self._tile = layout.tile if layout.name in mxref.LAYOUTS else (max(layout.tile[0], 16), max(layout.tile[1], 4))
 
     def wiring(self) -> Case:
-        return self._random(*self._layout.tile, np.random.default_rng(0))
+        height, width = self._layout.tile
+        return self._random(max(height, 2), max(width, 2), np.random.default_rng(0))
 
     def directed(self, rng: np.random.Generator) -> Iterator[Case]:
-        (height, width), level = self._layout.tile, self._level
+        (height, width), level = self._tile, self._level
         yield replace(self._random(2 * height, 3 * width, rng), label="whole tiles")
-        yield replace(self._every_byte(1 if level == "quick" else 4, rng), label="every byte")
+        if self._layout.item_bits:
+            yield replace(self._every_byte(1 if level == "quick" else 4, rng), label="every byte")
         shapes = [(1, 1), (height + 3, 2 * width + 1)]
         if level != "quick":
             shapes += [(rows, rows * 7 % (3 * width) + 1) for rows in range(1, 2 * height + 2, 1 + 2 * (height > 128))]
@@ -75,11 +130,11 @@ class ByteCases(Cases):
                 yield replace(self._random(rows, columns, rng, batch), label="batches")
 
     def ordinary(self, rng: np.random.Generator) -> Case:
-        height, width = self._layout.tile
+        height, width = self._tile
         return self._random(height + int(rng.integers(1, 9)), width + int(rng.integers(1, 2 * width)), rng)
 
     def drawn(self, pick: Pick, classes: Sequence[str], up_to_limits: bool = False) -> Case:
-        (height, width), tiles = self._layout.tile, 2 if self._level == "quick" else 5
+        (height, width), tiles = self._tile, 2 if self._level == "quick" else 5
         most = (self._sizes.rows.limit, self._sizes.k.limit) if up_to_limits else (tiles * height, 2 * tiles * width)
         rows, columns = (pick_size(pick, size) for size in most)
         batch = pick(range(5)) if self._batched else 0
@@ -87,17 +142,23 @@ class ByteCases(Cases):
 
     def from_data(self, tensor: Array, rng: np.random.Generator) -> Iterator[Case]:
         mx = mxref.quantize(tensor, "mxfp4")
-        data = mx.scales if self._layout.holds == "scales" else mxref.pack(mx.codes, "e2m1")
+        data = mx.scales if self._layout.holds == "scales" else mxref.pack(mx.codes, "e2m1") & self._top
+        if not self._layout.item_bits:
+            data = cast(mxref.quantize(tensor, "e4m3:1x32:float32").scales, next(self._floats))
         rows, columns = self._sizes.fit(*data.shape)
         yield Case({"data": data[np.ix_(np.arange(rows) % data.shape[0], np.arange(columns) % data.shape[1])]})
 
     def _random(self, rows: int, columns: int, rng: np.random.Generator, batch: int = 0) -> Case:
-        """No byte is zero, so none passes for padding. Up to 255 of them are all different."""
+        """No item is zero, so none passes for padding. As far as they can be, bytes are all different."""
         shape = (batch, *self._sizes.fit(rows, columns)) if batch else self._sizes.fit(rows, columns)
         size = math.prod(shape)
-        values = rng.permutation(255)[:size] + 1 if size <= 255 else rng.integers(1, 256, size, np.uint8)
+        if not self._layout.item_bits:
+            return Case({"data": cast(np.exp2(rng.uniform(-12, 12, shape)), next(self._floats))})
+        top = self._top
+        values = rng.permutation(top)[:size] + 1 if size <= top else rng.integers(1, top + 1, size, np.uint8)
         return Case({"data": values.astype(np.uint8).reshape(shape)})
 
     def _every_byte(self, turns: int, rng: np.random.Generator) -> Case:
         shape = self._sizes.fit(256, turns * self._layout.tile[1])
-        return Case({"data": ((np.arange(shape[0])[:, None] + rng.integers(0, 256, shape[1])) % 256).astype(np.uint8)})
+        values = np.arange(shape[0])[:, None] + rng.integers(0, 256, shape[1])
+        return Case({"data": (values & self._top).astype(np.uint8)})
