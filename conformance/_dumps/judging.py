@@ -156,8 +156,8 @@ class _Examination:
     def _finding(self, found: _Found, axes: Mapping[str, int], command: str) -> FindingRecord:
         rows, columns = (found.piece.get(dim) for dim in (self._signature.outputs[0].dims or ("", ""))[-2:])
         cut = [dim for dim, positions in found.piece.items() if len(positions) < self._recording.sizes[dim]]
-        where = " and ".join(f"{dim} {_span(found.piece[dim])}" for dim in cut)
-        preface = [f"Apart from the tables, what follows is of {where} alone, and counts from there."] if cut else []
+        where = " and ".join(_span(dim, found.piece[dim]) for dim in cut)
+        preface = [f"This is of one piece: {where}. Only the tables number its values as the dump does."] if cut else []
         # Where no row is ordinary, nothing shows that the cause needs more.
         is_settled = found.rank == Rank.ORDINARY or self._has_ordinary_rows
         is_measured = found.rank == Rank.ORDINARY and found.changes.count
@@ -179,9 +179,9 @@ class _Examination:
         )
 
 
-def _span(positions: Array) -> str:
-    text = f"{positions[0]} to {positions[-1]}"
-    return text if len(positions) == positions[-1] - positions[0] + 1 else f"{text}, less some,"
+def _span(dim: str, positions: Array) -> str:
+    text = f"{dim} {positions[0]} to {positions[-1]}"
+    return text if len(positions) == positions[-1] - positions[0] + 1 else f"{len(positions)} of {text}"
 
 
 def _renumbered(table: Table, rows: Array | None, columns: Array | None) -> Table:
