@@ -42,6 +42,8 @@ class _NumpyWorker(Worker):
                 result = self._function(*map(argument, call.args), **{k: argument(v) for k, v in call.kwargs.items()})
         except NotImplementedError as error:
             return Reply("unsupported", message=str(error))
+        except MemoryError:
+            return Reply("exception", message="MemoryError")
         return Reply("returned", tuple(map(np.asarray, result if isinstance(result, tuple) else (result,))))
 
     def _request(self, *_): ...
@@ -53,6 +55,10 @@ def referee_for(op, *formats, level="standard", **keywords):
     return Referee(declare(op, formats, keywords), level)
 
 
+def caller_for(referee, function):
+    return Caller(_NumpyWorker(function), referee, None)
+
+
 def directed(referee, level="standard", seed=0):
     return referee.operation.cases(referee.dialect, level).directed(np.random.default_rng(seed))
 
@@ -62,7 +68,7 @@ class Engine:
 
     def __init__(self, referee, function):
         self.referee = referee
-        self.caller = Caller(_NumpyWorker(function), referee, None)
+        self.caller = caller_for(referee, function)
         self.schedule = Schedule(self.caller, Settings(Path(), referee.level), Shard(), _silent)
         self.collector = self.schedule.collector = Collector(self.caller, _PATIENT, [], _silent)
         self.findings = self.collector.findings

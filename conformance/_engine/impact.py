@@ -39,7 +39,7 @@ def measure_impacts(collector: Collector, data: Mapping[str, Array], case_second
     if not collector.findings:
         return
     referee = collector.caller.referee
-    model_like = attempts(_model_like(referee))
+    model_like = attempts(model_like_cases(referee))
     is_miswired = any(finding.failure.wiring for finding in collector.findings.values())
     if not is_miswired and any(finding.rank > Rank.ORDINARY for finding in collector.findings.values()):
         with contextlib.suppress(StopError):
@@ -55,7 +55,7 @@ def measure_impacts(collector: Collector, data: Mapping[str, Array], case_second
         finding.impacts = [*worst, _impact(collector, finding, "data", own)] if own else worst
 
 
-def _model_like(referee: Referee) -> Iterator[Case]:
+def model_like_cases(referee: Referee) -> Iterator[Case]:
     """The same matrix in each dtype that the subject takes, and the same in every run."""
     matrix = np.random.default_rng(0).standard_normal(_SHAPE)
     matrix *= np.random.default_rng(1).permutation(np.geomspace(*_SIZES, len(matrix)))[:, None]

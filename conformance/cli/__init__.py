@@ -13,7 +13,7 @@ from conformance._version import VERSION
 __all__ = ["app", "main"]
 
 # The module `conformance.cli._NAME` defines the function `NAME`.
-_COMMANDS = ("compile", "run", "replay", "fuzz", "judge", "list", "explain", "inspect", "compare", "report")
+_COMMANDS = ("compile", "run", "replay", "fuzz", "judge", "diff", "list", "explain", "inspect", "compare", "report")
 
 app = typer.Typer(
     name="mxcheck",

@@ -1,0 +1,1 @@
+"""Finds the inputs on which two subjects give other bits, and why."""
