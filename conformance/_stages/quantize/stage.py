@@ -179,7 +179,7 @@ class Quantize(Cast):
             other = replace(trial, actual=comparison.values, scales=comparison.scales + step)
             free_scales |= narrow(other, choices).scales == other.scales
         # The codes follow the scale, unless they are zero under any.
-        free = stored(free_codes | (free_scales & (trial.given != 0)), free_scales)
+        free = stored(free_codes | (free_scales & (trial.given != 0) & self.kind.scaled), free_scales)
         right = stored(comparison.values & 0x0F if self.kind.is_packed else comparison.values, comparison.scales)
         expected: list[Expected | None] = [
             Expected(values, mask == 0 if mask.any() else None) for values, mask in zip(right, free, strict=True)
