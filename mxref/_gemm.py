@@ -9,12 +9,14 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
+from mxref._arguments import as_array
 from mxref._array import MXArray
 from mxref._bounds import product_bound
 from mxref._exact import Floats, exact_product
 from mxref._operands import Operand, Stack
 from mxref._rounding import round_to
 from mxref._summation import model_product
+from mxref._tensors import from_dtype
 from mxref.accumulators import Accumulator, get_accumulator
 
 _OUTPUTS = tuple(map(np.dtype, (np.float32, ml_dtypes.bfloat16, np.float16, np.int32, np.float64)))
@@ -139,7 +141,7 @@ def _product(a: Operand, b: Operand, dtype: np.dtype[Any], model: Accumulator) -
 def _output_dtype(out_dtype: DTypeLike) -> np.dtype[Any]:
     for dtype in _OUTPUTS:
         try:
-            if out_dtype is not None and np.dtype(out_dtype) == dtype:
+            if out_dtype is not None and from_dtype(out_dtype) == dtype:
                 return dtype
         except TypeError:
             break
@@ -152,7 +154,7 @@ def _check_k(a: Stack, b: Stack) -> None:
 
 
 def _checked_offsets(offsets: ArrayLike, rows: int, groups: int) -> list[int]:
-    array = np.asarray(offsets)
+    array = as_array(offsets, "offsets")
     if array.dtype.kind not in "iu":
         raise TypeError(f"offsets: expected integers, got {array.dtype}")
     if array.shape != (groups + 1,):

@@ -7,10 +7,12 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+from mxref._arguments import as_array
 from mxref._array import MXArray, per_block
 from mxref._dequantize import dequantize
 from mxref._exact import Floats, finite_part
 from mxref._scales import scale_values
+from mxref._tensors import is_tensor
 from mxref.accumulators import Accumulator
 from mxref.formats import SCALES, WHOLE
 
@@ -171,10 +173,10 @@ def _is_integer(dtype: np.dtype[Any]) -> bool:
     return dtype.name.removeprefix("u").startswith("int")
 
 
-def _numeric(operand: object, argument: str) -> NDArray[Any]:
-    if not isinstance(operand, np.ndarray | list | tuple):
+def _numeric(operand: Any, argument: str) -> NDArray[Any]:
+    if not (isinstance(operand, np.ndarray | list | tuple) or is_tensor(operand)):
         raise TypeError(f"{argument}: expected an MXArray or a NumPy array, got {type(operand).__name__}")
-    x = np.asarray(operand)
+    x = as_array(operand, argument)
     if x.dtype.itemsize > 8 or not (_is_integer(x.dtype) or "float" in x.dtype.name):
         raise TypeError(f"{argument}: expected floats or integers of at most 64 bits, got {x.dtype}")
     if x.dtype.itemsize == 8 and _is_integer(x.dtype) and x.size and max(int(x.max()), -int(x.min())) > 2**53:

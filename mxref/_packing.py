@@ -21,7 +21,8 @@ def pack(codes: ArrayLike, element: str | Element, *, axis: int = -1) -> Codes:
 def unpack(data: ArrayLike, element: str | Element, *, axis: int = -1, length: int | None = None) -> Codes:
     """One code per byte again. `length` is their number along `axis`; by default, as many as the bytes hold."""
     kind = get_element(element)
-    array = as_codes(data, None, "data")
+    # Bytes of an 8-bit element are its codes, so they may come in its own dtype.
+    array = as_codes(data, kind if kind.bits == 8 else None, "data")
     axis = as_axis(axis, array, "data")
     size = array.shape[axis]
     if length is None:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from mxref._arguments import BFLOAT16, Array, as_codes, as_floats
+from mxref._arguments import BFLOAT16, Array, as_array, as_codes, as_floats, own_codes
 from mxref._elements import encode_piece, value_table, widen
 from mxref._rounding import round_to
 from mxref._tiles import map_elements
@@ -50,7 +50,8 @@ def store_scales(values: Array, scale: Element) -> Array:
 def as_stored_scales(scales: ArrayLike, scale: Element) -> Array:
     """Python's numbers are rounded to a wide scale's dtype. An array of another dtype must fit it exactly."""
     if scale not in _WIDE_DTYPES:
-        return as_codes(scales, scale if scale.bits < 8 else None, "scales")
+        own = own_codes(as_array(scales, "scales"), scale)
+        return own if own is not None else as_codes(scales, scale if scale.bits < 8 else None, "scales")
     given, dtype = as_floats(scales, "scales"), _WIDE_DTYPES[scale]
     if given.dtype == dtype:
         return given

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from mxref._arguments import BFLOAT16, Array, as_codes
+from mxref._arguments import BFLOAT16, Array, as_array, as_codes
 from mxref._packing import pack, unpack
 from mxref.formats import ELEMENTS
 from mxref.layouts import Digit, Layout, _Geometry, _geometry, get_layout
@@ -96,7 +96,7 @@ def padding_mask(
 
 
 def _as_items(data: ArrayLike, layout: Layout) -> Array:
-    array = np.asarray(data)
+    array = as_array(data, "data", as_bytes=True)
     if layout.item_bits is None and array.dtype in (np.float32, BFLOAT16, np.float16):
         return array
     if array.dtype.itemsize != 1 or array.dtype == np.bool_:
@@ -112,7 +112,7 @@ def _plan(
     if offsets is None:
         geometry = _geometry(layout, shape, axis, pad_to, None)
         return geometry, _interleaved(geometry.rows) if geometry.layout.gated else slice(geometry.rows)
-    bounds = np.asarray(offsets)
+    bounds = as_array(offsets, "offsets")
     if bounds.ndim != 1 or bounds.dtype.kind not in "iu":
         raise ValueError(f"offsets: expected one axis of integers, got {bounds.dtype} of shape {bounds.shape}")
     geometry = _geometry(layout, shape, axis, pad_to, len(bounds) - 1)
