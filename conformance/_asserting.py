@@ -58,6 +58,9 @@ def _arrays(values: object, argument: str) -> list[Array | None]:
             return np.array(value, np.float32)
         if value is None or isinstance(value, np.ndarray | np.generic):
             return value if value is None else np.asarray(value)
+        # JAX's arrays, among others.
+        if hasattr(value, "__array__"):
+            return np.asarray(value)
         raise TypeError(f"{argument}: expected tensors or arrays, got a {type(value).__name__}")
 
     return [converted(value) for value in (values if isinstance(values, tuple | list) else [values])]

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from conformance._core.case import VIEWS
 from conformance._core.keywords import flag, positive
-from conformance._core.subject import DTYPES, Described, Subject, dtype_name
+from conformance._core.subject import ARRAYS, DTYPES, Described, Subject, dtype_name
 from conformance._operations import operation_of
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -53,6 +53,7 @@ def subject(
     finite: bool = False,
     library: str | None = None,
     timeout: float | None = None,
+    arrays: str = "torch",
     **options: Any,
 ) -> Callable[[_Function], _Function]:
     """Mark a function as an implementation of `op` on `formats`, for `mxcheck run`. The function is returned unchanged.
@@ -68,6 +69,7 @@ def subject(
         finite: True leaves out NaN and Inf.
         library: The distribution under test, whose version goes into the result.
         timeout: The seconds that one call may take.
+        arrays: What the function takes and returns: "torch", "numpy" or "jax".
         options: The operation's own keywords, such as `scale_rule` or `accumulator`.
     """
     if callable(op):
@@ -77,6 +79,7 @@ def subject(
             raise ValueError(f"{keyword}: expected a non-empty string, got {text!r}")
     if timeout is not None and not (isinstance(timeout, int | float) and 0 < timeout < 1e6):
         raise ValueError(f"timeout: expected a positive number of seconds, got {timeout!r}")
+    arrays = _arrays(arrays, _device(device))
     operation = operation_of(
         Subject(
             op,
@@ -84,11 +87,13 @@ def subject(
             device=_device(device),
             dtypes=_dtypes(dtypes),
             k_multiple=0 if k_multiple is None else positive("k_multiple", k_multiple),
-            views=_views(strided),
+            # A JAX array has no strides.
+            views=_views(strided) if arrays != "jax" else (),
             finite=flag("finite", finite),
             library=library,
             timeout=timeout,
             options=options,
+            arrays=arrays,
         )
     )
 
@@ -127,6 +132,15 @@ def _device(device: object) -> str | None:
     if not re.fullmatch(r"cpu|cuda(:\d+)?", text):
         raise ValueError(f"device: expected 'cpu', 'cuda' or 'cuda:N', got {device!r}")
     return text
+
+
+def _arrays(arrays: object, device: str | None) -> str:
+    name = str(arrays).strip().lower()
+    if name not in ARRAYS:
+        raise ValueError(f"arrays: expected one of {', '.join(ARRAYS)}, got {arrays!r}")
+    if name == "numpy" and device not in (None, "cpu"):
+        raise ValueError(f"device: NumPy's arrays live on the CPU, got {device!r}")
+    return name
 
 
 def _dtypes(dtypes: object) -> tuple[str, ...]:

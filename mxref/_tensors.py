@@ -20,8 +20,8 @@ def from_tensor(tensor: Any, as_bytes: bool) -> NDArray[Any]:
         data = tensor.view(torch.uint8).numpy()
         if as_bytes:
             return np.asarray(data)
-        codes: NDArray[np.uint8] = np.stack([data & 15, data >> 4], axis=-1)
-        return codes.reshape(*data.shape[:-1], 2 * (data.shape or (1,))[-1]).view(ml_dtypes.float4_e2m1fn)
+        codes = np.stack([data & 15, data >> 4], axis=-1).view(ml_dtypes.float4_e2m1fn)
+        return np.asarray(codes.reshape(*data.shape[:-1], 2 * (data.shape or (1,))[-1]))
     if hasattr(ml_dtypes, name):
         return np.asarray(tensor.view(getattr(torch, f"int{8 * tensor.element_size()}")).numpy().view(name))
     return np.asarray(tensor.numpy())

@@ -14,6 +14,7 @@ from typing import Any
 
 from conformance._core.errors import InputError
 from conformance._core.results import Compilation
+from conformance._worker.forks import usable_cores
 
 _BOOTSTRAP = (
     "import json, sys; sys.path[:] = json.loads(sys.argv[1]);"
@@ -44,7 +45,7 @@ class Batch:
             tempfile.TemporaryDirectory(prefix="mxcheck-", ignore_cleanup_errors=True) as folder,
             open(reading) as pipe,
         ):
-            Path(folder, "request").write_text(json.dumps([self.planner, self.arguments, processes or _usable_cores()]))
+            Path(folder, "request").write_text(json.dumps([self.planner, self.arguments, processes or usable_cores()]))
             server = _start(folder, writing)
             try:
                 self.total = json.loads(pipe.readline() or "null")
@@ -63,10 +64,6 @@ class Batch:
             if not self.complete:
                 last = Path(folder, "log").read_text(errors="replace").strip().rpartition("\n")[2]
                 raise InputError(f"cannot compile: {last or 'the compiling process ended early'}")
-
-
-def _usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _start(folder: str, answers: int) -> subprocess.Popen[bytes]:

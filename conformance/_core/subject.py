@@ -9,6 +9,7 @@ from conformance._core.case import VIEWS
 from conformance._core.numbers import FLOATS
 
 DTYPES = tuple(FLOATS)
+ARRAYS = ("torch", "numpy", "jax")
 _DTYPE_SPELLINGS = {
     "fp32": "float32", "f32": "float32", "float": "float32", "bf16": "bfloat16",
     "fp16": "float16", "f16": "float16", "half": "float16",

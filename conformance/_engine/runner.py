@@ -17,6 +17,7 @@ from conformance._engine.settings import Settings, Shard
 from conformance._files.runs import merge_subjects, write_results
 from conformance._version import VERSION
 from conformance._worker.client import ForkedWorker, LocalWorker, Worker
+from conformance._worker.forks import usable_cores
 from conformance._worker.targets import Target, picked, selected
 
 _LANES_A_DEVICE = 4
@@ -105,7 +106,7 @@ class Runner:
 
     def _plan(self, subjects: Sequence[Job]) -> tuple[list[Job], int]:
         settings, gpus = self._settings, len(self._worker.environment["devices"])
-        cores = len(os.sched_getaffinity(0))
+        cores = usable_cores()
         lanes = settings.jobs or max(gpus, min(cores, _LANES_A_DEVICE * max(gpus, 1)))
         lanes = lanes if isinstance(self._worker, ForkedWorker) else 1
         jobs = list(subjects)

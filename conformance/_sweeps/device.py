@@ -92,6 +92,8 @@ def _fill(span: Span, blocks: torch.Tensor, block: int) -> torch.Tensor:
 
 
 def _per_block(output: Any, blocks: int) -> torch.Tensor:
+    if isinstance(output, np.ndarray):
+        output = np.array(output, order="C").view(np.uint8)
     return torch.as_tensor(output).view(torch.uint8).reshape(blocks, -1)
 
 

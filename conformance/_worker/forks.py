@@ -8,7 +8,6 @@ import socket
 import subprocess
 import sys
 import tempfile
-import zlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -24,6 +23,11 @@ _BOOTSTRAP = (
 )
 
 
+def usable_cores() -> int:
+    """macOS has no affinity to ask for."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def python_command(entry: str, descriptor: int) -> list[str]:
     """The command that runs a function of `server` on a descriptor, with this process's import path."""
     path = [*(os.path.abspath(folder) for folder in sys.path), str(Path(__file__).parents[2])]
@@ -37,7 +41,7 @@ class ForkServer:
         self._process = None
         self._log = None
         if control is None:
-            control, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+            control, theirs = socket.socketpair()
             self._log = tempfile.TemporaryFile()  # noqa: SIM115
             with theirs:
                 # Its own session keeps Ctrl-C away from it: the engine decides how a run ends.
@@ -55,7 +59,9 @@ class ForkServer:
 
     def ask(self, *request: object, descriptors: Sequence[int] = ()) -> Any:
         try:
-            socket.send_fds(self._control, [zlib.compress(pickle.dumps(request))], descriptors)
+            # The descriptors ride on one byte ahead of the request.
+            socket.send_fds(self._control, [b"."], descriptors)
+            self._control.sendall(pickle.dumps(request))
             answer = pickle.loads(self._control.recv(2**16))
         except (EOFError, ConnectionError):
             lines = os.pread(self._log.fileno(), 2**20, 0).decode(errors="replace").splitlines() if self._log else []
@@ -65,7 +71,7 @@ class ForkServer:
 
     def clone(self) -> "ForkServer":
         """Another server, for another process to use, that has already imported what this one has."""
-        ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        ours, theirs = socket.socketpair()
         with theirs:
             self.ask("clone", descriptors=[theirs.fileno()])
         return ForkServer(ours)

@@ -1,6 +1,7 @@
 """Operands as tensors, between poisoned guard zones that are inspected after the call."""
 
 import mmap
+import sys
 import time
 
 import numpy as np
@@ -11,7 +12,7 @@ from conformance._worker.geometry import geometry, guard_bytes
 from conformance._worker.tensors import to_array, torch_dtype
 
 # Python names it only from 3.13. Without it Linux refuses a mapping larger than the machine's memory.
-_MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)
+_MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
 _ROOM_SECONDS = 3.0
 
 

@@ -13,7 +13,6 @@ import signal
 import socket
 import sys
 import traceback
-import zlib
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 
@@ -29,10 +28,11 @@ def serve(descriptor: int) -> None:
     worker = None
     try:
         while True:
-            message, descriptors, _, _ = socket.recv_fds(control, 2**18, 2)
+            message, descriptors, _, _ = socket.recv_fds(control, 1, 2)
             if not message:
                 break
-            request, *args = pickle.loads(zlib.decompress(message))
+            with control.makefile("rb") as stream:
+                request, *args = pickle.load(stream)
             answer = None
             if request == "start":
                 _preload(*args[:2])
@@ -46,7 +46,7 @@ def serve(descriptor: int) -> None:
             for received in descriptors:
                 os.close(received)
             control.send(pickle.dumps(answer))
-    except ConnectionError:
+    except (ConnectionError, EOFError):
         pass
     finally:
         if worker is not None:

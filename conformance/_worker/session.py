@@ -15,9 +15,11 @@ from typing import Any
 import torch
 
 from conformance._core.case import NO_POISON, Argument, Call, DType, Operand, Poison
+from conformance._core.errors import InputError
 from conformance._subject import Registration
 from conformance._worker import launches
 from conformance._worker.allocations import GuardedAllocations, poisoned_allocator
+from conformance._worker.arrays import Adapted
 from conformance._worker.interpreter import Interpretation, InterpreterLimitError, is_interpreting
 from conformance._worker.loading import load_target
 from conformance._worker.messages import Listed, Listing, Reply, Sweep
@@ -37,9 +39,12 @@ class Session:
             os.environ.setdefault("TRITON_INTERPRET", "1")
         elif self._gpu:
             torch.cuda.set_device(self._gpu)
+        # JAX would take most of a GPU that other workers share.
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
         if threads:
             torch.set_num_threads(threads)
         self._subjects: dict[str, tuple[Callable[..., Any], str]] = {}
+        self._adapted: dict[str, Adapted] = {}
         self._loaded: dict[str, list[Registration]] = {}
         self._unguarded: set[str] = set()
         self._checks_triton = False
@@ -47,6 +52,7 @@ class Session:
     def load(self, target: Target) -> Listing:
         settings, imported = _triton_settings(), set(sys.modules)
         self._subjects.clear()
+        self._adapted.clear()
         self._checks_triton = target.is_triton
         seen: Counter[str] = Counter()
         listed = []
@@ -59,14 +65,19 @@ class Session:
             seen[declared] += 1
             while name in self._subjects:
                 name = f"{declared}#{occurrence + 1}" if name == declared else f"{name}#"
-            device = self._device(entry.subject.device)
-            self._subjects[name] = entry.instrumented, device or "cpu"
+            device, function = self._device(entry.subject.device), entry.instrumented
+            if entry.subject.arrays != "torch":
+                device = None
+                if adapted := _adapt(entry):
+                    self._adapted[name], device, function = adapted, "cpu", adapted.function
+            self._subjects[name] = function, device or "cpu"
             version = _version(entry.subject.library) if entry.subject.library else None
             listed.append(Listed(replace(entry.subject, name=name), declared, occurrence, device, version))
+        packages = (*_PACKAGES, *(each.subject.arrays for each in listed))
         environment = {
             "python": platform.python_version(),
             "platform": platform.platform(),
-            "packages": {name: version for name in _PACKAGES if (version := _version(name))},
+            "packages": {name: version for name in packages if (version := _version(name))},
             "devices": [torch.cuda.get_device_name(index) for index in range(self._gpus)],
         }
         # A target that configures Triton before importing it must go on doing both itself.
@@ -135,7 +146,10 @@ class Session:
             if not _usable(device):
                 return Reply("crash", message=f"left the GPU unusable ({message})", log=log)
             reply = Reply("exception", message=message, log=log)
-        return replace(reply, ran_on=self._ran_on(device, interpretation.launched), notes=tuple(interpretation.notes))
+        ran_on, notes = self._ran_on(device, interpretation.launched), tuple(interpretation.notes)
+        if adapted := self._adapted.get(name):
+            ran_on, notes = {"kind": "gpu", "name": adapted.gpu} if adapted.gpu else ran_on, (*notes, adapted.note)
+        return replace(reply, ran_on=ran_on, notes=notes)
 
     def _call(
         self, name: str, function: Callable[..., Any], device: str, call: Call, views: Mapping[str, str], poison: Poison
@@ -184,6 +198,15 @@ class Session:
         if device == "cpu":
             return {"kind": "cpu", "name": f"CPU ({platform.machine()})"}
         return {"kind": "gpu", "name": torch.cuda.get_device_name(device)}
+
+
+def _adapt(entry: Registration) -> Adapted | None:
+    try:
+        library = importlib.import_module(f"conformance._worker.arrays.{entry.subject.arrays}")
+    except ImportError as error:
+        raise InputError(f"{entry.subject.name} takes {entry.subject.arrays}'s arrays: {error}") from error
+    adapted: Adapted | None = library.adapt(entry.instrumented, entry.subject.device)
+    return adapted
 
 
 def _usable(device: str) -> bool:

@@ -3,6 +3,7 @@
 import ml_dtypes
 import numpy as np
 import torch
+from numpy.typing import DTypeLike
 
 from conformance._core.case import Array, Outputs
 
@@ -14,11 +15,20 @@ def torch_dtype(array: Array) -> torch.dtype:
     return dtype
 
 
+def numpy_dtype(dtype: torch.dtype) -> DTypeLike:
+    """A type that NumPy lacks, such as packed FP4, is its bytes."""
+    name = str(dtype).removeprefix("torch.")
+    return getattr(np, name, None) or getattr(ml_dtypes, name, None) or f"u{dtype.itemsize}"
+
+
+def shared_array(tensor: torch.Tensor) -> Array:
+    """Over the same memory and with the same strides, if the tensor is on the CPU."""
+    bits = tensor.detach().resolve_neg().view(_INTEGERS[tensor.element_size()]).cpu().numpy()
+    return bits.view(numpy_dtype(tensor.dtype))
+
+
 def to_array(tensor: torch.Tensor) -> Array:
-    name = str(tensor.dtype).removeprefix("torch.")
-    bits = tensor.detach().resolve_neg().view(_INTEGERS[tensor.element_size()]).cpu().numpy().copy()
-    known = getattr(np, name, None) or getattr(ml_dtypes, name, None)
-    return bits if known is None else bits.view(known)
+    return shared_array(tensor).copy()
 
 
 def to_outputs(result: object) -> Outputs:
@@ -27,8 +37,8 @@ def to_outputs(result: object) -> Outputs:
     for part in result if isinstance(result, tuple | list) and result else (result,):
         if isinstance(part, torch.Tensor) and part.element_size() in _INTEGERS and not part.is_meta:
             outputs.append(to_array(part))
-        elif isinstance(part, np.ndarray) and part.dtype.kind in "biufV":
-            outputs.append(part.copy())
+        elif isinstance(part, np.ndarray | np.generic) and part.dtype.kind in "biufV":
+            outputs.append(np.array(part, order="C"))
         else:
             what = "None" if part is None else f"an object of type {type(part).__name__}"
             raise TypeError(what if part is result else f"a {type(result).__name__} that holds {what}")
