@@ -23,6 +23,11 @@ def check_tensor(argument: str, tensor: torch.Tensor) -> None:
         raise TypeError(f"{argument}: expected a torch.Tensor; got {type(tensor).__name__}")
 
 
+def as_plain(tensor: torch.Tensor) -> torch.Tensor:
+    """With its values in its memory, where a kernel reads them. A view such as `z.conj().imag` negates lazily."""
+    return (tensor.detach() if tensor.requires_grad else tensor).resolve_neg()
+
+
 def check_device(argument: str, tensor: torch.Tensor, other: str, device: torch.device) -> None:
     if tensor.device != device:
         raise ValueError(f"{argument}: expected the device of {other}, {device}; got {tensor.device}")
@@ -66,7 +71,7 @@ def as_scales(scales: torch.Tensor, format: Format) -> torch.Tensor:
         return as_bytes("scales", scales)
     check_tensor("scales", scales)
     check_dtype("scales", scales.dtype, [torch.float32])
-    return scales
+    return as_plain(scales)
 
 
 def as_scale_layout(layout: str | None, format: Format) -> str | None:
@@ -100,6 +105,7 @@ def as_tensor_scale(
         return torch.full((), float(scale), dtype=torch.float32, device=device)
     check_dtype("tensor_scale", scale.dtype, [torch.float32])
     check_device("tensor_scale", scale, "the data", device)
+    scale = as_plain(scale)
     if scale.numel() == 1:
         return scale.reshape(())
     if axis < len(shape) - 2 or scale.numel() != math.prod(shape[:-2]):

@@ -9,6 +9,7 @@ from mxgpu._arguments import (
     ROW_FP8,
     as_axis,
     as_format,
+    as_plain,
     as_scale_layout,
     as_tensor_scale,
     check_dtype,
@@ -47,7 +48,7 @@ def quantize(
     carry = 0 if scale_rule == "floor" else carry_of.fn(format, scale_rule)
     scale_layout = as_scale_layout(scale_layout, description)
     multiplier = as_tensor_scale(tensor_scale, description, x.shape, axis, x.device)
-    x = x.detach() if x.requires_grad else x
+    x = as_plain(x)
     if carry and description.scale.has_zero:
         name = description.name
         raise ValueError(f"scale_rule: expected 'floor', as {name} scales are not powers of two; got {scale_rule!r}")

@@ -21,7 +21,7 @@ _OF_WIRING = {
     "outputs-swapped": "A quantizer returns (data, scales).",
     "wrong-dtype": (
         "Codes, scales and swizzled bytes have a one-byte dtype, and values the dtype that was asked for. "
-        "A GEMM returns floats, or int32 for integer operands."
+        "A GEMM returns floats, or int32 for integer operands, in one dtype for every shape."
     ),
     "wrong-shape": "Results are matrices with blocks along the last axis, and 4-bit data holds two codes a byte.",
     "output-transposed": "A GEMM returns one tensor of shape (M, N).",
@@ -149,6 +149,7 @@ OF_CALLS: Mapping[str, str] = {
     "misaligned": ANY_VIEW,
     "offset-overflow": ANY_VIEW,
     "input-changed": "Inputs come back unchanged.",
+    "result-overwritten": "A result stays as it is, whatever is called afterwards.",
     "out-of-bounds-write": "A kernel writes only inside its own outputs.",
     "out-of-bounds-read": "The result depends on the operands alone.",
     "unwritten-output": "Every output byte is written, padding included.",

@@ -24,11 +24,12 @@ LAUNCHED = {
     WRONG_STREAM.slug: (WRONG_STREAM, ("behind_other_work", "beside_a_busy_default_stream")),
     GRAPH_REPLAY.slug: (GRAPH_REPLAY, ("from_a_graph",)),
 }
+OVERWRITES = cause("result-overwritten", "A call changes the tensors that the call before it returned.")
 
 VIEW_SLUGS = ("strides-ignored", "misaligned", "offset-overflow")
 BROKEN_SLUGS = ("crash", "timeout", "exception", "wrong-return")
 LETHAL_SLUGS = ("crash", "timeout")
-# Each of these can stand for many faults, so accepting one must not accept them all.
+# Each of these can stand for many faults.
 VAGUE_SLUGS = (UNEXPLAINED.slug, "crash", "timeout", "exception")
 
 

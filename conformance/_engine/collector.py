@@ -7,14 +7,23 @@ from dataclasses import replace
 from conformance._core.case import NAN_POISON, Case, Outputs, Poison
 from conformance._core.causes import OF_CALLS, UNEXPLAINED, Cause
 from conformance._core.reach import Rank, tamer_cases
-from conformance._engine import causes
+from conformance._engine import causes, spread
 from conformance._engine.caller import Attempt, Caller
 from conformance._engine.findings import Finding
 from conformance._engine.settings import Effort
-from conformance._engine.tally import Tally, badness
-from conformance._engine.triage import FLAKY_CALLS, Failure, decoy, launch_failure, other_poison, repeats, triage
+from conformance._engine.tally import Tally
+from conformance._engine.triage import (
+    FLAKY_CALLS,
+    Failure,
+    decoy,
+    launch_failure,
+    other_poison,
+    repeats,
+    restated,
+    triage,
+)
 from conformance._files.known import Known
-from conformance._files.saved import SavedCase, digest, output_digest
+from conformance._files.saved import SavedCase, output_digest
 
 _MOST_FINDINGS = 12
 _HOPELESS_CASES = 8
@@ -29,7 +38,7 @@ class StopError(Exception):
 
 
 def _is_faulty(attempt: Attempt, twin: Attempt | None) -> bool:
-    damage = any(call.reply.changed or call.reply.overrun for call in (attempt, twin) if call)
+    damage = any(call.reply.did_damage for call in (attempt, twin) if call)
     return attempt.wrong or damage or (twin is not None and (twin.broke or attempt.differs(twin)))
 
 
@@ -89,6 +98,9 @@ class Collector:
                     self._triage(tamer, tamer_twin)
         self._triage(attempt, twin)
 
+    def _is_new(self, slug: str) -> bool:
+        return slug not in self.findings or self.findings[slug].known is None
+
     def _is_ordinary_finding(self, slug: str) -> bool:
         return slug in self.findings and self.findings[slug].rank == Rank.ORDINARY
 
@@ -105,10 +117,12 @@ class Collector:
             settled = {slug for slug, finding in self.findings.items() if finding.rank <= attempt.rank}
             failures = triage(self.caller, attempt, twin, settled - outgrown)
             self._triage_seconds += time.monotonic() - started
+            if any(self._is_new(failure.cause.slug) and failure.cause.slug not in OF_CALLS for failure in failures):
+                # That may be why the input fares worse.
+                outgrown &= set(causes.VAGUE_SLUGS)
             for failure in failures:
                 if failure.cause.slug in outgrown:
-                    del self.findings[failure.cause.slug]
-                    self.add(failure, remark="A known finding has this cause, but this input did not fail so then.")
+                    self._add_spread(failure)
                 else:
                     self.add(failure)
         if self._lost_seconds > self._effort.lost_seconds:
@@ -121,6 +135,8 @@ class Collector:
         if views and "far" not in views and failure.cause.slug in ("strides-ignored", *causes.BROKEN_SLUGS):
             self.strides_are_sound = False
         earlier = self.findings.get(failure.cause.slug)
+        if earlier and spread.REMARK in earlier.remarks:
+            remark = spread.REMARK
         if earlier and earlier.rank <= failure.attempt.rank:
             return
         finding = Finding(failure, failure, earlier.known if earlier else None, remarks=[remark] if remark else [])
@@ -143,6 +159,16 @@ class Collector:
             again.shrink(self.caller, self._effort.shrink_seconds)
         elif all(slug in self.findings and self.findings[slug].known is None for slug in slugs):
             del self.findings[UNEXPLAINED.slug]
+
+    def drop_aftermath(self) -> list[str]:
+        """A stray store can spoil any later call, so what never recurs beside one is no finding. Gives notes."""
+        stores = self.findings.get("out-of-bounds-write")
+        if stores is None or stores.known is not None or not stores.recurred:
+            return []
+        dropped = [slug for slug, finding in self.findings.items() if not finding.recurred]
+        for slug in dropped:
+            del self.findings[slug]
+        return [f"One call showed {slug}, but none in a fresh worker: a stray store may do that." for slug in dropped]
 
     def _diagnosed(self, attempt: Attempt) -> set[str]:
         if attempt.mismatch is None:
@@ -193,34 +219,43 @@ class Collector:
 
     def replay_known(self) -> None:
         others = []
+        by_cause: dict[str, list[tuple[Failure, SavedCase]]] = {}
         for entry in self._known:
             untried = self.tally.skipped, self.tally.refusals[_NEEDS_A_GPU]
             failures = self._failures_of(entry.saved)
             accepted = [failure for failure in failures if failure.cause.slug == entry.cause]
             for failure in accepted:
                 self.findings.setdefault(entry.cause, Finding(failure, failure, known=entry.reason))
+                by_cause.setdefault(entry.cause, []).append((failure, entry.saved))
             if not accepted and (self.tally.skipped, self.tally.refusals[_NEEDS_A_GPU]) == untried:
                 self.stale.append(entry)
             others += failures
         # Whatever else an accepted case shows is a finding like any other.
         for failure in others:
             self.add(failure)
+        for pairs in by_cause.values():
+            self._check_edges(pairs)
+
+    def _check_edges(self, accepted: list[tuple[Failure, SavedCase]]) -> None:
+        """Of several entries for one cause, the least case says how far it goes."""
+        failure, saved = min(accepted, key=lambda pair: (pair[0].attempt.rank, pair[1].case.size))
+        if attempt := spread.past_an_edge(self.caller, failure, saved):
+            self._add_spread(restated(failure, attempt))
+
+    def _add_spread(self, failure: Failure) -> None:
+        if self.findings[failure.cause.slug].known is not None:
+            del self.findings[failure.cause.slug]
+        self.add(failure, spread.REMARK)
 
     def _outgrown(self, attempt: Attempt) -> set[str]:
-        """The vague causes that are accepted, but for which this input fared better when they were."""
-        vague = {slug for slug, finding in self.findings.items() if finding.known and slug in causes.VAGUE_SLUGS}
-        key = digest(attempt.case) if vague else ""
-        before: dict[str, int] = {}
-        for entry in self._known:
-            if entry.cause in vague and key in entry.saved.footprint:
-                before[entry.cause] = max(before.get(entry.cause, 0), entry.saved.footprint[key])
-        return {slug for slug, count in before.items() if badness(attempt) > count}
+        accepted = {slug for slug, finding in self.findings.items() if finding.known is not None}
+        return spread.outgrown(attempt, self._known) & accepted
 
     def _failures_of(self, saved: SavedCase) -> list[Failure]:
         if not saved.is_admitted(self._referee.operation):
             self.tally.refusals["the subject no longer admits a saved case"] += 1
             return []
-        if saved.flaky and (other := decoy(self._referee, saved.case)):
+        if (saved.flaky or saved.cause == causes.OVERWRITES.slug) and (other := decoy(self._referee, saved.case)):
             self.caller.run(other, saved.poison)
         attempt = self.call(saved.case, saved.poison)
         if saved.cause in causes.LAUNCHED and attempt.returned and not attempt.can_be_launched:
@@ -243,7 +278,7 @@ class Collector:
         for again in repeats(self.caller, saved.case, saved.poison, 3 * FLAKY_CALLS if saved.flaky else 0):
             if again.differs(attempt):
                 return [*failures, Failure(causes.NONDETERMINISTIC, attempt if attempt.wrong else again, flaky=True)]
-            if again.broke or again.reply.changed or again.reply.overrun:
+            if again.broke or again.reply.did_damage:
                 return failures + [replace(failure, flaky=True) for failure in triage(self.caller, again, None, ())]
         return failures
 

@@ -34,8 +34,10 @@ class Finding:
     rate: tuple[int, int] | None = None
     # It failed steadily where it was met, and never in a fresh worker.
     vanished: bool = False
+    recurred: bool = True
     passing_shapes: list[list[int]] = field(default_factory=list)
     remarks: list[str] = field(default_factory=list)
+    edges: Mapping[str, int] = field(default_factory=dict)
     impacts: list[Impact] = field(default_factory=list)
 
     @property
@@ -77,7 +79,7 @@ class Finding:
     def _try_neighbours(self, caller: Caller, case: Case) -> None:
         for other in neighbours(caller.referee, case):
             attempt, shape = caller.run(other, self.first.attempt.poison), caller.referee.signature.shape(other)
-            if attempt.returned and not (attempt.wrong or attempt.reply.changed or attempt.reply.overrun):
+            if attempt.returned and not (attempt.wrong or attempt.reply.did_damage):
                 if shape not in self.passing_shapes:
                     self.passing_shapes.append(shape)
             elif attempt.reply.kind == "timeout":
@@ -106,7 +108,7 @@ class Finding:
                 if failed == runs and not failure.flaky:
                     self.remarks.append("It passes as a worker's first call, and fails after a call on other values.")
                 return
-        self.vanished = not self.first.flaky
+        self.vanished, self.recurred = not self.first.flaky, False
         self.failure, self.rate = replace(self.first, flaky=True), (1, calls + 1)
         self.remarks.append("It did not recur in a fresh worker, so it is rare or depends on earlier calls.")
 
@@ -125,7 +127,7 @@ class Finding:
             poison=attempt.poison,
             flaky=self.failure.flaky,
             state=caller.referee.state(),
-            footprint=footprint if self.slug in causes.VAGUE_SLUGS and not self.failure.flaky else {},
+            footprint={} if self.failure.flaky else {**footprint, **self.edges},
         )
 
     def record(self, saved: SavedCase, target: Target, listed: Listed, out: Path) -> FindingRecord:

@@ -1,11 +1,11 @@
-"""Ctrl-C and SIGTERM end a run at a point where its results can still be written."""
+"""Ctrl-C, SIGTERM and SIGHUP end a run at a point where its results can still be written."""
 
 import contextlib
 import signal
 import threading
 from collections.abc import Iterator
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 class Interrupts:
@@ -17,7 +17,10 @@ class Interrupts:
 
     @contextlib.contextmanager
     def handled(self) -> Iterator["Interrupts"]:
-        wanted = _SIGNALS if threading.current_thread() is threading.main_thread() else ()
+        wanted: tuple[signal.Signals, ...] = _SIGNALS if threading.current_thread() is threading.main_thread() else ()
+        if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+            # As under nohup.
+            wanted = wanted[:-1]
         before = {number: signal.signal(number, self._note) for number in wanted}
         try:
             yield self

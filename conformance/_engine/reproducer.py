@@ -128,12 +128,13 @@ def _call_function(failure: Failure, words: Words) -> str:
         *(f"        {operand(value)}," for value in call.operands),
         "    ]",
     ]
+    decoy_call = f"kernel({', '.join(text.replace('inputs[', 'others[') for text in arguments)})"
+    if failure.flaky or slug == causes.OVERWRITES.slug:
+        lines.append(f"    others = [{words.decoy} for t in inputs]")
     if failure.flaky:
-        lines.insert(1, "    # Other values first, so that anything stale is wrong.")
-        decoys = [text.replace("inputs[", "others[") for text in arguments]
-        lines += [f"    others = [{words.decoy} for t in inputs]", "    if random.random() < 0.4:"]
-        lines += [lines.pop(1).replace("#", "    #"), f"        kernel({', '.join(decoys)})"]
-    poisoned = stray or slug == causes.UNWRITTEN.slug
+        lines += ["    if random.random() < 0.4:", "        # Other values first, so that anything stale is wrong."]
+        lines.append(f"        {decoy_call}")
+    poisoned = stray or slug in (causes.UNWRITTEN.slug, causes.READS_OUTSIDE.slug)
     lines += ["    with Poisoned(poison):"] * poisoned
     made = f"kernel({', '.join(arguments)})"
     if failure.attempt.launch:
@@ -141,10 +142,14 @@ def _call_function(failure: Failure, words: Words) -> str:
         made = f"launch(lambda: {made}, inputs) if launch else {made}"
     lines += [f"{'    ' * (1 + poisoned)}result = {made}"]
     lines += [f"    {line}" for line in words.wait]
+    lines.append("    results = list(result) if isinstance(result, (tuple, list)) else [result]")
     if slug == "input-changed":
         originals = ", ".join(map(_variable, call.operands))
         lines += [f'    assert as_bytes(inputs) == as_bytes([{originals}]), "the call changed its input"']
-    return "\n".join([*lines, "    return list(result) if isinstance(result, (tuple, list)) else [result]", ""])
+    if slug == causes.OVERWRITES.slug:
+        lines += ["    before = as_bytes(results)", f"    {decoy_call}"]
+        lines.append('    assert as_bytes(results) == before, "the next call changed the result"')
+    return "\n".join([*lines, "    return results", ""])
 
 
 def _assertions(failure: Failure, expected: Sequence[Expected | None], words: Words) -> str:
@@ -160,8 +165,11 @@ def _assertions(failure: Failure, expected: Sequence[Expected | None], words: Wo
         test = "call()\n" + words.stray_stores
     elif slug == "timeout":
         test = "faulthandler.dump_traceback_later(60, exit=True)\ncall()\n"
-    elif slug in ("crash", "exception", "input-changed"):
+    elif slug in ("crash", "exception", "input-changed", causes.OVERWRITES.slug):
         test = "call()\n"
+    elif slug == "wrong-dtype":
+        seen = [output.dtype.name for output in failure.attempt.reply.outputs[: len(expected) or None]]
+        test = f'assert [str(part.dtype).split(".")[-1] for part in call()] != {seen}, "the dtype is wrong"\n'
     elif slug == "wrong-return":
         test = f'assert all(map({words.is_array}, call())), "the result is not tensors"\n'
     else:

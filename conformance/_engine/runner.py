@@ -21,7 +21,6 @@ from conformance._worker.forks import usable_cores
 from conformance._worker.targets import Target, picked, selected
 
 _LANES_A_DEVICE = 4
-_SAVE_SECONDS = 5.0
 
 
 class Progress:
@@ -93,14 +92,11 @@ class Runner:
         self._write(jobs, outcomes, complete=False)
         (self._settings.out / "report.html").unlink(missing_ok=True)
         self._progress.begin([job.listed.subject.name for job in jobs])
-        written = time.monotonic()
         with contextlib.closing(self._outcomes(jobs, lanes)) as finished:
             for index, outcome in finished:
                 outcomes[index] = outcome
+                self._write(jobs, outcomes, complete=False)
                 self._progress.finish(index, outcome.record)
-                if time.monotonic() - written > _SAVE_SECONDS:
-                    self._write(jobs, outcomes, complete=False)
-                    written = time.monotonic()
         complete = len(outcomes) == len(jobs) and not any(outcome.halts for outcome in outcomes.values())
         return self._write(jobs, outcomes, complete)
 

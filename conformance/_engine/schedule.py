@@ -16,6 +16,7 @@ from conformance._engine.impact import measure_impacts
 from conformance._engine.launching import Launches
 from conformance._engine.settings import Settings, Shard
 from conformance._engine.sources import drawn_case, enlarged, generator, viewed_cases
+from conformance._engine.spread import edges
 from conformance._engine.triage import Failure, repeats
 from conformance._files.saved import SavedCase
 from conformance._sweeps import obstacle, plan
@@ -98,6 +99,9 @@ class Schedule:
         for finding in sorted(new, key=lambda finding: finding.slug in _DAMAGING):
             self._tell(f"confirming {finding.slug}")
             finding.confirm(self.caller)
+        self.notes += self.collector.drop_aftermath()
+        for finding in self.collector.findings.values():
+            finding.edges = edges(self.caller, finding.failure)
         if self.collector.findings.keys() & _DAMAGING:
             self.caller.worker.replace()
 
@@ -197,7 +201,7 @@ class Schedule:
                     return self.collector.add(
                         Failure(causes.NONDETERMINISTIC, first if first.wrong else again, flaky=True)
                     )
-                if again.reply.changed or again.reply.overrun:
+                if again.reply.did_damage:
                     return self.collector.settle(again)
 
     def _sweep(self, sweep: Sweep) -> None:

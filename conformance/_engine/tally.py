@@ -10,17 +10,11 @@ from conformance._core.results import MOST_SHAPES, CoverageRecord
 from conformance._diagnosis.referee import Referee
 from conformance._engine.caller import Attempt
 from conformance._engine.gaps import Offer
-from conformance._files.saved import digest
+from conformance._engine.spread import badness, mark
 
 _MOST_FOOTPRINT = 4000
-_NO_RESULT = 2**40
 # A larger case is there for its size, so its values are not worth counting if it does not run.
 _MOST_COVERED = 2**20
-
-
-def badness(attempt: Attempt) -> int:
-    """0 for a pass, the number of wrong values, and more than any such number for a call with no result."""
-    return _NO_RESULT if attempt.broke else int(attempt.mismatch.wrong) if attempt.mismatch else 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,7 +33,7 @@ class Entry:
         referee, case, is_judged = attempt.referee, attempt.case, judged and attempt.ran
         offer, coverage = _offer(referee, case, None if attempt.ran else attempt.reply.message)
         judged_by = attempt.judgement.judged_by if is_judged and attempt.judgement else {}
-        footprint = {digest(case): badness(attempt)} if is_judged else {}
+        footprint = {mark(attempt): badness(attempt)} if is_judged else {}
         return cls(attempt.reply.kind, offer, tuple(referee.signature.shape(case)), coverage, judged_by, footprint)
 
 

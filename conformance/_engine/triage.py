@@ -37,6 +37,8 @@ def triage(caller: Caller, attempt: Attempt, twin: Attempt | None, found: Contai
             failures.append(Failure(causes.changed_input(call.reply), call))
         if call.reply.overrun:
             failures.append(Failure(causes.writes_outside(call.reply), call))
+        if call.reply.overwrote:
+            failures.append(Failure(causes.OVERWRITES, call))
     if twin is not None and twin.broke and not attempt.broke:
         return failures + _broken(caller, twin, found)
     if attempt.broke:
@@ -57,6 +59,8 @@ def _broken(caller: Caller, attempt: Attempt, found: Container[str]) -> list[Fai
             plain = caller.run(attempt.case.with_views({}), attempt.poison)
         if plain.broke:
             return [Failure(causes.broke(plain.reply, {}), plain)]
+        if kind == "crash" and plain.reply.overrun:
+            return [Failure(causes.writes_outside(plain.reply), plain)]
         if kind == "crash" and not plain.wrong:
             return [Failure(causes.view_cause(attempt.case.views, crashed=True), attempt)]
     return [Failure(causes.broke(attempt.reply, attempt.case.views), attempt)]
@@ -200,6 +204,9 @@ def shows(caller: Caller, failure: Failure, attempt: Attempt) -> bool:
         return bool(reply.changed)
     if slug == "out-of-bounds-write":
         return bool(reply.overrun)
+    if slug == causes.OVERWRITES.slug:
+        other = decoy(caller.referee, case)
+        return other is not None and caller.run(other, attempt.poison).reply.overwrote
     if slug in (causes.UNWRITTEN.slug, causes.READS_OUTSIDE.slug):
         poison = _refilled(attempt.poison) if slug == causes.UNWRITTEN.slug else _reguarded(attempt.poison)
         # While shrinking, stay with cases that are also visibly wrong, if the first one was.

@@ -10,12 +10,18 @@ from conformance._core.errors import InputError
 _DECIMAL = re.compile(r"(\d+\.?\d*|\.\d+)(e[+-]?\d{1,9})?f?", re.ASCII)
 _HEX = re.compile(r"0x([0-9a-f]+\.?[0-9a-f]*|\.[0-9a-f]+)(p[+-]?\d{1,9}f?)?", re.ASCII)
 _POWER = re.compile(r"2(?:\^|\*\*)([+-]?\d{1,9})", re.ASCII)
+_DOUBTFUL = re.compile(r"[+−-]?(\d+,\d+([eE][+-]?\d+)?|\d{1,3}(,\d{3})+(\.\d+)?),?", re.ASCII)
 _LONGEST = 400
 
 
 def words(arguments: Iterable[str]) -> list[str]:
     text = re.sub(r"(\^|\*\*)\(([^()]*)\)", r"\1\2", " ".join(arguments))
     return re.findall(r"[^\s,;\[\]()]+", text)
+
+
+def with_doubtful_commas(arguments: Iterable[str]) -> list[str]:
+    """What is read as a list, but may be one number with a decimal comma or with its thousands marked."""
+    return [text for text in re.findall(r"[^\s;\[\]()]+", " ".join(arguments)) if _DOUBTFUL.fullmatch(text)]
 
 
 def parse_number(word: str, *, narrowed_later: bool = False) -> float:

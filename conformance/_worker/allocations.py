@@ -3,7 +3,7 @@
 import contextlib
 import ctypes
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -12,10 +12,21 @@ from conformance._core.case import NAN_POISON, Poison
 from conformance._worker.geometry import guard_bytes
 
 _UNWRITTEN = {torch.empty, torch.empty_like, torch.empty_strided, torch.Tensor.new_empty}
-_WRITTEN = {torch.zeros, torch.zeros_like, torch.full, torch.full_like, torch.Tensor.new_zeros, torch.Tensor.new_full}
+_WRITTEN = {
+    *(torch.zeros, torch.zeros_like, torch.Tensor.new_zeros, torch.ones, torch.ones_like, torch.Tensor.new_ones),
+    *(torch.full, torch.full_like, torch.Tensor.new_full),
+}
 _FACTORIES = frozenset(_UNWRITTEN | _WRITTEN)
+# What a wrapper prepares a kernel's other arguments with. Some return the tensor that they were given.
+_COPIES = {
+    *(torch.tensor, torch.Tensor.new_tensor, torch.scalar_tensor, torch.arange, torch.cat, torch.stack),
+    *(torch.clone, torch.Tensor.clone, torch.Tensor.contiguous, torch.Tensor.repeat, torch.nn.functional.pad),
+    *(torch.Tensor.to, torch.Tensor.float, torch.Tensor.half, torch.Tensor.bfloat16),
+}
 _MOST_BYTES = 2**27
 _MOST_TENSORS = 32
+# A subject that is written in torch makes very many, and they must not crowd out its outputs.
+_MOST_COPIES = 6
 
 _M_PERTURB = -6
 _mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
@@ -31,14 +42,19 @@ class GuardedAllocations(TorchFunctionMode):
         # Unlike the operands' guard, or a copy that runs past both ends would store what was already there.
         self._guard = poison.guard if poison.guard == NAN_POISON.guard else poison.guard ^ 1
         self._zones: list[tuple[str, torch.Tensor]] = []
-        self._bytes = 0
+        self._bytes = self._copies = 0
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         result = func(*args, **(kwargs or {}))
-        if not torch.compiler.is_compiling() and func in _FACTORIES and "out" not in (kwargs or {}):
+        if torch.compiler.is_compiling() or "out" in (kwargs or {}):
+            return result
+        if func in _FACTORIES:
             self._move(result, keep=func in _WRITTEN)
+        elif func in _COPIES and self._copies < _MOST_COPIES and _is_small_copy(result, args):
+            self._copies += 1
+            self._move(result, keep=True)
         return result
 
     def _move(self, tensor: torch.Tensor, keep: bool) -> None:
@@ -46,7 +62,7 @@ class GuardedAllocations(TorchFunctionMode):
         if not plain or tensor.device.type != self._device_type or not tensor.numel():
             return
         size = tensor.untyped_storage().nbytes()
-        if self._bytes + size > _MOST_BYTES or len(self._zones) == _MOST_TENSORS:
+        if self._bytes + size > _MOST_BYTES or len(self._zones) >= _MOST_TENSORS + self._copies:
             return
         self._bytes += size
         guard = guard_bytes(tensor.shape[-1] * tensor.element_size() if tensor.ndim else 0)
@@ -62,6 +78,11 @@ class GuardedAllocations(TorchFunctionMode):
 
     def overrun(self) -> list[str]:
         return [name for name, zones in self._zones if (zones.cpu().numpy() != self._guard).any()]
+
+
+def _is_small_copy(result: object, args: tuple[Any, ...]) -> bool:
+    is_plain = type(result) is torch.Tensor and result.layout == torch.strided
+    return is_plain and all(result is not arg for arg in args) and cast(torch.Tensor, result).nbytes <= 2**20
 
 
 @contextlib.contextmanager

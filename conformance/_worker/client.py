@@ -11,9 +11,10 @@ import subprocess
 import tempfile
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any
 
 from conformance._core.errors import InputError
@@ -23,15 +24,19 @@ from conformance._worker.targets import Target
 
 _LOAD_SECONDS = 600.0
 _COMPILE_SECONDS = 600.0
+_RESTART_SECONDS = 30.0
 _POLL_SECONDS = 0.1
 _LOG_TAIL = 4000
 # In a stack that faulthandler printed, the frames below the subject's.
 _OWN_FRAMES = re.compile(r'  File "[^"]*/_worker/session.py", line \d+ in _call\n(?:  File .*\n)*|Extension modules:.*')
-# Frames that show a late call to be compiling, tuning or importing, and so not to be hung.
+# Frames and programs that show a late call to be compiling or importing, and so not to be hung.
 _COMPILING = re.compile(
-    r'File "[^"]*(?:/compiler/|/_inductor/(?:compile_fx|codecache|async_compile)|/_dynamo/convert_frame|/autotuner'
-    r"|/cpp_extension|/runtime/build|importlib\._bootstrap)|line \d+ in _?(?:do_)?(?:compile|build|lower)\w*\n"
+    r'File "[^"]*(?:/triton/(?:compiler/|runtime/build)|/torch/_inductor/(?:compile_fx|codecache|async_compile)'
+    r"|/torch/(?:_dynamo/convert_frame|utils/cpp_extension)|/(?:tilelang|cutlass|numba|jax|flashinfer|humming|helion)/"
+    r"[^\"]*(?:compil|lower|build)|importlib\._bootstrap)"
 )
+_COMPILERS = re.compile(r"nvcc|ptxas|cicc|ninja|cmake|hipcc|cc1(?:plus)?|clang.*|g?cc|[cg]\+\+")
+_UNGUARDED = "It resizes a tensor that it made, so its own tensors have no guard zones. Its operands still do."
 
 
 class Worker(ABC):
@@ -46,11 +51,14 @@ class Worker(ABC):
         self._preloads: list[tuple[str, ...]] = []
         # The subjects that this process has called since it started.
         self.served: set[str] = set()
+        self._unguarded: set[str] = set()
 
     def load(self, target: Target) -> Listing:
         """The target's subjects. Each target gets its own process, so that their modules cannot clash."""
         if self._listing is None or self._target is None or self._target.location != target.location:
             self.replace()
+            if self._target != target:
+                self._unguarded.clear()
             self._target = target
             answer = self._request("load", (target,), _LOAD_SECONDS)
             if isinstance(answer, Reply):
@@ -66,8 +74,17 @@ class Worker(ABC):
         """`Session.call` or `Session.sweep`, for a subject of the target last loaded."""
         assert self._target is not None
         self.load(self._target)
+        if name in self._unguarded:
+            self._request("unguard", (name,), _LOAD_SECONDS)
         self.served.add(name)
         reply: Reply = self._request(method, (name, *args), seconds)
+        if name in self._unguarded:
+            return replace(reply, notes=(*reply.notes, _UNGUARDED))
+        if reply.kind == "exception" and "not resizable" in reply.message:
+            # A storage between guard zones cannot grow. The subject may have kept it, so the process has to go too.
+            self._unguarded.add(name)
+            self.replace()
+            return self.run(method, name, *args, seconds=max(seconds, _RESTART_SECONDS))
         return reply
 
     def expect_no_other_target(self) -> None:  # noqa: B027
@@ -228,7 +245,9 @@ class ForkedWorker(_ProcessWorker):
         with contextlib.suppress(ProcessLookupError):
             os.kill(self._pid, signal.SIGUSR1)
         time.sleep(0.2)
-        return bool(_COMPILING.search(self.output(start, 2**16)))
+        return bool(_COMPILING.search(self.output(start, 2**16))) or any(
+            map(_COMPILERS.fullmatch, _programs(self._pid))
+        )
 
     def close(self) -> None:
         self.server.close()
@@ -278,6 +297,14 @@ class WrappedWorker(_ProcessWorker):
     def close(self) -> None:
         self._end()
         self._log.close()
+
+
+def _programs(group: int) -> Iterator[str]:
+    """The names of the live processes of a group."""
+    for path in Path("/proc").glob("[0-9]*/stat"):
+        with contextlib.suppress(OSError):
+            if found := re.match(rf"\d+ \((.*)\) [^Z] \d+ {group} ", path.read_text(errors="replace")):
+                yield found[1]
 
 
 def _signal_name(number: int) -> str:

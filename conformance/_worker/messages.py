@@ -40,6 +40,8 @@ class Reply:
     log: str = ""
     changed: tuple[str, ...] = ()
     overrun: tuple[str, ...] = ()
+    # The call changed what the one before it returned.
+    overwrote: bool = False
     ran_on: Mapping[str, str] | None = None
     notes: tuple[str, ...] = ()
     # The process is fit for no further call, through no fault of the subject's.
@@ -47,6 +49,10 @@ class Reply:
     # From a sweep: how many inputs it compared, and the suspect ones.
     compared: int = 0
     suspects: tuple[Case, ...] = ()
+
+    @property
+    def did_damage(self) -> bool:
+        return bool(self.changed or self.overrun or self.overwrote)
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,13 +7,14 @@ import time
 import numpy as np
 import torch
 
-from conformance._core.case import Array, Operand, bits_of
+from conformance._core.case import Array, Operand, Outputs, bits_of, same_bits
 from conformance._worker.geometry import geometry, guard_bytes
-from conformance._worker.tensors import to_array, torch_dtype
+from conformance._worker.tensors import to_array, to_outputs, torch_dtype
 
 # Python names it only from 3.13. Without it Linux refuses a mapping larger than the machine's memory.
 _MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
 _ROOM_SECONDS = 3.0
+_MOST_KEPT_BYTES = 2**22
 
 
 class NoRoomError(Exception):
@@ -35,6 +36,7 @@ class GuardedOperand:
         storage = self._buffer.untyped_storage()[self._guard : self._guard + length]
         self.tensor = torch.empty(0, dtype=torch_dtype(array), device=device)
         self.tensor.set_(storage, self._geometry.offset, array.shape, self._geometry.strides)
+        self._form = _form(self.tensor)
 
     def _elements(self, image: Array) -> Array:
         size = self._array.itemsize
@@ -44,11 +46,11 @@ class GuardedOperand:
 
     def damage(self) -> tuple[bool, bool]:
         """Whether the operand changed, and whether the memory round it did."""
-        now = self._buffer.cpu().numpy()
+        now, is_reshaped = self._buffer.cpu().numpy(), _form(self.tensor) != self._form
         if np.array_equal(now, self._image):
-            return False, False
+            return is_reshaped, False
         now = now.copy()
-        changed = not np.array_equal(self._elements(now), bits_of(self._array))
+        changed = is_reshaped or not np.array_equal(self._elements(now), bits_of(self._array))
         self._elements(now)[...] = bits_of(self._array)
         return changed, not np.array_equal(now, self._image)
 
@@ -68,6 +70,23 @@ class BareOperand:
 
     def damage(self) -> tuple[bool, bool]:
         return to_array(self.tensor).tobytes() != self._array.tobytes(), False
+
+
+def _form(tensor: torch.Tensor) -> tuple[object, ...]:
+    """What a call such as `unsqueeze_` or `set_` changes. The stride of an axis of one element means nothing."""
+    strides = [stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1]
+    return tensor.shape, strides, tensor.dtype, tensor.data_ptr()
+
+
+class KeptResult:
+    """What a call returned, held as its caller would hold it while making the next call."""
+
+    def __init__(self, result: object, outputs: Outputs) -> None:
+        is_small = sum(output.nbytes for output in outputs) <= _MOST_KEPT_BYTES
+        self._result, self._outputs = (result, outputs) if is_small else (None, ())
+
+    def has_changed(self) -> bool:
+        return self._result is not None and not same_bits(to_outputs(self._result), self._outputs)
 
 
 def _reserve(size: int, before: int, device: str) -> torch.Tensor:

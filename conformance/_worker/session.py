@@ -23,7 +23,7 @@ from conformance._worker.arrays import Adapted
 from conformance._worker.interpreter import Interpretation, InterpreterLimitError, is_interpreting
 from conformance._worker.loading import load_target
 from conformance._worker.messages import Listed, Listing, Reply, Sweep
-from conformance._worker.operands import BareOperand, GuardedOperand, NoRoomError
+from conformance._worker.operands import BareOperand, GuardedOperand, KeptResult, NoRoomError
 from conformance._worker.refusals import is_refusal
 from conformance._worker.targets import Target
 from conformance._worker.tensors import to_outputs
@@ -47,6 +47,7 @@ class Session:
         self._adapted: dict[str, Adapted] = {}
         self._loaded: dict[str, list[Registration]] = {}
         self._unguarded: set[str] = set()
+        self._last: dict[str, KeptResult] = {}
         self._checks_triton = False
 
     def load(self, target: Target) -> Listing:
@@ -106,14 +107,13 @@ class Session:
         if is_interpreting() and not was_interpreting:
             # The call itself imported Triton, so it met the interpreter without its repairs.
             return self.call(name, call, views, poison)
-        if reply.kind == "exception" and "not resizable" in reply.message and name not in self._unguarded:
-            # A storage between guard zones cannot grow, which is no fault of the subject's.
-            self._unguarded.add(name)
-            return self.call(name, call, views, poison)
         holds_much = "far" in views.values() or call.launch
         if holds_much and self._subjects[name][1] != "cpu" and reply.kind != "crash" and not reply.spoilt:
             torch.cuda.empty_cache()
         return reply
+
+    def unguard(self, name: str) -> None:
+        self._unguarded.add(name)
 
     def sweep(self, name: str, sweep: Sweep, chunk: int) -> Reply:
         module, _, attribute = sweep.function.partition(":")
@@ -171,11 +171,12 @@ class Session:
         kwargs = {keyword: realise(argument) for keyword, argument in call.kwargs.items()}
         allocations = GuardedAllocations(device, poison)
         with contextlib.ExitStack() as stack:
+            is_poisoned, is_far = poison != NO_POISON and not call.launch, "far" in views.values()
             # A copy of a far view with the same strides would be gigabytes to poison.
-            if "far" not in views.values() and poison != NO_POISON and not call.launch:
+            if is_poisoned and not is_far:
                 stack.enter_context(poisoned_allocator(device, poison.fill))
-                if name not in self._unguarded:
-                    stack.enter_context(allocations)
+            if is_poisoned and name not in self._unguarded:
+                stack.enter_context(allocations)
             if call.launch:
                 tensors = [operand.tensor for operand in placed.values()]
                 result = getattr(launches, call.launch)(lambda: function(*args, **kwargs), tensors)
@@ -190,7 +191,9 @@ class Session:
         damage = {operand.name: operand.damage() for operand in placed.values()}
         changed = tuple(operand for operand, (inside, _) in damage.items() if inside)
         overrun = (*(operand for operand, (_, outside) in damage.items() if outside), *allocations.overrun())
-        return Reply("returned", outputs, changed=changed, overrun=overrun)
+        overwrote = name in self._last and self._last[name].has_changed() and not overrun
+        self._last = {} if is_far or call.launch else {name: KeptResult(result, outputs)}
+        return Reply("returned", outputs, changed=changed, overrun=overrun, overwrote=overwrote)
 
     def _ran_on(self, device: str, interpreted: bool) -> dict[str, str]:
         if interpreted:

@@ -1,11 +1,13 @@
 """What `run`, `fuzz` and `replay` share: their options, and how they end."""
 
+import contextlib
+import functools
 import re
 import shlex
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, NoReturn
+from typing import TYPE_CHECKING, Annotated, Any, NoReturn, ParamSpec
 
 import typer
 
@@ -14,10 +16,13 @@ from conformance._core.keywords import from_text
 from conformance._core.results import REACHES, Reach, Results
 from conformance._core.text import printable
 from conformance._files.io import write_atomic
+from conformance._files.runs.folder import Work, claimed
 from conformance.cli._views import import_reports
 
 if TYPE_CHECKING:
     from conformance._engine.settings import Settings
+
+_P = ParamSpec("_P")
 
 DEFAULT_OUT = Path("mxcheck-out")
 DEFAULT_CORPUS = Path("mxcheck-corpus")
@@ -68,6 +73,25 @@ def failing_reaches(fail_on: Sequence[str] | None) -> Sequence[Reach]:
 
 def command_line() -> str:
     return shlex.join(["mxcheck", *sys.argv[1:]])
+
+
+def claims_out(work: Work = "run") -> Callable[[Callable[_P, None]], Callable[_P, None]]:
+    """For a command that writes a verdict to its `out` folder."""
+
+    def decorate(command: Callable[_P, None]) -> Callable[_P, None]:
+        @functools.wraps(command)
+        def claiming(*args: _P.args, **kwargs: _P.kwargs) -> None:
+            out, code = kwargs.get("out"), 0
+            with claimed(out, command_line(), work) if isinstance(out, Path) else contextlib.nullcontext():
+                try:
+                    command(*args, **kwargs)
+                except typer.Exit as leaving:
+                    code = leaving.exit_code
+            raise typer.Exit(code)
+
+        return claiming
+
+    return decorate
 
 
 def parse_duration(text: str) -> float:

@@ -19,9 +19,10 @@ from conformance._core.text import printable
 from conformance._files.io import write_atomic
 from conformance._files.runs import write_results
 from conformance._version import VERSION
-from conformance.cli._checking import DEFAULT_OUT, command_line, leave, present
+from conformance.cli._checking import DEFAULT_OUT, claims_out, command_line, leave, present
 
 
+@claims_out("compile")
 def compile(
     words: Annotated[
         list[str] | None,

@@ -1,5 +1,6 @@
 """`mxcheck explain`: one block, step by step."""
 
+import sys
 from typing import Annotated
 
 import numpy as np
@@ -27,7 +28,7 @@ def explain(
     nvfp4_order: Annotated[str, typer.Option(help="modelopt, torchao or compressed_tensors.")] = "modelopt",
 ) -> None:
     """Show how a block is quantized, step by step, and how the scale rules differ on it."""
-    from conformance._explain.parsing import parse_number, words
+    from conformance._explain.parsing import parse_number, with_doubtful_commas, words
     from conformance._explain.steps import Question, explanation
 
     typed, order = words(values), nvfp4_order.lower().replace("-", "_")
@@ -50,6 +51,8 @@ def explain(
             lines = [*explanation(Question(kind, rule, order, factor), x)]
     except ValueError as error:
         raise InputError(str(error)) from error
+    for text in with_doubtful_commas(values):
+        print(f"mxcheck: {text} is read as {' and '.join(words([text]))}; for a decimal, use a point", file=sys.stderr)
     # A short decimal that reads back the same is no news.
     shown = [number_text(value) for value in x.astype(np.float64)]
     changed = [

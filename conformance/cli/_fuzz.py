@@ -10,6 +10,7 @@ import typer
 from conformance.cli import _checking as shared
 
 
+@shared.claims_out()
 def fuzz(
     targets: shared.Targets = None,
     time: Annotated[str, typer.Option(metavar="DURATION", help="How long to search, as in 90s, 10m or 1h.")] = "1m",

@@ -13,6 +13,7 @@ from conformance.cli import _checking as shared
 _TOOLS = ("memcheck", "racecheck", "initcheck", "synccheck")
 
 
+@shared.claims_out()
 def replay(
     case: Annotated[Path, typer.Argument(metavar="CASE", help="A saved case, as in mxcheck-out/cases/NAME.npz.")],
     target: Annotated[

@@ -8,6 +8,7 @@ import typer
 from conformance.cli import _checking as shared
 
 
+@shared.claims_out()
 def run(
     targets: shared.Targets = None,
     out: shared.Out = shared.DEFAULT_OUT,

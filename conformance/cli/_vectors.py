@@ -15,6 +15,7 @@ from conformance.cli._checking import (
     DEFAULT_OUT,
     Declare,
     FailOn,
+    claims_out,
     command_line,
     declared_keywords,
     failing_reaches,
@@ -71,6 +72,7 @@ def export(
 
 
 @vectors.command()
+@claims_out()
 def verify(
     vectors: Annotated[Path, typer.Argument(help="The file that `vectors export` wrote.")],
     outputs: Annotated[Path, typer.Argument(help="Your outputs: a line of hexadecimal words for each vector.")],

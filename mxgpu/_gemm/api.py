@@ -187,6 +187,8 @@ def _result(
         raise ValueError(f"{argument}: expected shape {shape}; got {tuple(out.shape)}")
     if out.numel() and any([size > 1 and stride == 0 for size, stride in zip(shape, out.stride(), strict=True)]):
         raise ValueError(f"{argument}: expected memory of its own for each element; got strides {out.stride()}")
+    if not torch.compiler.is_compiling() and out.is_neg():
+        raise ValueError(f"{argument}: expected a plain tensor; got a lazily negated view")
     return out
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from mxgpu._arguments import ROW_FP8
+from mxgpu._arguments import ROW_FP8, as_plain
 from mxgpu._layouts import FOLDED, PREPARED
 from mxgpu._tensor import MXTensor
 
@@ -82,7 +82,7 @@ def as_operand(argument: str, value: torch.Tensor | MXTensor, axes: Sequence[str
         known = ", ".join([str(dtype) for dtype in _KINDS])
         raise TypeError(f"{argument}: expected an MXTensor or one of {known}; got {value.dtype}")
     kind = _KINDS[value.dtype]
-    value = value.detach() if value.requires_grad else value
+    value = as_plain(value)
     return Operand(value.view(torch.uint8) if kind in FP8 else value, None, None, kind, value.shape)
 
 

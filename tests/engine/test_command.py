@@ -70,7 +70,7 @@ def test_the_examples_and_a_replay_before_and_after_the_fix(tmp_path, device):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("jobs", "number"), [(1, signal.SIGINT), (2, signal.SIGINT), (2, signal.SIGKILL)])
+@pytest.mark.parametrize(("jobs", "number"), [(1, signal.SIGINT), (2, signal.SIGHUP), (2, signal.SIGKILL)])
 def test_a_signal_leaves_a_partial_result_and_no_process(tmp_path, jobs, number):
     (tmp_path / "mine.py").write_text(STUCK)
     command = [*COMMAND, "run", "mine.py", "--level", "quick", "--jobs", str(jobs)]
@@ -86,7 +86,8 @@ def test_a_signal_leaves_a_partial_result_and_no_process(tmp_path, jobs, number)
         assert "Traceback" not in process.stderr.read()
     results = results_in(tmp_path / "mxcheck-out")
     assert results["run"]["complete"] is False
-    if number == signal.SIGINT:
+    assert results["subjects"][0]["verdict"] == "pass"
+    if number != signal.SIGKILL:
         assert process.returncode == 2
         assert [subject["verdict"] for subject in results["subjects"]] == ["pass", "error", "error"]
         assert (tmp_path / "mxcheck-out/report.html").exists()

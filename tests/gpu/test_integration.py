@@ -74,3 +74,14 @@ def test_work_waits_for_its_own_stream_and_never_for_the_host(program, device):
             torch.cuda.set_sync_debug_mode("default")
     torch.cuda.synchronize()
     assert_equal(results, expected)
+
+
+def test_a_lazily_negated_view_has_the_values_that_it_shows(device):
+    x = torch.randn(4, 64, device=device)
+    view = torch.complex(x, -x).conj().imag
+    assert view.is_neg()
+    assert torch.equal(*(mxgpu.dequantize(mxgpu.quantize(each, "nvfp4")) for each in (x, view)))
+    a, weight = x.bfloat16(), mxgpu.quantize(x, "mxfp4")
+    assert torch.equal(mxgpu.gemm(torch._neg_view(-a), weight), mxgpu.gemm(a, weight))
+    with pytest.raises(ValueError, match="lazily negated"):
+        mxgpu.gemm(a, weight, out=torch._neg_view(a.new_empty(4, 4)))

@@ -74,6 +74,9 @@ class ProductJudge(Judge[ProductDialect]):
     def compare(
         self, case: Case, outputs: Outputs, results: Sequence[Tensor], dialect: ProductDialect
     ) -> Judgement[ProductDialect]:
+        if dialect.dtype is not None and outputs[0].dtype != dialect.dtype:
+            changed = cause("wrong-dtype", f"It returns {outputs[0].dtype} here, and {dialect.dtype} for other inputs.")
+            return Judgement(Mismatch(outputs[0].size, outputs[0].size, plain=[changed]), dialect)
         problem = Problem.of(self.signature, case)
         judged = Judged.on(problem, self.rules(problem, outputs, dialect, bool(case.views)), widen(outputs[0]))
         counts = np.bincount(judged.lawful.judge.ravel(), minlength=4)

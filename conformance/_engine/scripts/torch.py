@@ -29,11 +29,15 @@ class Poisoned(torch.overrides.TorchFunctionMode):
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
         made, name = func(*args, **(kwargs or {})), getattr(func, "__name__", "")
-        if not any(word in name for word in ("empty", "zeros", "full")) or not made.numel():
+        is_copy = name in ("tensor", "arange", "cat", "clone", "contiguous", "to", "float", "pad", "repeat")
+        if not (is_copy or any(word in name for word in ("empty", "zeros", "ones", "full"))):
+            return made
+        if not made.numel() or any(made is arg for arg in args):
             return made
         if "empty" in name:
             made.untyped_storage().fill_(self.poison)
-        return place(made, made.stride(), 0, made.untyped_storage().nbytes() // made.element_size(), self.poison ^ 1)
+        guard = self.poison if self.poison == 0xFF else self.poison ^ 1
+        return place(made, made.stride(), 0, made.untyped_storage().nbytes() // made.element_size(), guard)
 '''
 
 _COMPARE = """
@@ -50,7 +54,8 @@ def check(actual, expected, checked=True, tolerance=0.0):
 
 _BYTES = """
 def as_bytes(results):
-    return [torch.as_tensor(part).cpu().contiguous().flatten().view(torch.uint8).tolist() for part in results]
+    parts = [torch.as_tensor(part).cpu().contiguous() for part in results]
+    return [(part.shape, part.flatten().view(torch.uint8).tolist()) for part in parts]
 """
 
 _UNPACK = """
