@@ -1,6 +1,5 @@
 """`mxcheck explain`: one block, step by step."""
 
-import sys
 from typing import Annotated
 
 import numpy as np
@@ -52,7 +51,7 @@ def explain(
     except ValueError as error:
         raise InputError(str(error)) from error
     for text in with_doubtful_commas(values):
-        print(f"mxcheck: {text} is read as {' and '.join(words([text]))}; for a decimal, use a point", file=sys.stderr)
+        print(f"{text} is read as {' and '.join(words([text]))}. One number has a decimal point and no comma.")
     # A short decimal that reads back the same is no news.
     shown = [number_text(value) for value in x.astype(np.float64)]
     changed = [

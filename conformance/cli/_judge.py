@@ -12,6 +12,7 @@ from conformance.cli import _checking as shared
 _FOLDER = shared.DEFAULT_OUT / "judge"
 
 
+@shared.claims_out()
 def judge(
     arguments: Annotated[
         list[str], typer.Argument(metavar="OP FORMAT... DUMP", help="As in: quantize mxfp4 dump.safetensors.")

@@ -119,4 +119,4 @@ def test_no_torch_is_imported():
 
 @pytest.mark.parametrize(("values", "is_doubtful"), [("6 0,25", True), ("1,000,000", True), ("6,0,25", False)])
 def test_a_comma_that_may_be_part_of_a_number_gets_a_word(capsys, values, is_doubtful):
-    assert ("is read as" in explain(capsys, "mxfp4", *values.split())) == is_doubtful
+    assert ("is read as" in explain(capsys, "mxfp4", *values.split())[0]) == is_doubtful

@@ -1,11 +1,13 @@
 """One subject for each thing that the engine finds by itself."""
 
+import itertools
 import os
-import random
 import sys
 
 import torch
 from plain import beyond, quantize, subject
+
+calls = itertools.count()
 
 
 @subject()
@@ -94,7 +96,7 @@ def wraps_offsets(x):
 @subject()
 def races(x):
     data, scales = quantize(x)
-    return data, scales ^ (random.random() < 0.05)
+    return data, scales ^ (next(calls) % 19 == 18)
 
 
 @subject()
