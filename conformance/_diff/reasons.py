@@ -9,7 +9,7 @@ from conformance._core.keywords import from_text
 from conformance._diagnosis.referee import Referee
 from conformance._diff.pairs import Pair
 from conformance._engine.caller import Attempt, Caller
-from conformance._engine.tally import badness
+from conformance._engine.spread import badness
 from conformance._engine.triage import Failure, reproduce, shows
 from conformance._stages.matmul.stage import Matmul
 

@@ -102,4 +102,4 @@ def _lesser_cases(referee: Referee, case: Case) -> Iterator[Case]:
 def _was_shrunk_to_the_end(case: Case) -> bool:
     """Values are zeroed only once the shape is done."""
     largest = max(case.arrays.values(), key=lambda array: array.size)
-    return 2 * np.count_nonzero(bits_of(largest)) < largest.size
+    return bool(2 * np.count_nonzero(bits_of(largest)) < largest.size)
