@@ -9,6 +9,7 @@ _AMAX = "A block's scale comes from the exact largest magnitude of its own eleme
 _ONCE = "A product or a sum is rounded to the output once, to nearest with ties to even."
 _TENSOR_SCALE = "A value is element × block scale × tensor scale."
 _TIMES_SCALE = "A value is its element times its block's scale."
+_ZERO_POINT = "A value is (element - zero point) × scale."
 _CODES = "Each code has the value that its element defines."
 _LAYOUT = "Each byte goes where the layout's formula puts it."
 _EVERY_TERM = "Each output is the sum of all K products, each taken once."
@@ -76,6 +77,9 @@ OF_VALUES: Mapping[str, str] = {
     "scale-nan-as-number": "A NaN scale makes its whole block NaN.",
     "scale-byte-misread": "Each scale byte has the value that its element defines: 2^(byte - 127) for e8m0.",
     "scale-approximate": "An e8m0 scale is an exact power of two.",
+    "scale-mantissa-lost": "A float scale is applied with every bit of its mantissa.",
+    "zero-point-off-by-one": _ZERO_POINT,
+    "zero-point-misapplied": _ZERO_POINT,
     "scale-unrounded": "Elements are the input divided by the scale that is stored.",
     "narrow-scale": "A scale is applied exactly, whatever the range and precision of the input or output dtype.",
     "narrow-intermediate": (
@@ -111,7 +115,8 @@ _OF_PLACES = {
     "blocks-misplaced": "Each value of the result comes from the same place in the input.",
     "amax-includes-padding": _AMAX,
     "amax-wrong-block": _AMAX,
-    "scales-misplaced": "Scale (r, b) belongs to block b of row r.",
+    "scales-misplaced": "Scale (r, b) belongs to block b of row r, or of row r of tiles.",
+    "zero-points-misplaced": "Each block has its own zero point, in the same place as its scale.",
     "scale-layout": "Scales are plain rows, unless the subject declares a layout for them.",
     "scale-bias": "Scale byte 127 is 1.",
     "scale-misapplied": _TIMES_SCALE,

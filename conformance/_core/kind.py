@@ -85,6 +85,11 @@ class Kind:
         """Rows whose length is a multiple of this hold whole blocks."""
         return self.format.block_size if self.format and self.format.block_size != mxref.WHOLE else 1
 
+    @property
+    def height(self) -> int:
+        """The same for the number of rows."""
+        return 1 if self.block_shape[0] == mxref.WHOLE else self.block_shape[0]
+
     @cached_property
     def width(self) -> int:
         """The length of a run: values of one row and under one scale, which are made and judged together."""

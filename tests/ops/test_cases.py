@@ -13,7 +13,7 @@ from conformance._core.judgement import Coverage
 from tests.catalogue.answers import ANSWERS
 from tests.gemm import test_diagnosis
 from tests.harness import directed, examine, referee_for
-from tests.ops import test_causes, test_hidden_causes, test_wiring
+from tests.ops import test_causes, test_formats, test_hidden_causes, test_wiring
 from tests.ops.kernels import BF16, F16, dequantizer, quantizer, rounding
 
 
@@ -138,6 +138,7 @@ def test_every_cause_is_documented_and_has_a_broken_subject():
     tested |= {slug for hint in test_wiring.HINTS for slug in hint[4].split()}
     tested |= {slug for entry in test_diagnosis.FAULTS for slug in entry.values[4]}
     tested |= {slug for entry in test_hidden_causes.SUBJECTS.values() for slug in entry[4]}
+    tested |= {slug for _, _, slug, _ in test_formats.BROKEN}
     tested |= set(re.findall(r"[a-z0-9-]+", " ".join(ANSWERS.values())))
     # These have tests of their own, among those of the engine, of a GEMM's wiring and accumulator, and of padding.
     assert set(RULES) - tested - set(OF_CALLS) == {"output-transposed", "accumulator-differs", "padding-read"}

@@ -68,7 +68,7 @@ def test_a_sound_dequantizer_passes(name):
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_case_survives_saving_and_asserting(name, tmp_path):
     referee = referee_for("dequantize", name)
-    case = referee.cases.ordinary(np.random.default_rng(0))
+    case = referee.cases.random(referee.cases.sizes.fit(5, 256), "float32", ["normal"], np.random.default_rng(0))
     loaded = load_case(SavedCase(case, referee.subject, "", "", "unexplained").save(tmp_path))
     assert loaded.subject.formats == (name,)
     inputs = inputs_of(referee.signature, loaded.case)
@@ -77,3 +77,100 @@ def test_a_case_survives_saving_and_asserting(name, tmp_path):
     values[-1, -1] += np.abs(values).max()
     with pytest.raises(AssertionError, match=r" 1 of [\d,]+ values are wrong"):
         conformance.assert_conforms("dequantize", name, inputs=inputs, result=values)
+
+
+GROUP, TILE, ROW, GPTQ = "e4m3:1x128:float32", "e4m3:32x32:float32", "e4m3:row:float32", "uint4:1x32:float16:zero_point"
+WIDE_ZEROS = "int8:1x32:float32:zero_point"
+
+
+def fma(a, b, c):
+    return (a.astype(np.float64) * b + c).astype(np.float32)
+
+
+@pytest.mark.parametrize(
+    ("name", "combine", "order"),
+    [
+        (GROUP, lambda e, z, s: e * s, "float32"),
+        (WIDE_ZEROS, lambda e, z, s: e * s - z * s, "e·s - z·s"),
+        (WIDE_ZEROS, lambda e, z, s: fma(e, s, -z * s), "fma(e, s, -z·s)"),
+        (WIDE_ZEROS, lambda e, z, s: fma(-z, s, e * s), "fma(-z, s, e·s)"),
+        (GPTQ, lambda e, z, s: (z - e) * -s, None),
+    ],
+)
+def test_each_order_of_float32_steps_is_lawful_and_named(name, combine, order):
+    engine = examine("dequantize", name, dequantizer(name, combine=combine))
+    assert not engine.findings
+    assert order in (None, engine.referee.describe().get("product"))
+
+
+def test_a_product_in_the_scales_own_dtype_is_lawful_for_that_dtype():
+    in_halves = dequantizer(GPTQ, combine=lambda e, z, s: (e - z).astype(np.float16) * s.astype(np.float16))
+    assert not examine("dequantize", GPTQ, in_halves, dtypes="float16").findings
+
+
+def halves(values):
+    return values.astype(np.float16)
+
+
+def by_row(data, scales, dtype):
+    rows = scales[np.minimum(np.arange(len(data)), len(scales) - 1)]
+    return dequantizer("e4m3:1x32:float32")(data, rows, dtype)
+
+
+def by_column(data, scales, dtype):
+    return (mxref.decode(data, "e4m3") * np.resize(scales, data.shape[1])).astype(dtype)
+
+
+def words(data, scales, dtype, zero_points):
+    codes = mxref.unpack(data, "uint4").reshape(len(data), -1, 8)[..., [0, 4, 1, 5, 2, 6, 3, 7]]
+    return dequantizer(GPTQ)(mxref.pack(codes.reshape(len(data), -1), "uint4"), scales, dtype, zero_points)
+
+
+def first_group(part):
+    return part[:, :1].repeat(part.shape[1], 1)
+
+
+def shuffled(scales):
+    return np.random.default_rng(0).permutation(scales.ravel()).reshape(scales.shape)
+
+
+def bent(name, slug, words="", **steps):
+    return name, dequantizer(name, **steps), slug, words
+
+
+BROKEN = [
+    bent(TILE, "scales-misplaced", "column by column", stored=lambda s: s.reshape(s.shape[::-1]).T),
+    bent(TILE, "scales-misplaced", "first row", stored=lambda s: s[[0] * len(s)]),
+    bent(GROUP, "scales-misplaced", "previous block", stored=lambda s: np.roll(s, 1, 1)),
+    bent(GROUP, "scales-misplaced", "other places", stored=shuffled),
+    bent(ROW, "scales-misplaced", "next row", stored=lambda s: np.roll(s, -1, 0)),
+    (TILE, by_row, "scales-misplaced", "as if a tile were 1 high"),
+    (ROW, by_column, "scales-misplaced", ""),
+    bent(GROUP, "scale-mantissa-lost", stored=lambda s: (s.view(np.uint32) >> 23 << 23).view(np.float32)),
+    bent(TILE, "scale-mantissa-lost", "up", scale=lambda s: np.exp2(np.ceil(np.log2(s.astype(float)))).astype("f4")),
+    bent(ROW, "narrow-scale", "bfloat16", scale=lambda s: mxref.round_to(s, "bfloat16").astype(np.float32)),
+    bent("e4m3:tensor:float32", "scale-misapplied", "divided", scale=lambda s: 1 / s.astype(float)),
+    (GROUP, dequantizer("e4m3fnuz:1x128:float32"), "wrong-element", "e4m3fnuz"),
+    ("e4m3fnuz:row:float32", dequantizer(ROW), "wrong-element", "as e4m3."),
+    ("int4:1x32:float16", dequantizer("uint4:1x32:float16"), "wrong-element", "unsigned"),
+    bent(GPTQ, "zero-point-off-by-one", "too high", zero=lambda z: z + 1),
+    bent(GPTQ, "zero-point-off-by-one", "too low", zero=lambda z: (z - 1) % 16),
+    bent(GPTQ, "zero-point-off-by-one", "read as 16", zero=lambda z: (z - 1) % 16 + 1),
+    bent(GPTQ, "zero-point-misapplied", "taken to be 8", zero=lambda z: z * 0 + 8),
+    bent(GPTQ, "zero-point-misapplied", "after the scale", combine=lambda e, z, s: e * s - z),
+    bent(GPTQ, "zero-point-misapplied", "modulo 16", combine=lambda e, z, s: (e - z) % 16 * s),
+    bent(WIDE_ZEROS, "zero-point-misapplied", "unsigned", zero=lambda z: z % 256),
+    bent(GPTQ, "zero-points-misplaced", "first block", zero=first_group),
+    bent(GPTQ, "scales-misplaced", "So it is with the zero points", zero=first_group, scale=first_group),
+    bent(GPTQ, "sign-flipped", combine=lambda e, z, s: (z - e) * s),
+    bent(GPTQ, "narrow-intermediate", "Zero point", combine=lambda e, z, s: halves(e * s) - halves(z * s)),
+    (GPTQ, words, "lanes-permuted", "AWQ"),
+]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "function", "slug", "words"), BROKEN)
+def test_a_broken_dequantizer_gets_its_cause_and_no_other(name, function, slug, words):
+    found = examine("dequantize", name, function, dtypes=("float32", "bfloat16")).found
+    assert list(found) == [slug]
+    assert words in found[slug].cause.summary

@@ -63,7 +63,8 @@ class CastCases(Cases):
         dtypes, level = self.subject.dtypes, self.level
         for dtype in dtypes:
             yield from self.survey(dtype)
-        shapes = self.sizes.shapes(level, self.kind.block, rng)
+        length = max(self.kind.block, self.kind.width) if self.kind.scaled else 1
+        shapes = self.sizes.shapes(level, length, self.kind.height, rng)
         turns = cycle(np.roll(dtypes, rng.integers(3)).tolist())
         small = [shape for shape in shapes if shape[0] * shape[1] <= 1 << 16]
         # A bug at one size of one dtype's path must not slip between the turns, so small shapes meet every dtype.
@@ -83,13 +84,18 @@ class CastCases(Cases):
     def ordinary(self, rng: np.random.Generator) -> Case:
         rows, blocks = _ORDINARY_SIZES[rng.integers(len(_ORDINARY_SIZES))]
         dtype = self.subject.dtypes[next(self._turns) % len(self.subject.dtypes)]
-        return self.random(self.sizes.fit(rows, blocks * self.kind.width), dtype, ["normal"], rng)
+        # Several rows of tiles and several blocks to a row, so that a view of the scales differs from a copy.
+        rows = max(rows, 2 * self.kind.height + rows % 8) if self.kind.height > 1 else rows
+        k = max(blocks * self.kind.width, 2 * self.kind.block)
+        return self.random(self.sizes.fit(rows, k), dtype, ["normal"], rng)
 
     def drawn(self, pick: Pick, classes: Sequence[str], up_to_limits: bool = False) -> Case:
         most_rows, most_k = (12, 256) if self.level == "quick" else (140, 1100)
         if up_to_limits:
             most_rows, most_k = self.sizes.rows.limit, self.sizes.k.limit
         block = self.kind.block
+        if not up_to_limits:
+            most_rows, most_k = max(most_rows, 3 * self.kind.height), max(most_k, 3 * block)
         rows, blocks, short = pick_size(pick, most_rows), pick_size(pick, -(-most_k // block)), pick(range(block))
         shape = self.sizes.fit(rows, min(blocks * block - short, most_k))
         # Only a few of the classes, or NaN blocks would hide all else.

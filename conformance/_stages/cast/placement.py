@@ -1,14 +1,15 @@
 """Bugs of plumbing, in writing codes and scales or in reading them: where they go, and their signs."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
+from typing import Any
 
 import numpy as np
 
 import mxref
 from conformance._core.bug import Bug, Steps, across_blocks, bending, fitted
-from conformance._core.case import Array
+from conformance._core.case import Array, bits_of
 from conformance._core.kind import Kind
 from conformance._core.numbers import values_of
 from conformance._core.signature import Parameter
@@ -18,6 +19,19 @@ from conformance._stages.cast.trial import CastSteps, Comparison, Trial
 Move = Callable[[Array], Array]
 
 _SAMPLED_BLOCKS = 512
+# The wrong orders of the eight nibbles of a word.
+WORD_ORDERS = {
+    "in AWQ's order, 0, 2, 4, 6, 1, 3, 5, 7": (0, 2, 4, 6, 1, 3, 5, 7),
+    "in the order 0, 4, 1, 5, 2, 6, 3, 7, which undoes AWQ's": (0, 4, 1, 5, 2, 6, 3, 7),
+    "last first": (7, 6, 5, 4, 3, 2, 1, 0),
+}
+
+
+def permuted(array: Array, order: Sequence[int], axis: int) -> Array:
+    """Each whole group of so many positions in this order."""
+    size, index = len(order), np.arange(array.shape[axis])
+    source = index // size * size + np.take(order, index % size)
+    return array.take(np.where(index < len(index) // size * size, source, index), axis)
 
 
 def _permuting(slug: str, summary: str, source: Callable[[int], Array]) -> Bug:
@@ -47,9 +61,10 @@ def fixed(parameter: Parameter, narrows: bool) -> tuple[Bug, ...]:
     bugs.append(bending("sign-flipped", "Values come out with the opposite sign.", **{step: lambda x, _: -x}))
     if kind.scaled:
         bugs += [_halves(narrows)] if kind.width % 2 == 0 else []
-        layouts = () if kind.has_wide_scales else _scale_layouts(parameter.layouts[1], narrows)
-        moves = (*_scale_moves(narrows), *layouts)
+        bugs += _word_orders(narrows) if kind.is_packed and kind.element.is_integer else []
+        moves = (*_scale_moves(kind, narrows), *_scale_layouts(kind, parameter.layouts[1], narrows))
         bugs += [across_blocks(bending(slug, summary, **_moving(move, narrows))) for slug, summary, move in moves]
+        bugs += [] if narrows else map(across_blocks, _tile_rows(kind))
     return tuple(bugs)
 
 
@@ -70,6 +85,30 @@ def _halves(narrows: bool) -> Bug:
 
     summary = "Byte j holds elements j and j + half a block, as in GGUF, where it should hold 2j and 2j + 1."
     return _permuting("lanes-permuted", summary, zipped if narrows else lambda n: np.argsort(zipped(n)))
+
+
+def _word_orders(narrows: bool) -> Iterator[Bug]:
+    for words, order in WORD_ORDERS.items():
+        for axis, slug, what in (
+            (-1, "lanes-permuted", "Every 8 codes"),
+            (0, "blocks-misplaced", "The codes of 8 rows"),
+        ):
+            move = partial(lambda codes, _, order, axis: permuted(codes, order, axis), order=order, axis=axis)
+            bug = bending(slug, f"{what} are {'written' if narrows else 'taken'} {words}.", placed=move, fetched=move)
+            yield across_blocks(bug) if axis == 0 else bug
+
+
+def _tile_rows(kind: Kind) -> Iterator[Bug]:
+    """A row of elements finds its row of scales by another height than the tile's."""
+
+    def read(scales: Array, steps: Steps, height: int, mode: Any) -> Array:
+        return scales[:: kind.block_shape[0]].take(np.arange(len(scales)) // height, axis=0, mode=mode)
+
+    if 1 < (height := kind.block_shape[0]) < mxref.WHOLE:
+        for other in dict.fromkeys((1, height // 2, 2 * height, kind.block_shape[1])):
+            summary = f"Scales are indexed as if a tile were {other} high, not {height}."
+            for mode in ("clip", "wrap") if other != height else ():
+                yield bending("scales-misplaced", summary, scale_bytes=partial(read, height=other, mode=mode))
 
 
 def _zeros(kind: Kind, narrows: bool) -> Iterator[Bug]:
@@ -102,7 +141,7 @@ def _moving(move: Move, narrows: bool) -> dict[str, Callable[[Array, CastSteps],
     return {"stored": write} if narrows else {"scale_bytes": read}
 
 
-def _scale_moves(narrows: bool) -> Iterator[tuple[str, str, Move]]:
+def _scale_moves(kind: Kind, narrows: bool) -> Iterator[tuple[str, str, Move]]:
     def move(source: Callable[..., Array], scales: Array) -> Array:
         h, w = scales.shape
         flat = np.broadcast_to(source(np.arange(h)[:, None], np.arange(w), h, w), scales.shape)
@@ -135,14 +174,24 @@ def _scale_moves(narrows: bool) -> Iterator[tuple[str, str, Move]]:
         sources.append((f"The scales repeat with a period of {n} blocks.", lambda r, b, h, w, n=n: r * w + b % n))
     for n in (16, 32, 64, 128):
         sources.append((f"The scales repeat with a period of {n} rows.", lambda r, b, h, w, n=n: r % n * w + b))
+    if not kind.runs_are_blocks or kind.has_wide_scales:
+        sources += [
+            ("Every block gets the first scale.", lambda r, b, h, w: 0 * r),
+            ("The last row reuses the scales before.", lambda r, b, h, w: np.minimum(r, max(h - 2, 0)) * w + b),
+            ("A row of scales is taken to be one shorter than it is.", lambda r, b, h, w: r * max(w - 1, 1) + b),
+            ("A row of scales is taken to be as long as a column.", lambda r, b, h, w: r * h + b),
+        ]
+    if kind.block_shape[1] == mxref.WHOLE:
+        sources = [(summary, source) for summary, source in sources if "row" in summary and kind.block_shape[0] == 1]
     return (("scales-misplaced", summary, partial(move, source)) for summary, source in sources)
 
 
-def _scale_layouts(declared: mxref.Layout | None, narrows: bool) -> Iterator[tuple[str, str, Move]]:
+def _scale_layouts(kind: Kind, declared: mxref.Layout | None, narrows: bool) -> Iterator[tuple[str, str, Move]]:
     def words(layout: mxref.Layout | None) -> str:
         return f"in the {layout.name} layout" if layout else "as plain rows"
 
-    for used in (None, *(layout for layout in mxref.LAYOUTS.values() if layout.holds == "scales")):
+    usual = () if kind.has_wide_scales else (layout for layout in mxref.LAYOUTS.values() if layout.holds == "scales")
+    for used in (None, *usual):
         summary = f"The scales are {'written' if narrows else 'read'} {words(used)}, and declared {words(declared)}."
         written, read = (used, declared) if narrows else (declared, used)
         for padded in (True, False) if used != declared else ():
@@ -154,6 +203,8 @@ def _scale_layouts(declared: mxref.Layout | None, narrows: bool) -> Iterator[tup
 
 def _misread(written: mxref.Layout | None, read: mxref.Layout | None, padded: bool, scales: Array) -> Array:
     """Scales after they are written in one layout and read in another. Plain rows may be `padded` to its tiles."""
+    if scales.itemsize > 1 and scales.dtype.kind == "u":
+        return bits_of(_misread(written, read, padded, scales.view(f"f{scales.itemsize}")))
     (rows, columns), layout = scales.shape, written or read
     pitch = columns + -columns % layout.tile[1] if padded and layout else columns
     flat = (mxref.swizzle(scales, written) if written else np.pad(scales, ((0, 0), (0, pitch - columns)))).ravel()

@@ -16,11 +16,19 @@ from conformance._stages.scalings import scaling_of
 # A fault in a scale's value moves it by a few amounts, and another block's scale differs by any.
 _LEAST_DIFFERENCES = 5
 _LEAST_SHARED = 0.75
+_LEAST_VALUES = 16
 
 
 def observed(parameter: Parameter, trial: Trial, comparison: Comparison) -> Iterator[Bug]:
     """Only where the scales in use look like the right ones in another order."""
-    if not trial.kind.scaled or trial.kind.has_wide_scales or trial.is_sample:
+    if not trial.kind.scaled or trial.is_sample:
+        return
+    layout = parameter.layouts[1]
+    slug, how = ("scale-layout", f"the {layout.name} layout") if layout else ("scales-misplaced", "plain rows")
+    summary = f"The scales are {'written to' if trial.narrows else 'read from'} other places than {how} would have."
+    if trial.kind.has_wide_scales or trial.kind.has_zero_point:
+        if not trial.narrows and _has_other_scales(trial, comparison):
+            yield replace(bending(slug, summary, factor=_any_of_its_own, result=_unclear), local=False, loose=True)
         return
     used = trial.scales if trial.narrows else _scales_read(trial)[0]
     differences = np.unique(used.astype(np.int64) - comparison.scales)
@@ -31,9 +39,6 @@ def observed(parameter: Parameter, trial: Trial, comparison: Comparison) -> Iter
     shared = np.minimum(of_used, of_right) if trial.narrows else of_used[of_right > 0]
     if len(differences) < _LEAST_DIFFERENCES or shared.sum() <= _LEAST_SHARED * of_used.sum():
         return
-    layout = parameter.layouts[1]
-    slug, how = ("scale-layout", f"the {layout.name} layout") if layout else ("scales-misplaced", "plain rows")
-    summary = f"The scales are {'written to' if trial.narrows else 'read from'} other places than {how} would have."
     if not trial.narrows:
         yield replace(bending(slug, summary, scale_bytes=_read, result=_unreadable), local=False, loose=True)
         return
@@ -42,6 +47,36 @@ def observed(parameter: Parameter, trial: Trial, comparison: Comparison) -> Iter
     for choices in rules:
         bug = bending(slug, summary, stored=lambda _, steps: steps.trial.scales)
         yield replace(bug, choices=choices, local=False, loose=True)
+
+
+def _factors_shown(trial: Trial) -> tuple[Array, Array]:
+    """The scale that each value of a result shows, or NaN if it shows none, and the nearest that the tensor has."""
+    kind, sizes = trial.kind, np.abs(trial.actual)
+    elements = kind.table[trial.given] - (0 if trial.zero_points is None else kind.table[trial.zero_points])
+    is_clear = (sizes >= least_normal(trial.dtype)) & (sizes < largest(trial.dtype))
+    shown = np.where(is_clear, trial.actual / (elements * trial.multiplier), np.nan)
+    own = kind.scale_values(np.unique(trial.scales))
+    ladder = np.unique(np.append(own[np.isfinite(own)], 0))
+    return shown, ladder[np.searchsorted((ladder[1:] + ladder[:-1]) / 2, shown)]
+
+
+def _has_other_scales(trial: Trial, comparison: Comparison) -> bool:
+    """Whether the wrong values have scales of the tensor that are far from their own."""
+    shown, nearest = _factors_shown(trial)
+    at = comparison.wrong & np.isfinite(shown)
+    ratios = (nearest / trial.kind.scale_values(trial.scales))[at]
+    is_near = np.abs(shown[at] / nearest[at] - 1) <= ml_dtypes.finfo(trial.dtype).eps
+    is_other = is_near & (np.abs(ratios - 1) > 2**-5)
+    return bool(np.count_nonzero(is_other) > max(_LEAST_SHARED * len(ratios), _LEAST_VALUES))
+
+
+def _any_of_its_own(factor: Array, steps: CastSteps) -> Array:
+    shown, nearest = _factors_shown(steps.trial)
+    return np.where(np.isfinite(shown), nearest, factor)
+
+
+def _unclear(result: Array, steps: CastSteps) -> Array:
+    return np.where(np.isfinite(_factors_shown(steps.trial)[0]), result, steps.trial.actual)
 
 
 def _scales_read(trial: Trial) -> tuple[Array, Array]:

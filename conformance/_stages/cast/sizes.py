@@ -20,6 +20,7 @@ _EVERY_SIZE = 67
 _EVERY_ROW_COUNT = 131
 # Tight size limits cut a sweep into many cases; beyond this many, a sample of it runs.
 _MOST_PIECES = 48
+_LARGEST = 9 << 20
 _MOST_ELEMENTS = 1 << 17
 
 
@@ -49,12 +50,18 @@ class Sizes:
         down = -(-rows // height)
         return self.fit(rows, max(min(-(-count // down), _MOST_ELEMENTS // (rows * length)), 1) * length)
 
-    def shapes(self, level: Level, block: int, rng: np.random.Generator) -> list[Shape]:
-        """Every small size of each axis, sizes around tile edges, and a few large ones; the small first."""
+    def shapes(self, level: Level, block: int, height: int, rng: np.random.Generator) -> list[Shape]:
+        """Every small size of each axis, sizes around tile edges, and a few large ones; the small first.
+
+        `block` and `height` are the extent of one scale, or of a run where it has no bound.
+        """
         row, step = self.rows.multiple, math.lcm(block, self.k.multiple)
+        # A square of tiles and an oblong, both ragged where they may be. A transpose passes the one, a pitch the other.
+        ragged = [(down * height - 1, across * step - 1) for down, across in ((3, 3), (2, 3), (3, 2), (5, 4))]
+        tiled = [*ragged, (height, step), (height + 1, step + 1), (2 * height, 2 * step)] if height > 1 else []
         if level == "quick":
             wanted = [(1, 1), (131, 3 * step), (5, 35 * step + self.k.multiple)]
-            return list(dict.fromkeys(self.fit(*shape) for shape in wanted))
+            return self._affordable([*wanted, *tiled[:2]])
 
         def few() -> int:
             return int(rng.integers(2, 6))
@@ -72,7 +79,12 @@ class Sizes:
         wanted += [(4099, 2 * block), (2, 65536 + 33 * block), (65539, block), (128, 4096), (259, 2080)]
         if level == "exhaustive":
             wanted += [(n * row, m * step) for n in range(1, 18) for m in range(1, 18)] + [(2053, 4128)]
-        return sorted({self.fit(*shape) for shape in wanted}, key=lambda shape: (shape[0] * shape[1], shape))
+        return sorted(self._affordable(wanted + tiled), key=lambda shape: (shape[0] * shape[1], shape))
+
+    def _affordable(self, wanted: list[Shape]) -> list[Shape]:
+        """Admitted and distinct. Those that huge blocks make too large are left out."""
+        shapes = list(dict.fromkeys(self.fit(*shape) for shape in wanted))
+        return [shape for shape in shapes if shape[0] * shape[1] <= _LARGEST] or shapes[:1]
 
     def cropped(self, tensor: Array, most: int) -> Array:
         """A real matrix in an admitted shape of about `most` elements: cropped, or filled up with zeros."""

@@ -1,7 +1,7 @@
 """Ways to go wrong between codes and their values."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import cache, partial
 
@@ -9,18 +9,22 @@ import ml_dtypes
 import numpy as np
 
 import mxref
-from conformance._core.bug import Bend, Bug, bending, fitted, stored_in
+from conformance._core.bug import Bend, Bug, Steps, bending, fitted, stored_in
 from conformance._core.case import Array
 from conformance._core.kind import Kind
 from conformance._core.numbers import (
     BEYOND_FLOAT32,
+    BFLOAT16,
+    FLOAT16,
     FLOAT32_NORMAL,
     commonest,
     flushed,
+    half_away,
     largest,
     rounded,
     through,
     values_of,
+    widen,
 )
 from conformance._core.text import number_text
 from conformance._stages.cast.clamping import low_clamps
@@ -110,6 +114,8 @@ def _elements(kind: Kind) -> Iterator[Bug]:
         yield reading(
             "nan-as-number", f"NaN codes are read as ordinary numbers, such as {example}.", np.isnan(right), as_normal
         )
+    if element.nonfinite == "fnuz":
+        yield reading("nan-as-number", "The NaN code is read as -0.", np.isnan(right), -0.0)
     if element.nonfinite == "ieee":
         summary = f"The Inf codes are read as ±{number_text(as_normal[element.max_code + 1])}."
         yield reading("inf-as-number", summary, np.isinf(right), as_normal)
@@ -131,8 +137,42 @@ def _scales(kind: Kind) -> Iterator[Bug]:
     yield bending("scale-misapplied", "Elements are divided by their scale, not multiplied.", factor=lambda s, _: 1 / s)
     yield bending("scale-misapplied", "The block scale is applied twice.", factor=lambda s, _: s * s)
     yield _FLOAT16_SCALE
+    yield from _mantissas(kind)
     summary = "The scale is clamped to the range of float16 before it is applied."
     yield bending("narrow-scale", summary, factor=lambda s, _: through(np.minimum(s, 65504), "float16"))
+
+
+def _mantissas(kind: Kind) -> Iterator[Bug]:
+    def keeping(bits: int, to_integer: Callable[[Array], Array]) -> Bend:
+        return lambda factor, _: through(rounded(factor, bits, -126 if bits else -149, to_integer), "float32")
+
+    def by_logarithm(to_integer: Callable[[Array], Array]) -> Bend:
+        return lambda factor, _: through(np.exp2(to_integer(through(np.log2(factor), "float32"))), "float32")
+
+    if not kind.scale.has_zero or kind.has_tensor_scale:
+        return
+    for words, how in (("down to a", np.floor), ("up to a", np.ceil), ("to the nearest", half_away)):
+        summary = f"The scale loses its mantissa: it is rounded {words} power of two, as if it were e8m0."
+        yield from (bending("scale-mantissa-lost", summary, factor=way) for way in (keeping(0, how), by_logarithm(how)))
+    # A subnormal's exponent field is 0, and so is zero's. NaN's is that of Inf.
+    summary = "The scale loses its mantissa: only its exponent field is kept."
+    for least in (0.0, 2.0 ** (kind.scale.emin - 1)):
+        yield bending("scale-mantissa-lost", summary, factor=partial(_exponent_only, least=least))
+    if kind.scale.mantissa_bits > 7:
+        yield bending("narrow-scale", "The scale is rounded to bfloat16.", factor=stored_in("bfloat16"))
+        yield bending("narrow-scale", "The scale is truncated to bfloat16.", factor=keeping(7, np.trunc))
+    if kind.has_wide_scales:
+        summary = "The scale is rounded to the output dtype before it is applied."
+        yield bending("narrow-scale", summary, factor=lambda factor, steps: through(factor, steps.dtype))
+    if kind.scale.bits == 16:
+        other = BFLOAT16 if kind.scale_dtype == FLOAT16 else FLOAT16
+        summary = f"The bits of the scales are read as {other.name}, not {kind.scale.name}."
+        yield bending("wrong-element", summary, factor=lambda _, steps: widen(steps["byte"].view(other)))
+
+
+def _exponent_only(factor: Array, steps: Steps, least: float) -> Array:
+    power = np.where(np.isnan(factor), np.inf, rounded(factor, 0, to_integer=np.trunc))
+    return np.where(np.abs(power) < 2.0**steps.kind.scale.emin, least, power)
 
 
 def _products() -> Iterator[Bug]:

@@ -1,4 +1,5 @@
-"""The model of decoding. Its steps, in order: fetched, scale_bytes, code, byte, element, zero_point, factor, product.
+"""The model of decoding. Its steps, in order: fetched, scale_bytes, zero_codes, code, byte, element, zero_point, factor
+and product.
 
 Codes are (rows, runs, width), and scales and zero points (rows, runs, 1). A GEMM's operands go through the same steps.
 """
@@ -20,6 +21,10 @@ def fetch(steps: Steps, codes: Array, scales: Array) -> tuple[Array, Array]:
     return steps.step("fetched", codes), steps.step("scale_bytes", scales)
 
 
+def fetch_zero_points(steps: Steps, zero_points: Array | None) -> Array | None:
+    return None if zero_points is None else steps.step("zero_codes", zero_points)
+
+
 def decode(steps: Steps, codes: Array, scales: Array, zero_points: Array | None = None) -> tuple[Array, Array]:
     """The values of the elements, less any zero points, and of the scales. This can take any part of a matrix."""
     codes, scales = steps.step("code", codes), steps.step("byte", scales)
@@ -34,7 +39,7 @@ def to_floats(trial: Trial, choices: Choices, bugs: Sequence[Bug] = ()) -> Compa
     steps = CastSteps(trial, choices, bugs)
     trial, choices, kind, actual = steps.trial, steps.choices, steps.kind, trial.actual
     codes, scales = fetch(steps, trial.given, trial.scales)
-    element, factor = decode(steps, codes, scales, trial.zero_points)
+    element, factor = decode(steps, codes, scales, fetch_zero_points(steps, trial.zero_points))
     values, *others = (_result(steps, element, end) for end in scaling_of(kind).multiply(steps, element, factor))
     for other in others:
         steps.telling["product_step"] = (values != other) & ~np.isnan(values)

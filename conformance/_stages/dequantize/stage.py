@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import ml_dtypes
@@ -13,15 +14,22 @@ from conformance._core.judgement import Coverage, Expected
 from conformance._core.keywords import Keywords, flag, named, only_if, or_varies
 from conformance._core.numbers import FLOATS
 from conformance._core.operation import Level, Operation
-from conformance._core.signature import Signature
+from conformance._core.signature import Parameter, Signature
 from conformance._core.tensor import Tensor
 from conformance._stages.cast import placement, scrambling
 from conformance._stages.cast.stage import Cast, cover_codes, nearness_to_ties
 from conformance._stages.cast.trial import Answer, Choices, Comparison, Questions, Trial, question
-from conformance._stages.dequantize import bugs
+from conformance._stages.dequantize import bugs, zero_points
 from conformance._stages.dequantize.cases import CodeCases
 from conformance._stages.dequantize.model import to_floats
 from conformance._stages.scalings import orders
+
+
+@cache
+def _fixed_bugs(parameter: Parameter) -> tuple[Bug, ...]:
+    assert parameter.kind is not None
+    moves = placement.fixed(parameter, narrows=False)
+    return *moves, *zero_points.fixed(parameter.kind, moves), *bugs.fixed(parameter.kind)
 
 
 class Dequantize(Cast):
@@ -55,7 +63,7 @@ class Dequantize(Cast):
         return Trial.of(self.parameter, given, floats, narrows=False)
 
     def bugs(self) -> Sequence[Bug]:
-        return *placement.fixed(self.parameter, narrows=False), *bugs.fixed(self.kind)
+        return _fixed_bugs(self.parameter)
 
     def observed_bugs(self, trial: Trial, comparison: Comparison, choices: Choices, declared: Answer) -> Iterable[Bug]:
         scrambled = scrambling.observed(self.parameter, trial, comparison)
