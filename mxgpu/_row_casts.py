@@ -69,7 +69,8 @@ def dequantize_rows_kernel(
     scale, first = tl.load(scale_at), tl.cast(0, tl.int64)
     while first < length:
         index = tl.multiple_of(first, BLOCK) + tl.arange(0, BLOCK)
-        exact = codecs.decode(tl.load(*locate(data, source, batch, line, index, lines, length, DATA_ALIGN)), "e4m3")
+        codes = tl.load(*locate(data, source, batch, line, index, lines, length, DATA_ALIGN))
+        exact = codes.to(tl.float8e4nv, bitcast=True).to(tl.float32) if NATIVE else codecs.decode(codes, "e4m3")
         if NATIVE and dtype != tl.float32:
             x = _native.product_to_odd(exact, scale).to(dtype)
         else:

@@ -32,6 +32,13 @@ def test_casts(dtype, length, axis, device):
     assert_same_bits(mxgpu.dequantize(actual, dtype), mxref.dequantize(expected, NUMPY[dtype]))
 
 
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_dequantize_every_code(dtype, device):
+    scales = np.array([[1.0], [0.3], [-7e-41], [3e36], [0.0], [np.inf]], np.float32)
+    mx = mxref.MXArray(np.tile(np.arange(256, dtype=np.uint8), (len(scales), 1)), scales, ROW)
+    assert_same_bits(mxgpu.dequantize(to_kernels(mx, device), dtype), mxref.dequantize(mx, NUMPY[dtype]))
+
+
 @pytest.mark.parametrize(("shape", "axis"), [((0, 8), 1), ((3, 0), 1), ((5,), 0), ((2, 3, 40), 2), ((2, 5, 3), 1)])
 def test_casts_of_any_rank(shape, axis, device):
     x = np.random.default_rng(0).standard_normal(shape).astype(np.float32)
