@@ -3,107 +3,173 @@
 import triton
 import triton.language as tl
 
-from mxgpu import _native, _native_nvfp4, codecs
-from mxgpu._describe import element_fact, element_of, format_fact
+from mxgpu import _native, _native_nvfp4, _prologues, codecs
+from mxgpu._describe import element_fact, element_of, format_fact, scale_fact
 from mxgpu._swizzle_kernels import swizzled_offset
 from mxgpu._tiling import UNSPECIALIZED, locate, place
+from mxref import formats
+
+_WHOLE = tl.constexpr(formats.WHOLE)
 
 
 @triton.jit
-def _quantize_pairs(
-    even: tl.tensor,
-    odd: tl.tensor,
-    carry: tl.tensor,
-    tensor_scale: tl.tensor,
-    FORMAT: tl.constexpr,
-    NATIVE: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """The even and odd elements of one block a row, as packed e2m1 bytes and a column of scales."""
-    paired: tl.constexpr = NATIVE and even.dtype != tl.float32
-    if paired:
-        magnitudes = codecs._magnitude_bits(_native.larger_magnitude(even, odd))
+def _amax_bits(parts: tl.tuple, NATIVE: tl.constexpr) -> tl.tensor:
+    """Along the last axis of one or two tensors."""
+    if NATIVE and parts[0].dtype != tl.float32:
+        return _native.amax_bits(parts[0] if len(parts) == 1 else _native.larger_magnitude(parts[0], parts[1]))
+    elif len(parts) == 1:
+        return codecs._amax_bits(parts[0])
     else:
-        magnitudes = tl.maximum(codecs._magnitude_bits(even), codecs._magnitude_bits(odd))
-    scales = codecs._scales_for(magnitudes, FORMAT, carry, tensor_scale)
-    if paired and FORMAT == "mxfp4":
-        data = _native.quantize_e2m1(even, odd, scales)
-    elif NATIVE and FORMAT == "nvfp4":
-        data = _native.quantize_nvfp4(even, odd, scales, tensor_scale)
-    else:
-        low = codecs._encode_number(codecs._divide(even, scales, FORMAT, tensor_scale), "e2m1")
-        data = low | (codecs._encode_number(codecs._divide(odd, scales, FORMAT, tensor_scale), "e2m1") << 4)
-    return data, scales
+        magnitudes = tl.maximum(codecs._magnitude_bits(parts[0]), codecs._magnitude_bits(parts[1]))
+        return tl.max(magnitudes, axis=-1, keep_dims=True)
 
 
 @triton.jit
-def _quantize_singles(
-    x: tl.tensor, carry: tl.tensor, FORMAT: tl.constexpr, NATIVE: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """One block a row, as codes and a column of scales."""
+def _encode_pairs(
+    even: tl.tensor, odd: tl.tensor, scales: tl.tensor, factor: tl.tensor,
+    FORMAT: tl.constexpr, ORDER: tl.constexpr, NATIVE: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """The even and odd elements as packed e2m1 bytes."""
+    if NATIVE and FORMAT == "mxfp4" and even.dtype != tl.float32:
+        return _native.quantize_e2m1(even, odd, scales)
+    elif NATIVE and FORMAT != "mxfp4" and ORDER != "torchao":
+        return _native.quantize_nvfp4(even, odd, scales, codecs._divisor(scales, FORMAT, factor, ORDER))
+    else:
+        low = codecs._encode_scaled(even, scales, FORMAT, factor, ORDER)
+        return low | (codecs._encode_scaled(odd, scales, FORMAT, factor, ORDER) << 4)
+
+
+@triton.jit
+def _encode_singles(
+    x: tl.tensor, scales: tl.tensor, FORMAT: tl.constexpr, ORDER: tl.constexpr, NATIVE: tl.constexpr
+) -> tl.tensor:
     element: tl.constexpr = element_of(FORMAT)
-    scales = codecs._scales_for(codecs._magnitude_bits(x), FORMAT, carry, None)
-    quotient = codecs._divide(x, scales, FORMAT, None)
     if NATIVE and element_fact(element, "nonfinite") != "none":
-        codes = _native.encode_fp8(quotient, element)
+        if format_fact(FORMAT, "scaling") == "float" and ORDER != "torchao":
+            quotient = _native.divide(codecs.widen(x), _native.for_dividing(scales.to(tl.float32, bitcast=True)))
+        else:
+            quotient = codecs._divide(x, scales, FORMAT, 1.0, ORDER)
+        return _native.encode_fp8(quotient, scales == scale_fact(FORMAT, "nan_code"), element)
     else:
-        codes = codecs._encode_number(quotient, element)
-    return codes, scales
+        return codecs._encode_scaled(x, scales, FORMAT, 1.0, ORDER)
+
+
+@triton.jit
+def _encode(
+    x: tl.tensor, scales: tl.tensor, factor: tl.tensor, FORMAT: tl.constexpr, ORDER: tl.constexpr, NATIVE: tl.constexpr
+) -> tl.tensor:
+    """Neighbouring elements as bytes."""
+    if element_fact(element_of(FORMAT), "bits") == 4:
+        even, odd = _native.halves(x)
+        return _encode_pairs(even, odd, scales, factor, FORMAT, ORDER, NATIVE)
+    else:
+        return _encode_singles(x, scales, FORMAT, ORDER, NATIVE)
+
+
+@triton.jit
+def _encode_eights(
+    parts: tl.tuple, scales: tl.tensor, factor: tl.tensor, FORMAT: tl.constexpr, ORDER: tl.constexpr
+) -> tl.tensor:
+    """The first and the second eight of every 16 elements, as bytes."""
+    if format_fact(FORMAT, "has_tensor_scale") and ORDER != "torchao":
+        return _native_nvfp4.quantize(parts[0], parts[1], scales, codecs._divisor(scales, FORMAT, factor, ORDER))
+    else:
+        first = _encode(parts[0], scales, factor, FORMAT, ORDER, True)
+        both = tl.join(first, _encode(parts[1], scales, factor, FORMAT, ORDER, True))
+        eight: tl.constexpr = 4 if element_fact(element_of(FORMAT), "bits") == 4 else 8
+        return tl.permute(tl.reshape(both, (both.numel // (2 * eight), eight, 2)), (0, 2, 1))
+
+
+@triton.jit
+def _locate_scales(
+    scales: tl.tensor, strides: tl.tuple, at: tl.tuple, run: tl.tensor, FORMAT: tl.constexpr, ALIGN: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The scale of each run's block. Here `at` has rows of blocks in place of lines."""
+    batch, row, lines, length = at
+    rows: tl.constexpr = format_fact(FORMAT, "block_rows")
+    size: tl.constexpr = format_fact(FORMAT, "block_size")
+    down = 1 if rows == _WHOLE else tl.cdiv(lines, rows)
+    along = 1 if size == _WHOLE else tl.cdiv(length, size)
+    where, inside = locate(scales, strides, batch, row, run * 0 if size == _WHOLE else run, down, along, ALIGN)
+    return where, inside
 
 
 @triton.jit(do_not_specialize=UNSPECIALIZED)
 def quantize_kernel(
     values: tl.tensor, values_batch: tl.tensor, values_line: tl.tensor, values_step: tl.tensor,
+    other: tl.tensor, other_batch: tl.tensor, other_line: tl.tensor, other_step: tl.tensor,
+    weight: tl.tensor, factors: tl.tensor, eps: tl.tensor, lines: tl.tensor, length: tl.tensor,
+    line_tiles: tl.tensor, length_tiles: tl.tensor, known_amax: tl.tensor,
     data: tl.tensor, data_batch: tl.tensor, data_line: tl.tensor, data_step: tl.tensor,
     scales: tl.tensor, scales_batch: tl.tensor, scales_line: tl.tensor, scales_step: tl.tensor,
-    tensor_scales: tl.tensor, tensor_scales_batch: tl.tensor,
-    lines: tl.tensor, length: tl.tensor, line_tiles: tl.tensor, length_tiles: tl.tensor, carry: tl.tensor,
-    FORMAT: tl.constexpr, LINES: tl.constexpr, BLOCKS: tl.constexpr, ACROSS: tl.constexpr, NATIVE: tl.constexpr,
-    VALUES_ALIGN: tl.constexpr, DATA_ALIGN: tl.constexpr, SCALES_ALIGN: tl.constexpr, PLACEMENT: tl.constexpr,
+    tensor_scales: tl.tensor, tensor_scales_batch: tl.tensor, carry: tl.tensor,
+    FORMAT: tl.constexpr, LINES: tl.constexpr, BLOCKS: tl.constexpr, SIZE: tl.constexpr, ACROSS: tl.constexpr,
+    NATIVE: tl.constexpr, VALUES_ALIGN: tl.constexpr, DATA_ALIGN: tl.constexpr, SCALES_ALIGN: tl.constexpr,
+    ORDER: tl.constexpr, PLACEMENT: tl.constexpr, SIXTEENS: tl.constexpr, AHEAD: tl.constexpr,
 ) -> None:  # fmt: skip
-    """With a PLACEMENT the scales are swizzled, and `scales_line` and `scales_step` are the padded sizes."""
-    size: tl.constexpr = format_fact(FORMAT, "block_size")
+    """`known_amax` is for blocks that are larger than a tile.
+
+    With a PLACEMENT the scales are swizzled, and `scales_line` and `scales_step` are the padded sizes.
+    """
+    if NATIVE and FORMAT == "e4m3:row:float32":
+        # Lets a GEMM that follows start up now. It waits for this kernel's end before it reads.
+        tl.extra.cuda.gdc_launch_dependents()
+    rows: tl.constexpr = format_fact(FORMAT, "block_rows")
     per_byte: tl.constexpr = 8 // element_fact(element_of(FORMAT), "bits")
+    height: tl.constexpr = 1 if rows == _WHOLE else rows
     batch, line, block = place(line_tiles, length_tiles, LINES, BLOCKS, ACROSS)
+    at = (batch, line, lines, length)
+    strides, other_strides = (values_batch, values_line, values_step), (other_batch, other_line, other_step)
+    source = (values, strides, other, other_strides, weight, factors, eps)
 
-    strides = (values_batch, values_line, values_step)
-    whole_blocks: tl.constexpr = NATIVE and FORMAT == "nvfp4" and VALUES_ALIGN == 8 and not ACROSS
-    if ACROSS and per_byte == 2:
+    in_eights: tl.constexpr = NATIVE and VALUES_ALIGN == 8 and not ACROSS and SIXTEENS
+    in_pairs: tl.constexpr = ACROSS and per_byte == 2
+    half = tl.arange(0, BLOCKS * SIZE // 2)
+    if in_eights:
+        # Two loads put 16 neighbours in one thread, which then stores them whole and works out fewer scales. With
+        # narrower loads the threads' bytes would interleave, and Triton 3.6 then shuffles them into the wrong places.
+        index = block * SIZE + half // 8 * 16 + half % 8
+        indices: tl.tuple = (index, index + 8)
+    elif in_pairs:
         # Two loads put both elements of a byte in one thread.
-        index = block * size + 2 * tl.arange(0, BLOCKS * size // 2)
-        even = tl.load(*locate(values, strides, batch, line, index, lines, length, VALUES_ALIGN), other=0.0)
-        odd = tl.load(*locate(values, strides, batch, line, index + 1, lines, length, VALUES_ALIGN), other=0.0)
-        even, odd = tl.reshape(even, (LINES * BLOCKS, size // 2)), tl.reshape(odd, (LINES * BLOCKS, size // 2))
-    elif whole_blocks:
-        # Two loads put a whole block in one thread, so that its divisions are not done twice. With narrower loads
-        # the threads' bytes would interleave, and Triton 3.6 then shuffles them into the wrong places.
-        index = block * size + tl.arange(0, BLOCKS * 8) // 8 * size + tl.arange(0, BLOCKS * 8) % 8
-        first = tl.load(*locate(values, strides, batch, line, index, lines, length, VALUES_ALIGN), other=0.0)
-        second = tl.load(*locate(values, strides, batch, line, index + 8, lines, length, VALUES_ALIGN), other=0.0)
-        first, second = tl.reshape(first, (LINES * BLOCKS, 8)), tl.reshape(second, (LINES * BLOCKS, 8))
+        indices = (block * SIZE + 2 * half, block * SIZE + 2 * half + 1)
     else:
-        index = block * size + tl.arange(0, BLOCKS * size)
-        x = tl.load(*locate(values, strides, batch, line, index, lines, length, VALUES_ALIGN), other=0.0)
-        if per_byte == 2:
-            even, odd = tl.split(tl.reshape(x, (LINES * BLOCKS, size // 2, 2)))
+        indices = (block * SIZE + tl.arange(0, BLOCKS * SIZE),)
+    if AHEAD:
+        _prologues.prefetch(source, at, AHEAD)
+    # The axes are: a row of blocks, a line in it, a run, and an element in that.
+    parts = _prologues.load(source, at, indices, VALUES_ALIGN, NATIVE, True)
+    parts = [tl.reshape(part, (LINES // height, height, BLOCKS, SIZE // len(indices))) for part in parts]
 
-    tensor_scale = None if tensor_scales is None else tl.load(tensor_scales + batch * tensor_scales_batch)
-    if whole_blocks:
-        codes, scale = _native_nvfp4.quantize(first, second, tensor_scale)
-    elif per_byte == 2:
-        codes, scale = _quantize_pairs(even, odd, carry, tensor_scale, FORMAT, NATIVE)
+    if known_amax is None:
+        amax = tl.max(_amax_bits(parts, NATIVE), axis=1, keep_dims=True)
+    elif rows == _WHOLE:
+        amax = tl.full((1, 1, 1, 1), 0, tl.int32) + tl.load(known_amax + batch)
     else:
-        codes, scale = _quantize_singles(tl.reshape(x, (LINES * BLOCKS, size)), carry, FORMAT, NATIVE)
+        amax = tl.load(known_amax + batch * lines + line[:, None, None, None], line[:, None, None, None] < lines)
+    factor = 1.0 if tensor_scales is None else tl.load(tensor_scales + batch * tensor_scales_batch)
+    scale = codecs._scales_for(amax, FORMAT, carry, factor, ORDER)
+    if in_eights:
+        codes = _encode_eights(parts, scale, factor, FORMAT, ORDER)
+    elif in_pairs:
+        codes = _encode_pairs(parts[0], parts[1], scale, factor, FORMAT, ORDER, NATIVE)
+    else:
+        codes = _encode(parts[0], scale, factor, FORMAT, ORDER, NATIVE)
 
-    index = block * (size // per_byte) + tl.arange(0, BLOCKS * size // per_byte)
+    index = block * (SIZE // per_byte) + tl.arange(0, BLOCKS * SIZE // per_byte)
     strides = (data_batch, data_line, data_step)
     where, inside = locate(data, strides, batch, line, index, lines, tl.cdiv(length, per_byte), DATA_ALIGN)
-    tl.store(where, tl.reshape(codes, (LINES, BLOCKS * size // per_byte)), inside)
+    tl.store(where, tl.reshape(codes, (LINES, BLOCKS * SIZE // per_byte)), inside)
 
+    _, row, _ = place(line_tiles, length_tiles, scale.shape[0], BLOCKS, ACROSS)
     index = block + tl.arange(0, BLOCKS)
-    scale = tl.reshape(scale, (LINES, BLOCKS)).to(tl.uint8)
+    scale = codecs._as_stored(tl.reshape(scale, (scale.shape[0], BLOCKS)), FORMAT)
     strides = (scales_batch, scales_line, scales_step)
-    where, inside = locate(scales, strides, batch, line, index, lines, tl.cdiv(length, size), SCALES_ALIGN)
+    where, inside = _locate_scales(scales, strides, (batch, row, lines, length), index, FORMAT, SCALES_ALIGN)
     if PLACEMENT is None:
+        if known_amax is not None:
+            # Of the tiles that share a scale, the first stores it.
+            inside &= block == 0
         tl.store(where, scale, inside)
     else:
         offset = batch * scales_batch + swizzled_offset(line[:, None], index[None, :], scales_step, PLACEMENT)
@@ -118,57 +184,78 @@ def dequantize_kernel(
     scales: tl.tensor, scales_batch: tl.tensor, scales_line: tl.tensor, scales_step: tl.tensor,
     tensor_scales: tl.tensor, tensor_scales_batch: tl.tensor,
     lines: tl.tensor, length: tl.tensor, line_tiles: tl.tensor, length_tiles: tl.tensor,
-    FORMAT: tl.constexpr, LINES: tl.constexpr, BLOCKS: tl.constexpr, ACROSS: tl.constexpr, NATIVE: tl.constexpr,
-    VALUES_ALIGN: tl.constexpr, DATA_ALIGN: tl.constexpr, SCALES_ALIGN: tl.constexpr,
+    FORMAT: tl.constexpr, LINES: tl.constexpr, BLOCKS: tl.constexpr, SIZE: tl.constexpr, ACROSS: tl.constexpr,
+    NATIVE: tl.constexpr, VALUES_ALIGN: tl.constexpr, DATA_ALIGN: tl.constexpr, SCALES_ALIGN: tl.constexpr,
 ) -> None:  # fmt: skip
-    size: tl.constexpr = format_fact(FORMAT, "block_size")
     per_byte: tl.constexpr = 8 // element_fact(element_of(FORMAT), "bits")
     batch, line, block = place(line_tiles, length_tiles, LINES, BLOCKS, ACROSS)
 
-    index = block * (size // per_byte) + tl.arange(0, BLOCKS * size // per_byte)
+    index = block * (SIZE // per_byte) + tl.arange(0, BLOCKS * SIZE // per_byte)
     strides = (data_batch, data_line, data_step)
     codes = tl.load(*locate(data, strides, batch, line, index, lines, tl.cdiv(length, per_byte), DATA_ALIGN))
-    index = block + tl.arange(0, BLOCKS)
     strides = (scales_batch, scales_line, scales_step)
-    scale = tl.load(*locate(scales, strides, batch, line, index, lines, tl.cdiv(length, size), SCALES_ALIGN))
+    at = (batch, line // format_fact(FORMAT, "block_rows"), lines, length)
+    scale = tl.load(*_locate_scales(scales, strides, at, block + tl.arange(0, BLOCKS), FORMAT, SCALES_ALIGN))
     tensor_scale = None if tensor_scales is None else tl.load(tensor_scales + batch * tensor_scales_batch)
 
     dtype: tl.constexpr = values.dtype.element_ty
     rounds_twice: tl.constexpr = NATIVE and tensor_scales is not None and dtype != tl.float32
     if rounds_twice and not ACROSS:
-        codes, scale = tl.reshape(codes, (LINES * BLOCKS, size // 2)), tl.reshape(scale, (LINES * BLOCKS, 1))
+        codes, scale = tl.reshape(codes, (LINES * BLOCKS, SIZE // 2)), tl.reshape(scale, (LINES * BLOCKS, 1))
         x = _native_nvfp4.dequantize(codes, scale, tensor_scale, dtype)
     else:
-        codes = tl.reshape(codecs.unpack(codes) if per_byte == 2 else codes, (LINES, BLOCKS, size))
+        codes = tl.reshape(codecs.unpack(codes) if per_byte == 2 else codes, (LINES, BLOCKS, SIZE))
+        scale = scale[:, :, None]
         if rounds_twice:
-            exact = codecs.dequantize(codes, scale[:, :, None], FORMAT, tl.float32)
-            x = _native.product_to_odd(exact, tensor_scale).to(dtype)
+            x = _native.product_to_odd(codecs.dequantize(codes, scale, FORMAT, tl.float32), tensor_scale).to(dtype)
+        elif NATIVE and format_fact(FORMAT, "scaling") == "float":
+            exact = codes.to(tl.float8e4nv, bitcast=True).to(tl.float32)
+            x = exact * scale if dtype == tl.float32 else _native.product_to_odd(exact, scale).to(dtype)
         else:
-            x = codecs.dequantize(codes, scale[:, :, None], FORMAT, dtype, tensor_scale)
-    index = block * size + tl.arange(0, BLOCKS * size)
+            x = codecs.dequantize(codes, scale, FORMAT, dtype, tensor_scale)
+    index = block * SIZE + tl.arange(0, BLOCKS * SIZE)
     strides = (values_batch, values_line, values_step)
     where, inside = locate(values, strides, batch, line, index, lines, length, VALUES_ALIGN)
-    tl.store(where, tl.reshape(x, (LINES, BLOCKS * size)), inside)
+    tl.store(where, tl.reshape(x, (LINES, BLOCKS * SIZE)), inside)
+
+
+@triton.jit(do_not_specialize=["count"])
+def clear_kernel(words: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr) -> None:
+    index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(words + index, 0, index < count)
 
 
 @triton.jit(do_not_specialize=UNSPECIALIZED)
-def finite_amax_kernel(
+def amax_kernel(
     values: tl.tensor, values_batch: tl.tensor, values_line: tl.tensor, values_step: tl.tensor,
-    amax: tl.tensor, lines: tl.tensor, length: tl.tensor, line_tiles: tl.tensor, length_tiles: tl.tensor,
-    SIZE: tl.constexpr, LINES: tl.constexpr, BLOCKS: tl.constexpr, ACROSS: tl.constexpr, VALUES_ALIGN: tl.constexpr,
+    other: tl.tensor, other_batch: tl.tensor, other_line: tl.tensor, other_step: tl.tensor,
+    weight: tl.tensor, factors: tl.tensor, eps: tl.tensor, lines: tl.tensor, length: tl.tensor,
+    line_tiles: tl.tensor, length_tiles: tl.tensor, amax: tl.tensor,
+    FORMAT: tl.constexpr, LINES: tl.constexpr, BLOCKS: tl.constexpr, SIZE: tl.constexpr, ACROSS: tl.constexpr,
+    NATIVE: tl.constexpr, VALUES_ALIGN: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Raise the float32 bits at `amax` to this tile's largest finite magnitude."""
+    """Raises the float32 bits in `amax`: each block's, or for a tensor scale the largest finite magnitude of all."""
     batch, line, block = place(line_tiles, length_tiles, LINES, BLOCKS, ACROSS)
-    index = block * SIZE + tl.arange(0, BLOCKS * SIZE)
-    strides = (values_batch, values_line, values_step)
-    x = tl.load(*locate(values, strides, batch, line, index, lines, length, VALUES_ALIGN), other=0.0)
-    magnitudes = codecs._magnitude_bits(x)
-    tl.atomic_max(amax, tl.max(tl.where(magnitudes < codecs._INF, magnitudes, 0)), sem="relaxed")
+    at = (batch, line, lines, length)
+    strides, other_strides = (values_batch, values_line, values_step), (other_batch, other_line, other_step)
+    source = (values, strides, other, other_strides, weight, factors, eps)
+    x = _prologues.load(source, at, (block * SIZE + tl.arange(0, BLOCKS * SIZE),), VALUES_ALIGN, NATIVE, False)[0]
+    if format_fact(FORMAT, "has_tensor_scale"):
+        magnitudes = codecs._magnitude_bits(x)
+        tl.atomic_max(amax, tl.max(tl.where(magnitudes < codecs._INF, magnitudes, 0)), sem="relaxed")
+    elif format_fact(FORMAT, "block_rows") == 1:
+        line = line[:, None]
+        tl.atomic_max(amax + batch * lines + line, _amax_bits((x,), NATIVE), line < lines, sem="relaxed")
+    else:
+        everything = tl.reshape(x, (1, LINES * SIZE), can_reorder=True)
+        tl.atomic_max(amax + batch, tl.max(_amax_bits((everything,), NATIVE)), sem="relaxed")
 
 
 @triton.jit
-def tensor_scale_kernel(amax: tl.tensor) -> None:
-    """Replace the bits of a tensor's amax by those of its nvfp4 tensor scale, which is never zero."""
+def tensor_scale_kernel(factor: tl.tensor, amax: tl.tensor, DIVISOR: tl.constexpr) -> None:
+    """The nvfp4 tensor scale, or its inverse, from the bits of a tensor's amax. It is never zero or Inf."""
     bits = tl.load(amax)
-    quotient = tl.div_rn(bits.to(tl.float32, bitcast=True), 6.0 * 448.0).to(tl.int32, bitcast=True)
-    tl.store(amax, tl.where(bits == 0, 0x3F800000, tl.maximum(quotient, 1)))
+    largest = bits.to(tl.float32, bitcast=True)
+    wanted = tl.div_rn(1.0, largest) * (6.0 * 448.0) if DIVISOR else tl.div_rn(largest, 6.0 * 448.0)
+    kept = tl.minimum(tl.maximum(wanted.to(tl.int32, bitcast=True), 1), codecs._INF - 1)
+    tl.store(factor, tl.where(bits == 0, 1.0, kept.to(tl.float32, bitcast=True)))

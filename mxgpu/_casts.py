@@ -1,30 +1,44 @@
-"""`quantize` and `dequantize`: check the arguments, make the results and launch the kernels."""
+"""`quantize` and `dequantize`: check the arguments and make the results."""
 
-import math
+from typing import NamedTuple, TypeAlias
 
 import torch
 
 from mxgpu._arguments import (
     FLOATS,
-    ROW_FP8,
     as_axis,
     as_format,
+    as_order,
     as_plain,
     as_scale_layout,
     as_tensor_scale,
+    check_device,
     check_dtype,
+    check_like,
     check_tensor,
+    check_writable,
 )
-from mxgpu._cast_kernels import dequantize_kernel, finite_amax_kernel, quantize_kernel, tensor_scale_kernel
+from mxgpu._cast_launches import dequantize_into, quantize_into
 from mxgpu._describe import carry_of
-from mxgpu._launch import ceil_div, launch, operation, target_of
-from mxgpu._replay import replayed
-from mxgpu._row_casts import dequantize_rows, quantize_rows
-from mxgpu._swizzle_plan import placement_of
 from mxgpu._tensor import MXTensor, plain_shapes
-from mxgpu._tiling import addressing, as_lines, choose_tile, grid_of
-from mxref.formats import get_format
+from mxgpu._tiling import is_viewed_as_lines
+from mxref.formats import Format
 from mxref.layouts import get_layout, swizzled_shape
+
+Factor: TypeAlias = float | torch.Tensor | None
+Out: TypeAlias = MXTensor | tuple[torch.Tensor, torch.Tensor] | None
+
+
+class Prologue(NamedTuple):
+    """What a fused quantizer reads beside `x`."""
+
+    up: torch.Tensor | None = None
+    residual: torch.Tensor | None = None
+    weight: torch.Tensor | None = None
+    eps: float | None = None
+
+
+_PLAIN = Prologue()
 
 
 def quantize(
@@ -33,162 +47,138 @@ def quantize(
     axis: int = -1,
     scale_rule: str | float = "floor",
     *,
-    tensor_scale: float | torch.Tensor | None = None,
+    tensor_scale: Factor = None,
     scale_layout: str | None = None,
+    nvfp4_order: str = "modelopt",
+    tensor_divisor: Factor = None,
+    out: Out = None,
 ) -> MXTensor:
     """Quantize float32, bfloat16 or float16 in blocks along `axis`, with the bits of `mxref.quantize`.
 
-    nvfp4 takes its `tensor_scale` from the data unless one is given, which saves a pass.
-    With `scale_layout` the scales are written swizzled, padding included, in the same pass.
+    Args:
+        tensor_scale, tensor_divisor: nvfp4 takes its tensor scale from the data, unless it or its inverse is given.
+            That saves a pass.
+        scale_layout: The scales are written swizzled, padding included, in the same pass.
+        nvfp4_order: Whose float32 steps to follow, where scales are no powers of two.
+        out: An `MXTensor`, or a pair of data and scales, to write to. They may have any strides.
     """
     check_tensor("x", x)
     check_dtype("x", x.dtype, FLOATS)
-    description = as_format(format)
-    axis = as_axis(axis, x.shape, "x")
+    return quantize_after(
+        _PLAIN, x, format, axis, scale_rule, tensor_scale, scale_layout, nvfp4_order, tensor_divisor, out
+    )
+
+
+def quantize_after(
+    prologue: Prologue, x: torch.Tensor, format: str, axis: int, scale_rule: str | float = "floor",
+    tensor_scale: Factor = None, scale_layout: str | None = None, nvfp4_order: str = "modelopt",
+    tensor_divisor: Factor = None, out: Out = None,
+) -> MXTensor:  # fmt: skip
+    description, order = as_format(format), as_order(nvfp4_order)
+    format, axis = description.name, as_axis(axis, x.shape, "x")
     carry = 0 if scale_rule == "floor" else carry_of.fn(format, scale_rule)
-    scale_layout = as_scale_layout(scale_layout, description)
-    multiplier = as_tensor_scale(tensor_scale, description, x.shape, axis, x.device)
-    x = as_plain(x)
     if carry and description.scale.has_zero:
-        name = description.name
-        raise ValueError(f"scale_rule: expected 'floor', as {name} scales are not powers of two; got {scale_rule!r}")
-    if description.has_tensor_scale and multiplier is None:
-        multiplier = x.new_zeros((), dtype=torch.float32)
-        _find_tensor_scale(x, multiplier)
+        raise ValueError(f"scale_rule: expected 'floor', as {format} scales are not powers of two; got {scale_rule!r}")
+    scale_layout = as_scale_layout(scale_layout, description)
+    given = _given_factor(x, description, axis, order, tensor_scale, tensor_divisor)
+    found = x.new_empty((), dtype=torch.float32) if description.has_tensor_scale and given is None else None
+    x = as_plain(x)
+    goal = None if out is None else _as_out(out, x, format, axis, scale_layout)
+    direct = goal if goal is not None and _is_written_directly(goal) else None
+    data, scales = _empty(x, description, axis, scale_layout) if direct is None else (direct.data, direct.scales)
 
-    data_shape, scales_shape = plain_shapes(description, x.shape, axis)
+    if x.numel():
+        quantize_into(x, *prologue, data, scales, given, found, format, axis, carry, order, scale_layout)
+    else:
+        # A row or a tensor without elements still has a scale.
+        zero = quantize(x.new_zeros(1), format, nvfp4_order=order)
+        scales.copy_(zero.scales[0])
+        found = None if found is None else zero.tensor_scale
+
+    factor = found if given is None else given
+    divisor = factor if order == "compressed_tensors" else None
+    multiplier = factor if divisor is None else _inverse(divisor)
+    if goal is None:
+        goal = MXTensor._unchecked(data, scales, format, axis, x.shape, multiplier, scale_layout)
+    elif direct is None:
+        goal.data.copy_(data)
+        goal.scales.copy_(scales)
+    goal.tensor_scale, goal.tensor_divisor = multiplier, divisor
+    return goal
+
+
+def _inverse(factor: torch.Tensor) -> torch.Tensor:
+    """Through float64, because `torch.compile` divides float32 approximately."""
+    return factor.double().reciprocal().float()
+
+
+def _given_factor(
+    x: torch.Tensor, format: Format, axis: int, order: str, tensor_scale: Factor, tensor_divisor: Factor
+) -> torch.Tensor | None:
+    """The divisor in the order of compressed-tensors, and the scale in the others."""
+    scale = as_tensor_scale(tensor_scale, format, x.shape, axis, x.device)
+    divisor = as_tensor_scale(tensor_divisor, format, x.shape, axis, x.device, "tensor_divisor")
+    if scale is not None and divisor is not None:
+        raise ValueError("tensor_divisor: expected either it or tensor_scale; got both")
+    if order == "compressed_tensors":
+        return divisor if scale is None else _inverse(scale).clamp(max=torch.finfo(torch.float32).max)
+    return scale if divisor is None else _inverse(divisor)
+
+
+def _empty(x: torch.Tensor, format: Format, axis: int, scale_layout: str | None) -> tuple[torch.Tensor, torch.Tensor]:
+    data_shape, shape = plain_shapes(format, x.shape, axis)
     data = x.new_empty(data_shape, dtype=torch.uint8)
-    if description.name == ROW_FP8:
-        scales = x.new_empty(scales_shape, dtype=torch.float32)
-        quantize_rows(x, data, scales, axis)
-        return MXTensor._unchecked(data, scales, ROW_FP8, axis, x.shape, None, None)
-    transposed = False
     if scale_layout is not None:
-        scales_shape = swizzled_shape(scale_layout, scales_shape, axis=axis)
-        transposed = axis < x.ndim - 1 and not get_layout(scale_layout).flat
-    if transposed:
-        scales_shape = (*scales_shape[:-2], scales_shape[-1], scales_shape[-2])
-    scales = x.new_empty(scales_shape, dtype=torch.uint8)
-    _quantize(x, data, scales, multiplier, description.name, axis, carry, scale_layout)
-    scales = scales.mT if transposed else scales
-    return MXTensor._unchecked(data, scales, description.name, axis, x.shape, multiplier, scale_layout)
+        shape = swizzled_shape(scale_layout, shape, axis=axis)
+        if _is_transposed(scale_layout, axis, x.ndim):
+            return data, x.new_empty((*shape[:-2], shape[-1], shape[-2]), dtype=torch.uint8).mT
+    return data, x.new_empty(shape, dtype=torch.uint8 if format.scale.bits == 8 else torch.float32)
 
 
-def dequantize(mx: MXTensor, dtype: torch.dtype = torch.float32) -> torch.Tensor:
-    """The exact products of elements and scales, rounded once to float32, bfloat16 or float16."""
+def _is_transposed(scale_layout: str, axis: int, rank: int) -> bool:
+    return axis < rank - 1 and not get_layout(scale_layout).flat
+
+
+def _as_out(out: Out, x: torch.Tensor, format: str, axis: int, scale_layout: str | None) -> MXTensor:
+    if isinstance(out, tuple | list) and len(out) == 2:
+        try:
+            out = MXTensor(*out, format, axis=axis, shape=x.shape, scale_layout=scale_layout)
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"out: {error}") from None
+    if not isinstance(out, MXTensor):
+        raise TypeError(f"out: expected an MXTensor, or a pair of data and scales; got {type(out).__name__}")
+    wanted = (format, tuple(x.shape), axis, None, scale_layout)
+    if (out.format, out.shape, out.axis, out.data_layout, out.scale_layout) != wanted:
+        layout = "the plain layout" if scale_layout is None else f"plain data and {scale_layout}"
+        raise ValueError(f"out: expected {format} of shape {tuple(x.shape)} along axis {axis}, in {layout}; got {out}")
+    check_device("out", out.data, "x", x.device)
+    check_writable("out", out.data)
+    check_writable("out", out.scales)
+    return out
+
+
+def _is_written_directly(out: MXTensor) -> bool:
+    if out.scale_layout is None:
+        return is_viewed_as_lines(out.data, out.axis) and is_viewed_as_lines(out.scales, out.axis)
+    in_memory = out.scales.mT if _is_transposed(out.scale_layout, out.axis, len(out.shape)) else out.scales
+    return is_viewed_as_lines(out.data, out.axis) and in_memory.is_contiguous()
+
+
+def dequantize(mx: MXTensor, dtype: torch.dtype = torch.float32, *, out: torch.Tensor | None = None) -> torch.Tensor:
+    """The exact products of elements and scales, rounded once to float32, bfloat16 or float16.
+
+    `out` is where to write them. It may have any strides, and its dtype takes the place of float32.
+    """
     if not isinstance(mx, MXTensor):
         raise TypeError(f"mx: expected an MXTensor; got {type(mx).__name__}")
     check_dtype("dtype", dtype, FLOATS)
+    if out is None:
+        out = mx.data.new_empty(mx.shape, dtype=dtype)
+    else:
+        check_like("out", out, mx.shape, FLOATS if dtype == torch.float32 else [dtype], "mx", mx.device)
+        check_writable("out", out)
+        if not is_viewed_as_lines(out, mx.axis):
+            return out.copy_(dequantize(mx, out.dtype))
     mx = mx.to_layout()
-    values = mx.data.new_empty(mx.shape, dtype=dtype)
-    if mx.format == ROW_FP8:
-        dequantize_rows(values, mx.data, mx.scales, mx.axis)
-    else:
-        dequantize_into(values, mx.data, mx.scales, mx.tensor_scale, mx.format, mx.axis)
-    return values
-
-
-def _per_batch(tensor_scale: torch.Tensor | None) -> bool:
-    return tensor_scale is not None and tensor_scale.ndim > 0
-
-
-def _tensor_scales(tensor_scale: torch.Tensor | None) -> tuple[torch.Tensor | None, int | None]:
-    """The pointer, and its step from batch to batch."""
-    return (None, None) if tensor_scale is None else (tensor_scale.contiguous(), int(_per_batch(tensor_scale)))
-
-
-@operation("tensor_scale")
-@replayed
-def _find_tensor_scale(x: torch.Tensor, tensor_scale: torch.Tensor) -> None:
-    """`tensor_scale` comes in as zero."""
-    amax = tensor_scale.view(torch.int32)
-    target = target_of(x)
-    if x.numel():
-        size = get_format("nvfp4").block_size
-        (values,) = as_lines([x], x.ndim - 1, size, keep_batches=False)
-        batches, lines, length = values.shape
-        tile = choose_tile(values, size, target, quantizing=True)
-        grid, *tiles = grid_of(tile, batches, lines, ceil_div(length, size))
-        strides, align = addressing(values)
-        arguments = (values, *strides, amax, lines, length, *tiles)
-        launch(finite_amax_kernel, grid, *arguments, SIZE=size, VALUES_ALIGN=align, **tile.constants)
-    launch(tensor_scale_kernel, (1,), amax, num_warps=1)
-
-
-@operation("data", "scales")
-@replayed
-def _quantize(
-    x: torch.Tensor,
-    data: torch.Tensor,
-    scales: torch.Tensor,
-    tensor_scale: torch.Tensor | None,
-    format: str,
-    axis: int,
-    carry: int,
-    scale_layout: str | None,
-) -> None:
-    target = target_of(x)
-    if x.numel() == 0:
-        return
-    size = get_format(format).block_size
-    if scale_layout is None:
-        values, data, scales = as_lines([x, data, scales], axis, size, _per_batch(tensor_scale))
-        scales_strides, scales_align = addressing(scales)
-        covered, placement = scales.shape[1:], None
-    else:
-        values, data = as_lines([x, data], axis, size, keep_batches=True)
-        layout = get_layout(scale_layout)
-        plain = (values.shape[1], ceil_div(values.shape[2], size))
-        covered = torch.Size(ceil_div(n, multiple) * multiple for n, multiple in zip(plain, layout.tile, strict=True))
-        scales_strides, scales_align, placement = (math.prod(covered), covered[0], covered[1]), 1, placement_of(layout)
-    batches, lines, length = values.shape
-    tile = choose_tile(values, size, target, quantizing=True, covered=covered)
-    grid, *tiles = grid_of(tile, batches, *covered)
-    (values_strides, values_align), (data_strides, data_align) = addressing(values), addressing(data)
-    launch(
-        quantize_kernel,
-        grid,
-        *(values, *values_strides, data, *data_strides, scales, *scales_strides, *_tensor_scales(tensor_scale)),
-        *(lines, length, *tiles, carry),
-        FORMAT=format,
-        NATIVE=target.sm >= 90,
-        VALUES_ALIGN=values_align,
-        DATA_ALIGN=data_align,
-        SCALES_ALIGN=scales_align if tile.across else 1,
-        PLACEMENT=placement,
-        **tile.constants,
-    )
-
-
-@operation("values")
-@replayed
-def dequantize_into(
-    values: torch.Tensor,
-    data: torch.Tensor,
-    scales: torch.Tensor,
-    tensor_scale: torch.Tensor | None,
-    format: str,
-    axis: int,
-) -> None:
-    target = target_of(values)
-    if values.numel() == 0:
-        return
-    size = get_format(format).block_size
-    values, data, scales = as_lines([values, data, scales], axis, size, _per_batch(tensor_scale))
-    batches, lines, length = values.shape
-    tile = choose_tile(values, size, target, quantizing=False)
-    grid, *tiles = grid_of(tile, batches, lines, scales.shape[2])
-    (values_strides, values_align), (data_strides, data_align) = addressing(values), addressing(data)
-    scales_strides, scales_align = addressing(scales)
-    launch(
-        dequantize_kernel,
-        grid,
-        *(values, *values_strides, data, *data_strides, scales, *scales_strides, *_tensor_scales(tensor_scale)),
-        *(lines, length, *tiles),
-        FORMAT=format,
-        NATIVE=target.sm >= 90,
-        VALUES_ALIGN=values_align,
-        DATA_ALIGN=data_align,
-        SCALES_ALIGN=scales_align if tile.across else 1,
-        **tile.constants,
-    )
+    dequantize_into(out, mx.data, mx.scales, mx.tensor_scale, mx.format, mx.axis)
+    return out

@@ -17,9 +17,16 @@ def element_fact(element: str, fact: str) -> int | float | str:
 @triton.constexpr_function
 def format_fact(format: str, fact: str) -> int | float | str:
     from mxgpu._arguments import as_format
-    from mxref.formats import FORMATS
 
-    answer: int | float | str = getattr(as_format(format, FORMATS), fact)
+    answer: int | float | str = getattr(as_format(format), fact)
+    return answer
+
+
+@triton.constexpr_function
+def scale_fact(format: str, fact: str) -> int | float | str:
+    from mxgpu._arguments import as_format
+
+    answer: int | float | str = getattr(as_format(format).scale, fact)
     return answer
 
 

@@ -8,26 +8,105 @@ from mxgpu import codecs
 _NVFP4_CONSTRAINTS = tl.constexpr("=r" + ",r" * 21)
 
 
-@triton.constexpr_function
-def _fp8_program(element: str) -> str:
-    convert = f"cvt.rn.satfinite.{element}x2.f32"
-    return f"{{ .reg .b16 low, high; {convert} low, $2, $1; {convert} high, $4, $3; mov.b32 $0, {{low, high}}; }}"
+@triton.jit
+def halves(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The even and the odd entries along the last axis."""
+    even, odd = tl.split(tl.reshape(x, x.shape[:-1] + [x.shape[-1] // 2, 2]))  # noqa: RUF005
+    return even, odd
 
 
 @triton.jit
-def encode_fp8(x: tl.tensor, element: tl.constexpr) -> tl.tensor:
-    return tl.inline_asm_elementwise(_fp8_program(element), "=r,r,r,r,r", [x], tl.uint8, True, 4)
+def interleaved(even: tl.tensor, odd: tl.tensor) -> tl.tensor:
+    return tl.reshape(tl.join(even, odd), even.shape[:-1] + [2 * even.shape[-1]])  # noqa: RUF005
+
+
+@triton.jit
+def to_words(parts: tl.tensor) -> tl.tensor:
+    """(..., 2n) integers of 8 or 16 bits as (..., n) of twice the width."""
+    low, high = halves(parts)
+    wide: tl.constexpr = tl.uint16 if parts.dtype == tl.uint8 else tl.uint32
+    return low.to(wide) | high.to(wide) << parts.dtype.primitive_bitwidth
+
+
+@triton.jit
+def from_words(words: tl.tensor) -> tl.tensor:
+    narrow: tl.constexpr = tl.uint8 if words.dtype == tl.uint16 else tl.uint16
+    return interleaved(words.to(narrow), (words >> narrow.primitive_bitwidth).to(narrow))
 
 
 @triton.constexpr_function
-def _maximum_program(is_bf16: bool) -> str:
-    return f"max.NaN.xorsign.abs.{'bf16x2' if is_bf16 else 'f16x2'} $0, $1, $2;"
+def _fp8_program(element: str) -> str:
+    convert = f"cvt.rn.satfinite.{element}x2.f32"
+    pack = "mov.b32 codes, {low, high}; and.b32 $0, codes, $5;"
+    return f"{{ .reg .b16 low, high; .reg .b32 codes; {convert} low, $2, $1; {convert} high, $4, $3; {pack} }}"
+
+
+@triton.jit
+def encode_fp8(x: tl.tensor, is_nan_scale: tl.tensor, element: tl.constexpr) -> tl.tensor:
+    keep = tl.where(is_nan_scale, 0, 255).to(tl.uint8)
+    return tl.inline_asm_elementwise(_fp8_program(element), "=r,r,r,r,r,r", [x, keep], tl.uint8, True, 4)
+
+
+@triton.constexpr_function
+def _maximum_program(is_bf16: bool, suffix: str) -> str:
+    return f"max.NaN.xorsign.abs.{'bf16' if is_bf16 else 'f16'}{suffix} $0, $1, $2;"
 
 
 @triton.jit
 def larger_magnitude(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     """Of 16-bit floats, two at a time. NaN wins, and the sign means nothing."""
-    return tl.inline_asm_elementwise(_maximum_program(a.dtype == tl.bfloat16), "=r,r,r", [a, b], a.dtype, True, 2)
+    program: tl.constexpr = _maximum_program(a.dtype == tl.bfloat16, "x2")
+    return tl.inline_asm_elementwise(program, "=r,r,r", [a, b], a.dtype, True, 2)
+
+
+@triton.jit
+def _larger_of_two(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.inline_asm_elementwise(_maximum_program(a.dtype == tl.bfloat16, ""), "=h,h,h", [a, b], a.dtype, True, 1)
+
+
+@triton.jit
+def amax_bits(x: tl.tensor) -> tl.tensor:
+    """Of 16-bit floats, without widening each."""
+    return codecs._magnitude_bits(tl.reduce(x, -1, _larger_of_two, keep_dims=True))
+
+
+@triton.constexpr_function
+def _narrow_program(is_bf16: bool) -> str:
+    return f"cvt.rn.{'bf16x2' if is_bf16 else 'f16x2'}.f32 $0, $2, $1;"
+
+
+@triton.jit
+def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Two at a time. Left to itself the compiler may convert singly, at an eighth of the rate."""
+    return tl.inline_asm_elementwise(_narrow_program(dtype == tl.bfloat16), "=r,r,r", [x], dtype, True, 2)
+
+
+# The reciprocal is of a quarter of 1 + e^-x, so that it is never a subnormal, which would be flushed.
+_SIGMOID = tl.constexpr("""{
+    .reg .f32 t;
+    mul.rn.f32 t, $1, 0fBFB8AA3B; ex2.approx.ftz.f32 t, t; fma.rn.f32 t, t, 0f3E800000, 0f3E800000;
+    rcp.approx.ftz.f32 t, t; mul.rn.f32 $0, t, 0f3E800000;
+}""")
+
+
+@triton.jit
+def sigmoid(x: tl.tensor) -> tl.tensor:
+    """The one function here that is approximate, to a few float32 steps."""
+    return tl.inline_asm_elementwise(_SIGMOID, "=r,r", [x], tl.float32, True, 1)
+
+
+_PREFETCH = tl.constexpr("""{
+    .reg .pred first; .reg .b64 start;
+    mov.u32 $0, %tid.x; setp.eq.u32 first, $0, 0; setp.ne.and.u32 first, $2, 0, first; and.b64 start, $1, -16;
+    @first cp.async.bulk.prefetch.L2.global [start], $2;
+}""")
+
+
+@triton.jit
+def prefetch(start: tl.tensor, count: tl.tensor) -> None:
+    """Asks for `count` elements to be brought into L2."""
+    size = count * (start.dtype.element_ty.primitive_bitwidth // 8) // 16 * 16
+    tl.inline_asm_elementwise(_PREFETCH, "=&r,l,r", [start, size.to(tl.int32)], tl.int32, False, 1)
 
 
 @triton.constexpr_function
@@ -118,9 +197,9 @@ def divide(x: tl.tensor, by: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
-def quantize_nvfp4(even: tl.tensor, odd: tl.tensor, scales: tl.tensor, tensor_scale: tl.tensor) -> tl.tensor:
+def quantize_nvfp4(even: tl.tensor, odd: tl.tensor, scales: tl.tensor, divisor: tl.tensor) -> tl.tensor:
     """Packed bytes, with one division a block."""
-    unit, divisor, reciprocal = for_dividing(codecs.decode(scales, "e4m3") * tensor_scale)
+    unit, divisor, reciprocal = for_dividing(divisor)
     keep = tl.where(scales == 0x7F, 0, 255).to(tl.uint8)
     operands = [even.to(tl.float32), odd.to(tl.float32), unit, divisor, reciprocal, keep]
     return tl.inline_asm_elementwise(_nvfp4_program(), _NVFP4_CONSTRAINTS, operands, tl.uint8, True, 4)

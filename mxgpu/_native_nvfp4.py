@@ -8,39 +8,16 @@ import triton
 import triton.language as tl
 
 from mxgpu import codecs
-
-
-@triton.jit
-def _words(parts: tl.tensor) -> tl.tensor:
-    """(rows, 2n) integers of 8 or 16 bits as (rows, n) of twice the width."""
-    low, high = tl.split(tl.reshape(parts, (parts.shape[0], parts.shape[1] // 2, 2)))
-    wide: tl.constexpr = tl.uint16 if parts.dtype == tl.uint8 else tl.uint32
-    return low.to(wide) | high.to(wide) << parts.dtype.primitive_bitwidth
-
-
-@triton.jit
-def _parts(words: tl.tensor) -> tl.tensor:
-    """Undoes `_words`."""
-    narrow: tl.constexpr = tl.uint8 if words.dtype == tl.uint16 else tl.uint16
-    both = tl.join(words.to(narrow), (words >> narrow.primitive_bitwidth).to(narrow))
-    return tl.reshape(both, (words.shape[0], 2 * words.shape[1]))
+from mxgpu._native import from_words, halves, interleaved, to_words
 
 
 @triton.jit
 def _pairs(x: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """Rows of eight 16-bit floats as four columns of words."""
-    even, odd = tl.split(tl.reshape(_words(x.to(tl.uint16, bitcast=True)), (x.shape[0], 1, 2, 2)))
-    first, third = tl.split(even)
-    second, fourth = tl.split(odd)
+    even, odd = halves(to_words(x.to(tl.uint16, bitcast=True)))
+    first, third = halves(even)
+    second, fourth = halves(odd)
     return first, second, third, fourth
-
-
-@triton.constexpr_function
-def _amax_program(kind: str) -> str:
-    lines = [".reg .b32 t; .reg .b16 low, high; mov.b32 t, $1;"]
-    lines += [f"max.NaN.xorsign.abs.{kind}x2 t, t, ${source};" for source in range(2, 9)]
-    lines.append(f"mov.b32 {{low, high}}, t; max.NaN.xorsign.abs.{kind} low, low, high; cvt.f32.{kind} $0, low;")
-    return "{" + "\n".join(lines) + "}"
 
 
 @triton.constexpr_function
@@ -85,13 +62,10 @@ def _encode_program(kind: str) -> str:
 
 
 @triton.jit
-def quantize(first: tl.tensor, second: tl.tensor, tensor_scale: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The halves of one block a row, as packed bytes and a column of scales."""
+def quantize(first: tl.tensor, second: tl.tensor, scales: tl.tensor, divisor: tl.tensor) -> tl.tensor:
+    """The halves of runs of 16, each run in one thread, as packed bytes."""
     kind: tl.constexpr = "bf16" if first.dtype == tl.bfloat16 else "f16"
     pairs = _pairs(first) + _pairs(second)
-    amax = tl.inline_asm_elementwise(_amax_program(kind), "=r,r,r,r,r,r,r,r,r", pairs, tl.float32, True, 1)
-    scales = codecs._scales_for(codecs._magnitude_bits(amax), "nvfp4", 0, tensor_scale)
-    divisor = codecs.decode(scales, "e4m3") * tensor_scale
     is_tiny = divisor < 2.0**-64
     # A divisor that underflowed leaves zeros with their signs.
     raised = tl.where(divisor > 0, divisor * tl.where(is_tiny, 2.0**64, 1.0), float("inf"))
@@ -100,8 +74,8 @@ def quantize(first: tl.tensor, second: tl.tensor, tensor_scale: tl.tensor) -> tu
     low, high = tl.inline_asm_elementwise(
         _encode_program(kind), "=&r,=&r,r,r,r,r,r,r,r,r,r,r", operands, types, True, 1
     )
-    words = tl.where(scales == 0x7F, 0, tl.reshape(tl.join(low, high), (first.shape[0], 2)))
-    return _parts(_parts(words)), scales
+    words = tl.where(scales == 0x7F, 0, interleaved(low, high))
+    return from_words(from_words(words))
 
 
 @triton.constexpr_function
@@ -139,7 +113,7 @@ def _decode_program(kind: str) -> str:
 def dequantize(data: tl.tensor, scales: tl.tensor, tensor_scale: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """One block a row, from its packed bytes and a column of scales."""
     program: tl.constexpr = _decode_program("bf16" if dtype == tl.bfloat16 else "f16")
-    operands = [_words(_words(data)), codecs.decode(scales, "e4m3"), tensor_scale]
+    operands = [to_words(to_words(data)), codecs.decode(scales, "e4m3"), tensor_scale]
     types: tl.constexpr = (tl.uint32, tl.uint32, tl.uint32, tl.uint32)
     a, b, c, d = tl.inline_asm_elementwise(program, "=&r,=&r,=&r,=&r,r,r,r", operands, types, True, 1)
-    return _parts(tl.reshape(tl.join(tl.join(a, c), tl.join(b, d)), (data.shape[0], 8))).to(dtype, bitcast=True)
+    return from_words(tl.reshape(tl.join(tl.join(a, c), tl.join(b, d)), (data.shape[0], 8))).to(dtype, bitcast=True)

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 import torch
 
 from mxgpu._arguments import (
-    ROW_FP8,
     as_axis,
     as_bytes,
     as_format,
@@ -20,7 +19,7 @@ from mxgpu._folding import Folding
 from mxgpu._launch import ceil_div
 from mxgpu._layouts import find_layout
 from mxgpu._swizzle import swizzle, unswizzle
-from mxref.formats import Format
+from mxref.formats import FORMATS, Format
 from mxref.layouts import get_layout, swizzled_shape
 
 
@@ -36,7 +35,9 @@ def plain_shapes(format: Format, shape: Sequence[int], axis: int) -> tuple[tuple
     """The shapes of the data and of the scales."""
     data, scales = list(shape), list(shape)
     data[axis] = ceil_div(data[axis], elements_per_byte(format))
-    scales[axis] = 1 if format.name == ROW_FP8 else ceil_div(scales[axis], format.block_size)
+    if format.name not in FORMATS:
+        return tuple(data), format.scales_shape(shape, axis)
+    scales[axis] = ceil_div(scales[axis], format.block_size)
     return tuple(data), tuple(scales)
 
 
@@ -45,8 +46,10 @@ class MXTensor:
 
     `data` holds two 4-bit codes a byte along `axis`, the even index in the low nibble, and other codes one a byte.
     `shape` counts elements; it is needed for an odd length of 4-bit codes and for swizzled data.
+    `quantize` sets `tensor_divisor` in the order of compressed-tensors. Kernels read only its inverse, `tensor_scale`.
     """
 
+    tensor_divisor: torch.Tensor | None = None
     _folding: Folding | None = None
 
     def __init__(

@@ -9,28 +9,38 @@ import triton
 import triton.language as tl
 
 from mxgpu._launch import Target, ceil_div
+from mxref.formats import WHOLE, Format
 
 # Triton would compile anew for each size or stride that is 1 or a multiple of 16. The ALIGN constants say what matters.
 UNSPECIALIZED = [
     "lines", "length", "line_tiles", "length_tiles", "carry", "tensor_scales_batch",
-    *(f"{tensor}_{axis}" for tensor in ("values", "data", "scales") for axis in ("batch", "line", "step")),
+    *(f"{tensor}_{axis}" for tensor in ("values", "other", "data", "scales") for axis in ("batch", "line", "step")),
 ]  # fmt: skip
 _SHORT_LINE = 32
+# The longest line that a program holds in registers.
+_LONGEST_LINE = 32768
+# The interpreter pays for each program, and little for its size.
+_INTERPRETED_ELEMENTS = 1 << 17
 
 
-def as_lines(tensors: Sequence[torch.Tensor], axis: int, block_size: int, keep_batches: bool) -> list[torch.Tensor]:
-    """Values, data and scales, or the first few, as (batches, lines, length). Views, wherever the strides allow."""
+def as_lines(tensors: Sequence[torch.Tensor], axis: int, format: Format, keep_lines: bool) -> list[torch.Tensor]:
+    """The values and what goes with them, as (batches, lines, length). Views, wherever the strides allow."""
     shape = tensors[0].shape
     if axis < len(shape) - 1:
-        batches, lines = math.prod(shape[:axis]), math.prod(shape[axis + 1 :])
-        return [t.reshape(batches, t.shape[axis], lines).transpose(1, 2) for t in tensors]
-    if keep_batches or not all(t.is_contiguous() for t in tensors):
+        batches = math.prod(shape[:axis])
+        return [t.reshape(batches, t.shape[axis], -1).transpose(1, 2) for t in tensors]
+    if keep_lines or format.block_rows > 1 or not all(t.is_contiguous() for t in tensors):
         batches = math.prod(shape[:-2])
         return [t.reshape(batches, -1, t.shape[-1]) for t in tensors]
     # Whole blocks in contiguous memory make short lines, whatever the shape.
-    count = math.prod(shape)
-    lines = count // shape[-1] if shape[-1] % block_size or count % _SHORT_LINE else count // _SHORT_LINE
+    count, short = math.prod(shape), max(_SHORT_LINE, format.block_size)
+    lines = count // shape[-1] if shape[-1] % format.block_size or count % short else count // short
     return [t.view(1, lines, -1) for t in tensors]
+
+
+def is_viewed_as_lines(tensor: torch.Tensor, axis: int) -> bool:
+    """Whether `as_lines` is sure not to copy it, so that a kernel can write there."""
+    return tensor.is_contiguous() or (tensor.ndim <= 3 and axis >= tensor.ndim - 2)
 
 
 def addressing(tensor: torch.Tensor) -> tuple[tuple[int, int | None, int | None], int]:
@@ -46,16 +56,27 @@ def addressing(tensor: torch.Tensor) -> tuple[tuple[int, int | None, int | None]
 
 @dataclass(frozen=True)
 class Tile:
-    """What one program takes: `blocks` blocks from each of `lines` lines."""
+    """What one program takes: `blocks` runs of `size` elements from each of `lines` lines.
+
+    A run is as long as the format's block. If that is a whole line, the tile has one run, which may be shorter.
+    """
 
     lines: int
     blocks: int
+    size: int
     warps: int = 4
     across: bool = False
+    sixteens: bool = True
+    ahead: int = 0
+
+    @property
+    def width(self) -> int:
+        return self.blocks * self.size
 
     @property
     def constants(self) -> dict[str, int]:
-        return {"LINES": self.lines, "BLOCKS": self.blocks, "ACROSS": self.across, "num_warps": self.warps}
+        shape = {"LINES": self.lines, "BLOCKS": self.blocks, "SIZE": self.size}
+        return {**shape, "ACROSS": self.across, "num_warps": self.warps}
 
 
 def _power_of_two(n: int) -> int:
@@ -63,31 +84,42 @@ def _power_of_two(n: int) -> int:
 
 
 def choose_tile(
-    values: torch.Tensor, block_size: int, target: Target, quantizing: bool, covered: Sequence[int] = ()
-) -> Tile:
-    """`covered` is the lines and blocks to visit, where padding makes them more than the values have."""
+    values: torch.Tensor, format: Format, target: Target, quantizing: bool, norm: bool = False,
+    padding: Sequence[int] = (1, 1),
+) -> Tile:  # fmt: skip
+    """A norm and a scale for each row get whole lines, if those fit. A layout pads lines and blocks to `padding`."""
     _, lines, length = values.shape
     across = values.stride(1) == 1 and values.stride(2) != 1
+    needs_lines = quantizing and format.block_rows == 1 and (norm or format.block_size == WHOLE)
+    rows, size = (1 if extent == WHOLE else extent for extent in (format.block_rows, format.block_size))
     if target.interpreted:
-        # The interpreter pays for each program, and little for its size.
-        lines, blocks = covered or (lines, ceil_div(length, block_size))
-        blocks = min(_power_of_two(blocks), 2048)
-        return Tile(min(_power_of_two(lines), 4096 // blocks), blocks, across=across)
-    # AMD's warps are twice as wide, and each thread needs 16 packed bytes.
-    warps = 4 if target.sm else 2
-    if across:
+        lines, length = max(lines, padding[0]), max(length, padding[1] * size)
+        width = min(max(_power_of_two(length), size, 2), _LONGEST_LINE, _INTERPRETED_ELEMENTS // rows)
+        height, warps = max(min(_power_of_two(lines), _INTERPRETED_ELEMENTS // width), rows), 4
+    elif needs_lines and length <= _LONGEST_LINE and not across:
+        width = max(_power_of_two(length), 256)
+        height, warps = max(2048 // width, 1), max(width // 1024, 2)
+    elif quantizing and rows == 128:
+        height, width, warps = 128, 128, 8
+    elif across:
         # Within one warp, a block's amax needs no shared memory.
-        return Tile(64 if block_size == 32 else 256, 1, 1, True) if quantizing else Tile(256, 1, warps, True)
-    blocks = (_SHORT_LINE if length <= _SHORT_LINE else 256) // block_size
-    elements = 8192 if quantizing and block_size == 32 else 4096
-    return Tile(elements // block_size // blocks, blocks, warps)
+        width = size if size > 1 else 32
+        height, warps = (256 if width == 16 else 64, max(width // 32, 1)) if quantizing else (256, 4)
+        height = 64 if width == 128 else height
+    else:
+        short = max(_SHORT_LINE, size)
+        width = short if length <= short else 256
+        height, warps = (8192 if quantizing and size != 16 else 4096) // width, 4
+    # AMD's warps are twice as wide, and each thread needs 16 packed bytes.
+    warps = warps if target.sm else max(warps // 2, 1)
+    return Tile(height, 1, width, warps, across) if size == 1 else Tile(height, width // size, size, warps, across)
 
 
 def grid_of(tile: Tile, batches: int, lines: int, blocks: int) -> tuple[tuple[int], int | None, int | None]:
     """The grid, and the counts of tiles for `place`."""
     line_tiles, length_tiles = ceil_div(lines, tile.lines), ceil_div(blocks, tile.blocks)
     grid = (batches * line_tiles * length_tiles,)
-    if batches == 1 and length_tiles == 1 and tile.blocks <= 2:
+    if batches == 1 and length_tiles == 1 and (tile.blocks <= 2 or tile.lines == 1):
         return grid, None, None
     return grid, line_tiles, length_tiles
 
@@ -101,11 +133,12 @@ def place(
     if line_tiles is None:
         batch, line_tile, length_tile = 0, program, 0
     else:
-        batch = program // (line_tiles * length_tiles)
+        # Unsigned division takes fewer instructions.
+        program, down, along = program.to(tl.uint32), line_tiles.to(tl.uint32), length_tiles.to(tl.uint32)
         if ACROSS:
-            line_tile, length_tile = program % line_tiles, program // line_tiles % length_tiles
+            batch, length_tile, line_tile = program // down // along, program // down % along, program % down
         else:
-            line_tile, length_tile = program // length_tiles % line_tiles, program % length_tiles
+            batch, line_tile, length_tile = program // along // down, program // along % down, program % along
     line = line_tile.to(tl.int64) * LINES + tl.arange(0, LINES)
     return tl.cast(batch, tl.int64), line, tl.cast(length_tile, tl.int64) * BLOCKS
 

@@ -7,7 +7,7 @@ whose own bfloat16 and FP8 casts are wrong.
 import triton
 import triton.language as tl
 
-from mxgpu._describe import carry_of, element_fact, element_of, format_fact
+from mxgpu._describe import carry_of, element_fact, element_of, format_fact, scale_fact
 
 __all__ = ["decode", "decode_scale", "dequantize", "encode", "narrow", "pack", "quantize", "unpack", "widen"]
 
@@ -115,46 +115,95 @@ def _magnitude_bits(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _scales_for(magnitudes: tl.tensor, format: tl.constexpr, carry: tl.tensor, tensor_scale: tl.tensor) -> tl.tensor:
-    """A column of scale bytes, as int32, for rows of `_magnitude_bits`."""
-    amax = tl.max(magnitudes, axis=1, keep_dims=True)
-    finite = amax < _INF
-    if format_fact(format, "has_tensor_scale"):
-        scales = _encode_number(tl.div_rn(amax.to(tl.float32, bitcast=True), 6.0 * tensor_scale), "e4m3")
-        return tl.where(finite, tl.where(amax == 0, 0x38, scales.to(tl.int32)), 0x7F)
-    else:
-        emax: tl.constexpr = format_fact(format, "emax")
-        if emax == 0:
-            # Only here can a subnormal amax reach byte 1, so it needs its leading one removed.
-            amax = tl.where(amax < (1 << 23), tl.maximum(2 * amax - (1 << 23), 0), amax)
-        return tl.where(finite, tl.minimum(tl.maximum(((amax + carry) >> 23) - emax, 0), 254), 255)
+def _amax_bits(x: tl.tensor) -> tl.tensor:
+    """The largest `_magnitude_bits` along the last axis, which stays."""
+    return tl.max(_magnitude_bits(x), axis=-1, keep_dims=True)
 
 
 @triton.jit
-def _divide(x: tl.tensor, scales: tl.tensor, format: tl.constexpr, tensor_scale: tl.tensor) -> tl.tensor:
-    """What `_encode_number` is to round. Under e8m0 it is exact, but for quotients far below the least element."""
-    if format_fact(format, "has_tensor_scale"):
-        divisor = decode(scales, "e4m3") * tensor_scale
-        # A divisor that underflowed leaves zeros with their signs.
-        quotient = tl.div_rn(widen(x), tl.where(divisor == 0, float("inf"), divisor))
-        return tl.where(scales == 0x7F, 0.0, quotient)
+def _scales_for(
+    amax: tl.tensor, format: tl.constexpr, carry: tl.tensor, factor: tl.tensor, order: tl.constexpr
+) -> tl.tensor:
+    """The bits of the scales as int32, from `_amax_bits`.
+
+    `factor` is the tensor's divisor in the order of compressed-tensors, and its scale in the others.
+    """
+    if format_fact(format, "scaling") == "power_of_two":
+        emax: tl.constexpr = format_fact(format, "emax")
+        exponent = amax
+        if emax == 0:
+            # Only here can a subnormal amax reach byte 1, so it needs its leading one removed.
+            exponent = tl.where(amax < (1 << 23), tl.maximum(2 * amax - (1 << 23), 0), amax)
+        scales = tl.minimum(tl.maximum(((exponent + carry) >> 23) - emax, 0), 254)
     else:
-        quotient = widen(x) * tl.maximum((254 - scales) << 23, 1 << 22).to(tl.float32, bitcast=True)
+        span, top = amax.to(tl.float32, bitcast=True), format_fact(format, "max")
+        is_wide: tl.constexpr = scale_fact(format, "bits") == 32
+        if order == "modelopt":
+            wanted = tl.where(amax == 0, 1.0, tl.div_rn(span, top * factor))
+        elif order == "torchao":
+            wanted = tl.maximum(tl.div_rn(tl.div_rn(span, top), factor), 2.0 ** scale_fact(format, "emin"))
+        else:
+            wanted = factor * tl.div_rn(span, top)
+            rounds_to_zero = wanted <= (0.0 if is_wide else scale_fact(format, "least") / 2)
+            wanted = tl.where(rounds_to_zero, 2.0 ** -scale_fact(format, "mantissa_bits"), wanted)
+        scales = wanted.to(tl.int32, bitcast=True) if is_wide else _encode_number(wanted, "e4m3").to(tl.int32)
+    return tl.where(amax < _INF, scales, scale_fact(format, "nan_code"))
+
+
+@triton.jit
+def _as_stored(scales: tl.tensor, format: tl.constexpr) -> tl.tensor:
+    return scales.to(tl.float32, bitcast=True) if scale_fact(format, "bits") == 32 else scales.to(tl.uint8)
+
+
+@triton.jit
+def _divisor(scales: tl.tensor, format: tl.constexpr, factor: tl.tensor, order: tl.constexpr) -> tl.tensor:
+    """For scales that are no powers of two. torchao's order applies the factor apart from this."""
+    value = scales.to(tl.float32, bitcast=True) if scale_fact(format, "bits") == 32 else decode(scales, "e4m3")
+    if order == "modelopt":
+        value *= factor
+    elif order == "compressed_tensors":
+        value = tl.div_rn(value, factor)
+    return value
+
+
+@triton.jit
+def _divide(x: tl.tensor, scales: tl.tensor, format: tl.constexpr, factor: tl.tensor, order: tl.constexpr) -> tl.tensor:
+    """What `_encode_number` is to round. Under e8m0 it is exact, but for quotients far below the least element."""
+    wide = widen(x)
+    if format_fact(format, "scaling") == "power_of_two":
+        quotient = wide * tl.maximum((254 - scales) << 23, 1 << 22).to(tl.float32, bitcast=True)
         if format_fact(format, "element_exponent") != 0:
             largest: tl.constexpr = element_fact(element_of(format), "max")
             quotient = tl.maximum(quotient * 2.0 ** -format_fact(format, "element_exponent"), -largest)
-        return tl.where(scales == 255, 0.0, quotient)
+    else:
+        divisor = _divisor(scales, format, factor, order)
+        if order == "torchao":
+            # Zeros stay zeros under a multiplier that overflowed.
+            quotient = tl.where(wide == 0, wide, wide * tl.div_rn(tl.div_rn(1.0, factor), divisor))
+        else:
+            # A divisor that underflowed leaves zeros with their signs.
+            quotient = tl.div_rn(wide, tl.where(divisor == 0, float("inf"), divisor))
+    return quotient
+
+
+@triton.jit
+def _encode_scaled(
+    x: tl.tensor, scales: tl.tensor, format: tl.constexpr, factor: tl.tensor, order: tl.constexpr
+) -> tl.tensor:
+    quotient = _divide(x, scales, format, factor, order)
+    return _encode_number(tl.where(scales == scale_fact(format, "nan_code"), 0.0, quotient), element_of(format))
 
 
 @triton.jit
 def quantize(
     x: tl.tensor, format: tl.constexpr, scale_rule: tl.constexpr = "floor", tensor_scale: tl.tensor = 1.0
 ) -> tuple[tl.tensor, tl.tensor]:
-    """(blocks, block size) values as uint8 codes of that shape, and (blocks,) uint8 scales."""
+    """(blocks, block size) values as uint8 codes of that shape, and (blocks,) scales: uint8, or else float32."""
     tl.static_assert(x.shape[1] == format_fact(format, "block_size"), "x: expected one block in each row")
-    scales = _scales_for(_magnitude_bits(x), format, carry_of(format, scale_rule), tensor_scale)
-    quotient = _divide(x, scales, format, tensor_scale)
-    return _encode_number(quotient, element_of(format)), tl.reshape(scales, (x.shape[0],)).to(tl.uint8)
+    tl.static_assert(format_fact(format, "block_rows") == 1, "format: expected blocks of one row")
+    scales = _scales_for(_amax_bits(x), format, carry_of(format, scale_rule), tensor_scale, "modelopt")
+    codes = _encode_scaled(x, scales, format, tensor_scale, "modelopt")
+    return codes, _as_stored(tl.reshape(scales, (x.shape[0],)), format)
 
 
 @triton.jit
@@ -165,14 +214,11 @@ def dequantize(
     value = decode(codes, element_of(format))
     if format_fact(format, "element_exponent") != 0:
         value *= 2.0 ** format_fact(format, "element_exponent")
-    if format_fact(format, "has_tensor_scale"):
-        value *= decode(scales, "e4m3")
+    if format_fact(format, "scaling") == "float":
+        return _scaled_once(value, scales, dtype)
     else:
-        value *= decode_scale(scales)
-    if tensor_scale is None:
-        return narrow(value, dtype)
-    else:
-        return _scaled_once(value, tensor_scale, dtype)
+        value *= decode(scales, scale_fact(format, "name"))
+        return narrow(value, dtype) if tensor_scale is None else _scaled_once(value, tensor_scale, dtype)
 
 
 @triton.jit

@@ -12,7 +12,7 @@ import mxref
 from conformance._compile.records import Demands
 from conformance.adapters import _mxgpu_codecs
 from conformance.adapters._mxgpu_hopper import read_swizzled
-from mxgpu._arguments import ROW_FP8
+from mxgpu._arguments import ROW_FP8, SPELLED
 
 FLOATS = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 _SIZE = 4096
@@ -74,6 +74,8 @@ _DEFAULT_CASTS = {
     ("mxfp4", "bf16", -1, 0), ("mxfp8_e4m3", "fp32", -1, 0), ("nvfp4", "fp16", -1, 0),
     ("mxfp8_e5m2", "bf16", -2, 0), ("mxfp6_e2m3", "bf16", -1, 2), ("mxint8", "fp16", -1, 1),
 }  # fmt: skip
+_DEFAULT_SPELLED = {"quantize e4m3:128x128:float32, bf16, axis -1", "dequantize e4m3:1x128:float32, bf16, axis -1"}
+_DEFAULT_FUSED = {f"add_rms_norm_quantize {ROW_FP8}, bf16, K {_SIZE}", f"silu_mul_quantize mxfp4, fp16, K {_SIZE}"}
 
 
 def casts() -> Iterator[Call]:
@@ -94,10 +96,29 @@ def casts() -> Iterator[Call]:
         for layout in scale_layouts:
             default = (format, name, axis, layout) == ("mxfp8_e4m3", "bf16", -1, "blackwell_scale")
             yield Call(f"quantize {label}, {layout}", partial(_quantize, x, format, axis, layout), Demands(), default)
-    for name, dtype in FLOATS.items():
-        x, label = empty(_SIZE, _SIZE, dtype=dtype), f"{ROW_FP8}, {name}"
-        yield Call(f"quantize {label}", partial(_quantize, x, ROW_FP8, -1), loads(128), name == "bf16")
-        yield Call(f"dequantize {label}", partial(_dequantize, x, ROW_FP8, -1, 0), loads(128), name == "bf16")
+    for format, (name, dtype), axis in product(SPELLED, FLOATS.items(), (-1, -2)):
+        x, label = empty(_SIZE, _SIZE, dtype=dtype), f"{format}, {name}, axis {axis}"
+        for verb, prepare in (
+            ("quantize", partial(_quantize, x, format, axis)),
+            ("dequantize", partial(_dequantize, x, format, axis, 0)),
+        ):
+            yield Call(f"{verb} {label}", prepare, loads(128), f"{verb} {label}" in _DEFAULT_SPELLED)
+    for format, order in product(("nvfp4", ROW_FP8), mxref.NVFP4_ORDERS[1:]):
+        run = partial(mxgpu.quantize, empty(_SIZE, _SIZE, dtype=torch.bfloat16), format, nvfp4_order=order)
+        yield Call(f"quantize {format}, in the order of {order}", partial(_ready, run), loads(128))
+
+
+def fused() -> Iterator[Call]:
+    for format, (name, dtype), length in product((*mxref.FORMATS, *SPELLED), FLOATS.items(), (_SIZE, 16 * _SIZE)):
+        x, weight = empty(_SIZE, length, dtype=dtype), empty(length, dtype=dtype)
+        runs = {
+            "silu_mul_quantize": partial(mxgpu.silu_mul_quantize, x, x, format),
+            "rms_norm_quantize": partial(mxgpu.rms_norm_quantize, x, weight, 1e-6, format),
+            "add_rms_norm_quantize": partial(mxgpu.add_rms_norm_quantize, x, x, weight, 1e-6, format),
+        }
+        for verb, run in runs.items():
+            label = f"{verb} {format}, {name}, K {length}"
+            yield Call(label, partial(_ready, run), loads(128), label in _DEFAULT_FUSED)
 
 
 def _swizzle(plain: torch.Tensor, layout: str, axis: int, offsets: torch.Tensor | None) -> Callable[[], object]:

@@ -7,6 +7,7 @@ import torch
 import conformance
 import mxgpu
 import mxref
+from mxgpu._arguments import SPELLED
 
 _subject = functools.partial(conformance.subject, library="mxcheck", exact=True)
 
@@ -57,6 +58,12 @@ for _name, _format in mxref.FORMATS.items():
         _dequantizes(name=f"dequantize_{_name}_first_axis", strided=False)(
             functools.partial(_dequantize, format=_name, first_axis=True)
         )
+
+# The interpreter runs the same code for a kind of block under either scale, so there one of the two will do.
+_SAMPLE = ("e4m3:1x128:float32", "e4m3:128x128:e8m0", "e4m3:row:float32", "e4m3:tensor:float32", SPELLED[-1])
+for _name in SPELLED if torch.cuda.is_available() else _SAMPLE:
+    _words = _name.removesuffix(":tensor_scale").replace(":", "_")
+    _subject("dequantize", _name, name=f"dequantize_{_words}")(functools.partial(_dequantize, format=_name))
 
 for _name, _rule in (("mxfp4", "even"), ("mxfp4", "round_up"), ("mxfp4", "ceil"), ("mxfp8_e4m3", "round_up")):
     _subject("quantize", _name, name=f"quantize_{_name}_{_rule}", scale_rule=_rule, strided=False)(

@@ -29,6 +29,7 @@ class _Product:
     out: str = ""
     multiple: int = 0
     transposed: bool = False
+    bias: bool = False
 
     def __str__(self) -> str:
         usual = _Product(self.a, self.b)
@@ -40,6 +41,7 @@ class _Product:
             "out": f"to {self.out}",
             "multiple": f"stride a multiple of {self.multiple}",
             "transposed": "transposed",
+            "bias": "with a bias",
         }
         unusual = [text for name, text in details.items() if getattr(self, name) != getattr(usual, name)]
         return ", ".join([f"{'gemm' if self.form == 'dense' else 'grouped_gemm'} {self.a} x {self.b}", *unusual])
@@ -63,8 +65,10 @@ class _Product:
     def prepare(self, config: mxgpu.GemmConfig | None) -> Callable[[], object]:
         offsets = {"dense": (), "offsets": (empty(_GROUPS + 1, dtype=torch.int32),), "list": (None,)}[self.form]
         multiply: Any = mxgpu.gemm if self.form == "dense" else mxgpu.grouped_gemm
-        keywords = {"accumulate": self.accumulate, "config": config}
-        return partial(multiply, *self.operands(), *offsets, FLOATS.get(self.out), **keywords)
+        a, b = self.operands()
+        bias = empty(*b.shape[:-1], dtype=torch.float32) if self.bias else None
+        keywords = {"accumulate": self.accumulate, "config": config, "bias": bias}
+        return partial(multiply, a, b, *offsets, FLOATS.get(self.out), **keywords)
 
     def call(self, config: mxgpu.GemmConfig | None = None, in_default_set: bool = False) -> Call:
         label = f"{self}, {config}" if config else str(self)
@@ -90,7 +94,7 @@ _OTHER_DECODERS = (_Product("bf16", "nvfp4"), _Product("bf16", "mxfp8_e4m3"), _P
 _DEFAULT = {
     *(replace(each, m=256) for each in _VARIED),
     replace(_WEIGHT_ONLY, m=16),
-    replace(_WEIGHT_ONLY, form="offsets", m=256),
+    replace(_WEIGHT_ONLY, form="offsets", m=256, bias=True),
     replace(_WEIGHT_ONLY, form="list", m=16),
     replace(_WEIGHT_ONLY, m=16, multiple=1),
 }
@@ -107,6 +111,8 @@ def _variations(pair: _Product) -> Iterator[_Product]:
     """Left to select for themselves, these also reach each way of splitting K."""
     for form, m in product(("dense", "offsets", "list"), (16, 64, 256, 1024, 8192)):
         yield from (replace(pair, form=form, m=m, n_and_k=size) for size in (4096, 1024, 8192))
+    for form, m in product(("dense", "offsets"), (16, 256)) if pair.a not in INTEGERS else ():
+        yield replace(pair, form=form, m=m, bias=True)
     for m in (16, 4096):
         yield from (replace(pair, m=m, multiple=multiple) for multiple in (2, 1))
         yield replace(pair, m=m, transposed=True)

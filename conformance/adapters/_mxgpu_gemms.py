@@ -45,7 +45,7 @@ def _in_shared_rounds(a: _Matrix, b: _Matrix, config: mxgpu.GemmConfig) -> torch
     """The suite's products are too small to share a round, so this pretends to a chip that they just overfill."""
     (m, _), (n, _) = a.shape, b.shape
     out, chip = torch.empty(m, n, device=a.device), Target("cuda", 90, most_tiles(config, m, n, 1) * config.split - 1)
-    hopper.run(out, as_operand("a", a, "MK"), as_operand("b", b, "NK"), None, config, chip)
+    hopper.run(out, as_operand("a", a, "MK"), as_operand("b", b, "NK"), None, None, config, chip)
     return out
 
 

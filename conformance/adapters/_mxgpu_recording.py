@@ -12,6 +12,7 @@ from conformance._compile.records import Demands, Job
 from conformance._core.results import Compilation
 from conformance.adapters import _mxgpu_calls as calls
 from conformance.adapters import _mxgpu_gemm_calls as gemm_calls
+from mxgpu._cast_kernels import clear_kernel
 from mxgpu._launch import Launch, Target, recording
 
 
@@ -35,7 +36,8 @@ def _target(chip: Chip) -> Target:
 
 def _calls(chip: Chip, everything: bool) -> list[calls.Call]:
     with recording(_target(chip)):
-        offered = chain(calls.casts(), calls.swizzles(), calls.device_functions(), gemm_calls.gemms(everything))
+        casts = chain(calls.casts(), calls.fused(), calls.swizzles(), calls.device_functions())
+        offered = chain(casts, gemm_calls.gemms(everything))
         return [call for call in offered if everything or call.in_default_set]
 
 
@@ -61,7 +63,8 @@ def _demands(call: calls.Call, launch: Launch) -> Demands:
     if "gemm" in launch.kernel.__name__:
         return replace(call.demands, matrix=True)
     tensors = [argument for argument in launch.args if isinstance(argument, torch.Tensor)]
-    return Demands(8, 8) if all(tensor.numel() == 1 for tensor in tensors) else call.demands
+    is_minor = launch.kernel is clear_kernel or all(tensor.numel() == 1 for tensor in tensors)
+    return Demands(8, 8) if is_minor else call.demands
 
 
 def _unused(jobs: Sequence[Job], chips: Sequence[Chip]) -> Iterator[Compilation]:

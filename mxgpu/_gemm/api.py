@@ -5,7 +5,7 @@ from typing import Any, TypeAlias, TypeVar, overload
 
 import torch
 
-from mxgpu._arguments import FLOATS, ROW_FP8, check_device, check_dtype, check_tensor
+from mxgpu._arguments import FLOATS, ROW_FP8, as_plain, check_device, check_dtype, check_like, check_writable
 from mxgpu._folding import fold
 from mxgpu._gemm import dispatch, table
 from mxgpu._gemm.config import GemmConfig, accumulator_of, to_text
@@ -27,6 +27,7 @@ def gemm(
     out: torch.Tensor | None = None,
     accumulate: str | torch.dtype = "float32",
     config: GemmConfig | None = None,
+    bias: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """The product of `a` (M, K) and `b` (N, K), as (M, N). The same arguments give the same bits on every call.
 
@@ -36,14 +37,16 @@ def gemm(
         out: Where to write the result, with any strides.
         accumulate: "float32"; "float16" for two float16 operands; "fp8" for the FP8 tensor core's short sums.
         config: Forces a configuration.
+        bias: (N,) float32, added in float32 after every scale and before the result is rounded.
     """
-    return _product(*_pair(a, b, ("N", "K"), accumulate), None, out_dtype, out, accumulate, config)
+    return _product(*_pair(a, b, ("N", "K"), accumulate), None, out_dtype, out, accumulate, config, bias)
 
 
 @overload
 def grouped_gemm(
     a: Matrix, b: Matrix, offsets: torch.Tensor, out_dtype: torch.dtype | None = None, *,
     out: torch.Tensor | None = None, accumulate: str | torch.dtype = "float32", config: GemmConfig | None = None,
+    bias: torch.Tensor | None = None,
 ) -> torch.Tensor: ...  # fmt: skip
 @overload
 def grouped_gemm(
@@ -60,16 +63,21 @@ def grouped_gemm(
     out: Any = None,
     accumulate: str | torch.dtype = "float32",
     config: GemmConfig | None = None,
+    bias: torch.Tensor | None = None,
 ) -> torch.Tensor | list[torch.Tensor]:
     """Many products in one launch, in either of two forms. The keywords are those of `gemm`.
 
     With `offsets`, rows `offsets[g]:offsets[g + 1]` of `a` (rows, K) meet `b[g]` of `b` (groups, N, K). The host never
     reads offsets that are on a GPU, so it cannot check that they run from 0 to `rows`: other rows are left unwritten.
+    `bias` is (groups, N).
+
     With lists, `a[i]` (M, K) meets `b[i]` (N, K), each pair with sizes of its own, and the result is a list.
     """
     if isinstance(a, list | tuple):
         if offsets is not None:
             raise ValueError("offsets: expected None, because a is a list of problems")
+        if bias is not None:
+            raise ValueError("bias: expected None, because a is a list of problems")
         return _list_product(*_pairs(a, b), out_dtype, out, accumulate, config)
     left, right = _pair(a, b, ("groups", "N", "K"), accumulate)
     if not isinstance(offsets, torch.Tensor):
@@ -81,7 +89,7 @@ def grouped_gemm(
         raise ValueError(f"b: expected at least one group; got shape {tuple(right.shape)}")
     if offsets.shape != (groups + 1,):
         raise ValueError(f"offsets: expected shape ({groups + 1},) for {groups} groups; got {tuple(offsets.shape)}")
-    return _product(left, right, offsets.contiguous(), out_dtype, out, accumulate, config)
+    return _product(left, right, offsets.contiguous(), out_dtype, out, accumulate, config, bias)
 
 
 def prepare(weight: _Weight, *, accumulate: str | torch.dtype = "float32") -> _Weight:
@@ -180,15 +188,8 @@ def _result(
         check_dtype("out_dtype", dtype, allowed)
     if out is None:
         return a.data.new_empty(shape, dtype=usual if dtype is None else dtype)
-    check_tensor(argument, out)
-    check_dtype(argument, out.dtype, allowed if dtype is None else [dtype])
-    check_device(argument, out, "a", a.data.device)
-    if out.shape != shape:
-        raise ValueError(f"{argument}: expected shape {shape}; got {tuple(out.shape)}")
-    if out.numel() and any([size > 1 and stride == 0 for size, stride in zip(shape, out.stride(), strict=True)]):
-        raise ValueError(f"{argument}: expected memory of its own for each element; got strides {out.stride()}")
-    if not torch.compiler.is_compiling() and out.is_neg():
-        raise ValueError(f"{argument}: expected a plain tensor; got a lazily negated view")
+    check_like(argument, out, shape, allowed if dtype is None else [dtype], "a", a.data.device)
+    check_writable(argument, out)
     return out
 
 
@@ -200,10 +201,16 @@ def _product(
     out: torch.Tensor | None,
     accumulate: str | torch.dtype,
     config: GemmConfig | None,
+    bias: torch.Tensor | None,
 ) -> torch.Tensor:
     arithmetic = arithmetic_of(a.kind, b.kind, accumulate)
     out = _result("out", out, dtype, a, b, arithmetic)
-    dispatch.multiply(out, offsets, arithmetic, to_text(config), *a, *b)
+    if bias is not None:
+        if arithmetic == "int8":
+            raise TypeError("bias: expected None, because a product of integers is int32")
+        check_like("bias", bias, b.shape[:-1], [torch.float32], "a", a.data.device)
+        bias = as_plain(bias).contiguous()
+    dispatch.multiply(out, offsets, bias, arithmetic, to_text(config), *a, *b)
     return out
 
 

@@ -45,10 +45,19 @@ def _check_edges(edges: list[int], rows: int) -> None:
         raise ValueError("offsets: expected them never to decrease")
 
 
+def _empty_sums(out: torch.Tensor, offsets: torch.Tensor | None, bias: torch.Tensor | None) -> torch.Tensor:
+    if bias is None:
+        return out.new_zeros(())
+    if offsets is not None:
+        rows = torch.arange(len(out), dtype=offsets.dtype, device=out.device)
+        bias = bias[torch.searchsorted(offsets[1:-1], rows, right=True)]
+    return bias + 0.0
+
+
 @operation("out")
 @replayed
 def multiply(
-    out: torch.Tensor, offsets: torch.Tensor | None, arithmetic: str, forced: str | None,
+    out: torch.Tensor, offsets: torch.Tensor | None, bias: torch.Tensor | None, arithmetic: str, forced: str | None,
     a: torch.Tensor, a_scales: torch.Tensor | None, a_scale: torch.Tensor | None, a_kind: str, a_shape: Sequence[int],
     a_layout: str | None, a_scale_layout: str | None,
     b: torch.Tensor, b_scales: torch.Tensor | None, b_scale: torch.Tensor | None, b_kind: str, b_shape: Sequence[int],
@@ -61,11 +70,11 @@ def multiply(
     if offsets is not None and offsets.is_cpu:
         _check_edges(offsets.tolist(), problem.m)
     if out.numel() == 0 or problem.k == 0:
-        out.zero_()
+        out.copy_(_empty_sums(out, offsets, bias))
     elif config.kernel == "portable":
-        portable.run(out, left, right, offsets, arithmetic, config, problem.target)
+        portable.run(out, left, right, offsets, bias, arithmetic, config, problem.target)
     else:
-        hopper.run(out, left, right, offsets, config, problem.target)
+        hopper.run(out, left, right, offsets, bias, config, problem.target)
 
 
 @operation("out")

@@ -9,7 +9,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from mxgpu._arguments import ROW_FP8
-from mxgpu._casts import dequantize_into
+from mxgpu._cast_launches import dequantize_into
 from mxgpu._gemm import memory
 from mxgpu._gemm.config import (
     HOPPER_WEIGHTS,
@@ -91,20 +91,22 @@ def _panel_rows(operand: Operand, kind: str) -> int:
 
 
 def run(
-    out: torch.Tensor, a: Operand, b: Operand, offsets: torch.Tensor | None, config: GemmConfig, target: Target
-) -> None:
+    out: torch.Tensor, a: Operand, b: Operand, offsets: torch.Tensor | None, bias: torch.Tensor | None,
+    config: GemmConfig, target: Target,
+) -> None:  # fmt: skip
     kind = HOPPER_WEIGHTS[config.kernel]
     a_kind = ROW_FP8 if kind == FOLDED else "bf16"
     if offsets is not None or (_is_ready(a, a_kind) and _is_ready(b, kind)):
-        _launch(out, _staged(a, a_kind), _staged(b, kind), offsets, config, target)
+        _launch(out, _staged(a, a_kind), _staged(b, kind), offsets, bias, config, target)
         return
     height, width = _panel_rows(a, a_kind), _panel_rows(b, kind)
     a, b = a.in_layouts(), b if _is_ready(b, kind) else b.in_layouts()
     for column in range(0, out.shape[1], width):
         weights = _staged(b.rows(column, width), kind)
+        biases = None if bias is None else bias[column : column + width]
         for row in range(0, out.shape[0], height):
             panel = out[row : row + height, column : column + width]
-            _launch(panel, _staged(a.rows(row, height), a_kind), weights, None, config, target)
+            _launch(panel, _staged(a.rows(row, height), a_kind), weights, None, biases, config, target)
         del weights
 
 
@@ -147,8 +149,9 @@ def _weights(b: Operand, config: GemmConfig) -> tuple[TensorDescriptor, TensorDe
 
 
 def _launch(
-    out: torch.Tensor, a: Operand, b: Operand, offsets: torch.Tensor | None, config: GemmConfig, target: Target
-) -> None:
+    out: torch.Tensor, a: Operand, b: Operand, offsets: torch.Tensor | None, bias: torch.Tensor | None,
+    config: GemmConfig, target: Target,
+) -> None:  # fmt: skip
     (m, n), groups = out.shape, 1 if offsets is None else b.shape[0]
     steps, splits = slice_length(config, a.shape[1]) // config.block_k, config.split // slices_per_program(config)
     tiles = most_tiles(config, m, n, groups)
@@ -171,7 +174,7 @@ def _launch(
         hopper_gemm_kernel,
         (programs,),
         *(out, *(aligned or memory.strides_of(out))[1:], scratch(out, words, torch.float32)),
-        *(*_activations(a.data, config), *_weights(b, config), *memory.outer_scales(a, b)),
+        *(*_activations(a.data, config), *_weights(b, config), *memory.outer_scales(a, b), bias),
         *(offsets, groups, m, n, tiles, steps, splits, least_gain if shares else _NEVER, helpers, last_steps),
         SHAPE=_shape(
             config, 16 // out.element_size() if aligned else 1, a.outer_scale is not None and a.outer_scale.ndim > 0
@@ -179,4 +182,5 @@ def _launch(
         num_warps=4,
         launch_pdl=True,
         maxnreg=80 if programs_per_processor(config) == 2 else None,
+        **memory.rounding_apart(bias),
     )

@@ -175,16 +175,15 @@ def _meeting_buffers(a_ring: gl.shared_memory_descriptor, SHAPE: gl.constexpr) -
 
 
 _SIZES = ["out_row", "out_column", "b_scale_group", "groups", "M", "N", "most_tiles", "steps", "splits", "least_gain"]
+_SIZES += ["helpers", "last_steps", "b_group", "scales_group"]
 
 
-@gluon.jit(
-    do_not_specialize=[*_SIZES, "helpers", "last_steps", "b_group", "scales_group", "offsets", "a_scale", "b_scale"]
-)
+@gluon.jit(do_not_specialize=[*_SIZES, "offsets", "a_scale", "b_scale", "bias"])
 def hopper_gemm_kernel(
     out: gl.tensor, out_row: gl.tensor, out_column: gl.tensor, workspace: gl.tensor,
     a: gl.tensor, a_second: gl.tensor, a_third: gl.tensor,
     b: gl.tensor, scales: gl.tensor, b_group: gl.tensor, scales_group: gl.tensor,
-    a_scale: gl.tensor, b_scale: gl.tensor, b_scale_group: gl.tensor,
+    a_scale: gl.tensor, b_scale: gl.tensor, b_scale_group: gl.tensor, bias: gl.tensor,
     offsets: gl.tensor, groups: gl.tensor, M: gl.tensor, N: gl.tensor,
     most_tiles: gl.tensor, steps: gl.tensor, splits: gl.tensor, least_gain: gl.tensor,
     helpers: gl.tensor, last_steps: gl.tensor,
@@ -217,7 +216,7 @@ def hopper_gemm_kernel(
         (b_group, scales_group),
         (most_tiles, steps, splits, least_gain, helpers, last_steps),
     )
-    outlets = ((out, out_row, out_column, a_scale, b_scale, b_scale_group), N, workspace, splits)
+    outlets = ((out, out_row, out_column, a_scale, b_scale, b_scale_group, bias), N, workspace, splits)
     registers: gl.constexpr = SHAPE.registers
     if SHAPE.warpgroups == 2:
         gl.warp_specialize(

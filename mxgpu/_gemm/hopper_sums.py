@@ -9,7 +9,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from mxgpu._gemm import config
-from mxgpu._gemm.shared import apply_outer_scales
+from mxgpu._gemm.shared import add_bias, apply_outer_scales
 
 FLAG_WORDS = gl.constexpr(32)  # float32 words before each warpgroup's sums
 _TRANSPOSE_BYTES = gl.constexpr(config.TRANSPOSE_BYTES)
@@ -122,7 +122,7 @@ def add_slices(
 @gluon.jit
 def _store(values: gl.tensor, result: gl.tuple, corner: gl.tuple, limits: gl.tuple, ALIGN: gl.constexpr) -> None:
     """Transposes through shared memory, in pieces small enough to leave the ring its room."""
-    out, out_row, out_column, _, _, _ = result
+    out, out_row, out_column, _, _, _, _ = result
     row, column = corner
     width: gl.constexpr = values.shape[0]
     height: gl.constexpr = values.shape[1]
@@ -144,7 +144,7 @@ def _store(values: gl.tensor, result: gl.tuple, corner: gl.tuple, limits: gl.tup
 @gluon.jit
 def prefetch_scales(result: gl.tuple, group: gl.tensor, column: gl.tensor, N: gl.tensor, SHAPE: gl.constexpr) -> None:
     """So that `finish` does not wait for memory."""
-    _, _, _, _, b_scale, b_scale_group = result
+    _, _, _, _, b_scale, b_scale_group, _ = result
     if b_scale is not None:
         where = b_scale + group * b_scale_group
         if SHAPE.folded:
@@ -156,7 +156,7 @@ def prefetch_scales(result: gl.tuple, group: gl.tensor, column: gl.tensor, N: gl
 def _scaled(
     sums: gl.tensor, result: gl.tuple, group: gl.tensor, corner: gl.tuple, limits: gl.tuple, SHAPE: gl.constexpr
 ) -> gl.tensor:
-    _, _, _, a_scale, b_scale, b_scale_group = result
+    _, _, _, a_scale, b_scale, b_scale_group, _ = result
     m = gl.minimum(corner[0] + gl.arange(0, sums.shape[1], gl.SliceLayout(0, sums.type.layout)), limits[0] - 1)
     if SHAPE.folded:
         # A folded row's scale is part of its weights, so it comes first.
@@ -173,5 +173,8 @@ def finish(
     row, column = corner
     for piece in gl.static_range(len(sums)):
         values = _scaled(sums[piece], result, group, (row, column), limits, SHAPE)
+        if result[6] is not None:
+            n = column + gl.arange(0, values.shape[0], gl.SliceLayout(1, values.type.layout))
+            values = add_bias(values, result[6], group, n[:, None], limits[1])
         _store(values.to(result[0].dtype.element_ty), result, (row, column), limits, SHAPE.out_align)
         row += values.shape[1]

@@ -51,24 +51,32 @@ def outer_scales(a: Operand, b: Operand) -> tuple[torch.Tensor | None, torch.Ten
     return a.outer_scale, b.outer_scale, b.outer_scale.stride(0) if b.outer_scale is not None and per_group else 0
 
 
+def rounding_apart(bias: torch.Tensor | None) -> dict[str, bool]:
+    """The compiler's option under which a scaled sum is rounded before the bias is added, as in the interpreter."""
+    return {} if bias is None else {"enable_fp_fusion": False}
+
+
 def empty_slices(out: torch.Tensor, split: int) -> torch.Tensor:
     dtype = torch.float32 if out.is_floating_point() else torch.int32
     return scratch(out, split * out.numel(), dtype).view(split, *out.shape)
 
 
-def add_slices(out: torch.Tensor, slices: torch.Tensor, a: Operand, b: Operand, target: Target) -> None:
+def add_slices(
+    out: torch.Tensor, slices: torch.Tensor, a: Operand, b: Operand, bias: torch.Tensor | None, target: Target
+) -> None:
     split, m, n = slices.shape
     aligned = aligned_strides(out, column_major=False)
     early = target.sm >= 90
     launch(
         add_slices_kernel,
         (m * ceil_div(n, _SUMS_PER_PROGRAM),),
-        *(out, *(aligned or strides_of(out))[1:], slices, a.outer_scale, b.outer_scale, m, n),
+        *(out, *(aligned or strides_of(out))[1:], slices, a.outer_scale, b.outer_scale, bias, m, n),
         SPLIT=split,
         BLOCK=_SUMS_PER_PROGRAM,
         ALIGN=16 // out.element_size() if aligned else 1,
         EARLY=early,
         BY_ROW=a.kind == ROW_FP8,
         num_warps=4 if target.sm else 2,
+        **rounding_apart(bias),
         **({"launch_pdl": True} if early else {}),
     )

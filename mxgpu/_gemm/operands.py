@@ -8,6 +8,7 @@ import torch
 from mxgpu._arguments import ROW_FP8, as_plain
 from mxgpu._layouts import FOLDED, PREPARED
 from mxgpu._tensor import MXTensor
+from mxref.formats import FORMATS
 
 DTYPES = {
     "bf16": torch.bfloat16,
@@ -76,6 +77,9 @@ def as_operand(argument: str, value: torch.Tensor | MXTensor, axes: Sequence[str
             )
         if value.format == ROW_FP8:
             return Operand(value.to_layout().data, None, value.scales.contiguous(), ROW_FP8, value.shape)
+        if value.format not in FORMATS:
+            known = ", ".join([*FORMATS, ROW_FP8])
+            raise ValueError(f"{argument}: mxgpu has no GEMM for {value.format}; expected one of {known}")
         layouts = value.data_layout, value.scale_layout
         return Operand(value.data, value.scales, value.tensor_scale, value.format, value.shape, *layouts)
     if value.dtype not in _KINDS:

@@ -71,6 +71,7 @@ def run(
     a: Operand,
     b: Operand,
     offsets: torch.Tensor | None,
+    bias: torch.Tensor | None,
     arithmetic: str,
     config: GemmConfig,
     target: Target,
@@ -96,10 +97,11 @@ def run(
     arguments = (
         *(result, *(result_strides or memory.strides_of(result))),
         *(left, *(left_strides or ()), *_scales(a), right, *(right_strides or ()), *_scales(b)),
-        *(memory.outer_scales(a, b) if config.split == 1 else (None, None, 0)),
+        *((*memory.outer_scales(a, b), bias) if config.split == 1 else (None, None, 0, None)),
         *(offsets, groups, m, n, k, slice_length(config, k) // config.block_k),
     )
     constants = _constants(a.kind, b.kind, arithmetic, config, target, groups, aligned, out_align)
+    constants = constants | memory.rounding_apart(bias)
     if config.descriptors == "device":
         # The allocator is set in a copy of the context, so that the caller's own stays in place.
         context = contextvars.copy_context()
@@ -108,7 +110,7 @@ def run(
     else:
         launch(gemm_kernel, grid, *arguments, **constants)
     if config.split > 1:
-        memory.add_slices(out, result, a, b, target)
+        memory.add_slices(out, result, a, b, bias, target)
 
 
 def _words(matrix: torch.Tensor | None) -> tuple[int, ...]:

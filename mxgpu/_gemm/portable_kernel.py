@@ -9,7 +9,7 @@ import triton.language as tl
 
 from mxgpu import codecs
 from mxgpu._describe import element_fact, element_of, format_fact
-from mxgpu._gemm.shared import apply_outer_scales, group_bounds, place_tile
+from mxgpu._gemm.shared import add_bias, apply_outer_scales, group_bounds, place_tile
 from mxgpu._tiling import locate
 
 _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
@@ -156,7 +156,8 @@ def _find_group(
 
 _STRIDED = ("out", "a", "a_scales", "b", "b_scales")
 _SIZES = [f"{name}_{axis}" for name in _STRIDED for axis in ("batch", "row", "step")]
-_SIZES += ["a_scales", "b_scales", "a_scale", "b_scale", "b_scale_group", "offsets", "groups", "M", "N", "K", "steps"]
+_SIZES += ["a_scales", "b_scales", "a_scale", "b_scale", "b_scale_group", "bias"]
+_SIZES += ["offsets", "groups", "M", "N", "K", "steps"]
 
 
 @triton.jit(do_not_specialize=_SIZES)
@@ -166,7 +167,7 @@ def gemm_kernel(
     a_scales: tl.tensor, a_scales_batch: tl.tensor, a_scales_row: tl.tensor, a_scales_step: tl.tensor,
     b: tl.tensor, b_batch: tl.tensor, b_row: tl.tensor, b_step: tl.tensor,
     b_scales: tl.tensor, b_scales_batch: tl.tensor, b_scales_row: tl.tensor, b_scales_step: tl.tensor,
-    a_scale: tl.tensor, b_scale: tl.tensor, b_scale_group: tl.tensor,
+    a_scale: tl.tensor, b_scale: tl.tensor, b_scale_group: tl.tensor, bias: tl.tensor,
     offsets: tl.tensor, groups: tl.tensor, M: tl.tensor, N: tl.tensor, K: tl.tensor, steps: tl.tensor,
     HOW: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -197,6 +198,7 @@ def gemm_kernel(
         )
         rows = tl.minimum(row + tl.arange(0, HOW.block_m), M - 1)[None, :] if HOW.by_row else None
         sums = apply_outer_scales(sums, a_scale, rows, b_scale, group * b_scale_group)
+        sums = add_bias(sums, bias, group, column + tl.arange(0, HOW.block_n)[:, None], N)
         _store(sums, out, (out_batch, out_row, out_step), (split.to(tl.int64), row, column), (end, N), HOW)
 
 

@@ -46,10 +46,18 @@ def apply_outer_scales(
     return sums
 
 
-@triton.jit(do_not_specialize=["out_row", "out_column", "a_scale", "b_scale", "M", "N"])
+@triton.jit
+def add_bias(sums: tl.tensor, bias: tl.tensor, group: tl.tensor, columns: tl.tensor, N: tl.tensor) -> tl.tensor:
+    """`bias` is None, or contiguous with N entries a group. Launch with `memory.rounding_apart`."""
+    if bias is not None:
+        sums += tl.load(bias + group.to(tl.int64) * N + columns, columns < N)
+    return sums
+
+
+@triton.jit(do_not_specialize=["out_row", "out_column", "a_scale", "b_scale", "bias", "M", "N"])
 def add_slices_kernel(
     out: tl.tensor, out_row: tl.tensor, out_column: tl.tensor, slices: tl.tensor,
-    a_scale: tl.tensor, b_scale: tl.tensor, M: tl.tensor, N: tl.tensor,
+    a_scale: tl.tensor, b_scale: tl.tensor, bias: tl.tensor, M: tl.tensor, N: tl.tensor,
     SPLIT: tl.constexpr, BLOCK: tl.constexpr, ALIGN: tl.constexpr, EARLY: tl.constexpr, BY_ROW: tl.constexpr,
 ) -> None:  # fmt: skip
     """Add contiguous (SPLIT, M, N) float32 sums from first to last. An EARLY launch overlaps the kernel before it."""
@@ -62,5 +70,6 @@ def add_slices_kernel(
     for split in tl.static_range(1, SPLIT):
         sums += tl.load(slices + (row + split * M) * N + column, column < N)
     sums = apply_outer_scales(sums, a_scale, row if BY_ROW else None, b_scale, 0)
+    sums = add_bias(sums, bias, row * 0, column, N)
     along = column if out_column is None else column.to(tl.int64) * out_column
     tl.store(out + row * (out_row // ALIGN * ALIGN) + along, codecs.narrow(sums, out.dtype.element_ty), column < N)

@@ -1,6 +1,5 @@
-"""`e4m3:row:float32`: its casts, and its products on the FP8 tensor core and off it."""
+"""`e4m3:row:float32`: its products on the FP8 tensor core and off it."""
 
-import ml_dtypes
 import numpy as np
 import pytest
 import torch
@@ -8,43 +7,10 @@ import torch
 import mxgpu
 import mxref
 from mxgpu._folding import fold
-from tests.gpu.bridge import FLOATS, NUMPY, assert_quantized, assert_same_bits, to_kernels, to_reference, to_torch
+from tests.gpu.bridge import to_kernels, to_reference
 from tests.gpu.products import check_gemm, check_grouped, needs_hopper, operand
 
 ROW = "e4m3:row:float32"
-
-
-def rows_of_every_size(length, dtype):
-    """From subnormal to nearly the largest, with a row of zeros, one with Inf and one with NaN."""
-    info = ml_dtypes.finfo(NUMPY[dtype])
-    exponents = np.linspace(info.minexp - info.nmant, info.maxexp - 3, 12).round()
-    x = (np.random.default_rng(0).standard_normal((12, length)) * np.exp2(exponents)[:, None]).astype(NUMPY[dtype])
-    x[3], x[4, -1], x[5, 0] = -0.0, np.inf, np.nan
-    return x
-
-
-@pytest.mark.parametrize(("length", "axis"), [(1, -1), (333, 0), (2304, -1), (16400, -1)])
-@pytest.mark.parametrize("dtype", FLOATS)
-def test_casts(dtype, length, axis, device):
-    x = np.moveaxis(rows_of_every_size(length, dtype), -1, axis)
-    actual, expected = mxgpu.quantize(to_torch(x, device), ROW, axis), mxref.quantize(x, ROW, axis)
-    assert_quantized(actual, expected)
-    assert_same_bits(mxgpu.dequantize(actual, dtype), mxref.dequantize(expected, NUMPY[dtype]))
-
-
-@pytest.mark.parametrize("dtype", FLOATS)
-def test_dequantize_every_code(dtype, device):
-    scales = np.array([[1.0], [0.3], [-7e-41], [3e36], [0.0], [np.inf]], np.float32)
-    mx = mxref.MXArray(np.tile(np.arange(256, dtype=np.uint8), (len(scales), 1)), scales, ROW)
-    assert_same_bits(mxgpu.dequantize(to_kernels(mx, device), dtype), mxref.dequantize(mx, NUMPY[dtype]))
-
-
-@pytest.mark.parametrize(("shape", "axis"), [((0, 8), 1), ((3, 0), 1), ((5,), 0), ((2, 3, 40), 2), ((2, 5, 3), 1)])
-def test_casts_of_any_rank(shape, axis, device):
-    x = np.random.default_rng(0).standard_normal(shape).astype(np.float32)
-    actual, expected = mxgpu.quantize(to_torch(x, device), ROW, axis), mxref.quantize(x, ROW, axis)
-    assert_quantized(actual, expected)
-    assert_same_bits(mxgpu.dequantize(actual), mxref.dequantize(expected))
 
 
 def weights_with_scales(bytes_of_a_row, device="cpu"):

@@ -25,7 +25,15 @@ def groups(x):
     return [mxgpu.grouped_gemm(x, weights, offsets), *listed]
 
 
-PROGRAMS = [casts, products, groups]
+def fused(x):
+    residual, values = x * 2, torch.empty_like(x)
+    normed = mxgpu.add_rms_norm_quantize(x, residual, x[0], 1e-6, "e4m3:tensor:float32")
+    gated = mxgpu.silu_mul_quantize(x, residual, "e2m1:16x16:e4m3:tensor_scale", nvfp4_order="compressed_tensors")
+    mxgpu.dequantize(mxgpu.quantize(residual, "e4m3:tensor:float32", out=normed), out=values)
+    return [residual, values, gated.data, gated.tensor_scale, mxgpu.gemm(x, x, bias=x[:, 0].float())]
+
+
+PROGRAMS = [casts, products, groups, fused]
 
 
 def assert_equal(actual, expected):

@@ -1,0 +1,123 @@
+"""How the quantizing kernels get their values: by loading them, or by working them out from what they load.
+
+A prologue computes in float32 and rounds once to the input's dtype, so what follows it is the plain cast.
+A source is (values, their strides, other, its strides, weight, factors, eps). `other` is the residual if there is a
+weight, and otherwise the factor of a SiLU. A place is (batch, line, lines, length), as `locate` takes them.
+"""
+
+import triton
+import triton.language as tl
+
+from mxgpu import _native, codecs
+from mxgpu._tiling import UNSPECIALIZED, locate
+
+
+@triton.jit
+def _narrow(x: tl.tensor, dtype: tl.constexpr, NATIVE: tl.constexpr) -> tl.tensor:
+    return _native.narrow(x, dtype) if NATIVE and dtype != tl.float32 else codecs.narrow(x, dtype)
+
+
+@triton.jit
+def _silu(x: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
+    return x * _native.sigmoid(x) if NATIVE else x / (1.0 + tl.exp(-x))
+
+
+@triton.jit
+def _read(source: tl.tuple, at: tl.tuple, index: tl.tensor, ALIGN: tl.constexpr, NATIVE: tl.constexpr) -> tl.tensor:
+    """All but the norm."""
+    values, strides, other, other_strides, weight, _, _ = source
+    batch, line, lines, length = at
+    x = tl.load(*locate(values, strides, batch, line, index, lines, length, ALIGN), other=0.0)
+    if other is not None:
+        y = codecs.widen(tl.load(*locate(other, other_strides, batch, line, index, lines, length, ALIGN), other=0.0))
+        wide = codecs.widen(x)
+        x = _narrow(_silu(wide, NATIVE) * y if weight is None else wide + y, x.dtype, NATIVE)
+    return x
+
+
+@triton.jit
+def _squares(x: tl.tensor) -> tl.tensor:
+    wide = codecs.widen(x)
+    return wide * wide
+
+
+@triton.jit
+def _norm_factors(squares: tl.tensor, length: tl.tensor, eps: tl.tensor) -> tl.tensor:
+    mean = tl.div_rn(tl.sum(squares, axis=1, keep_dims=True), length.to(tl.float32))
+    return tl.div_rn(1.0, tl.sqrt_rn(mean + tl.cast(eps, tl.float32)))
+
+
+@triton.jit
+def _normed(
+    x: tl.tensor, factor: tl.tensor, source: tl.tuple, at: tl.tuple, index: tl.tensor,
+    ALIGN: tl.constexpr, NATIVE: tl.constexpr, WRITES: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    values, strides, residual, residual_strides, weight, _, _ = source
+    batch, line, lines, length = at
+    if WRITES and residual is not None:
+        where, inside = locate(residual, residual_strides, batch, line, index, lines, length, ALIGN)
+        tl.store(where, x, inside)
+    _, inside = locate(values, strides, batch, line, index, lines, length, ALIGN)
+    weights = tl.load(tl.broadcast_to(weight + index[None, :], x.shape), inside, other=0.0)
+    return _narrow(codecs.widen(x) * factor * codecs.widen(weights), x.dtype, NATIVE)
+
+
+@triton.jit
+def prefetch(source: tl.tuple, at: tl.tuple, AHEAD: tl.constexpr) -> None:
+    """Asks for the line of a program that starts later. Few programs fit if each holds a long line, and they would
+    leave the memory idle while they compute."""
+    values, strides, other, other_strides, _, _, _ = source
+    batch, line, lines, length = at
+    later = tl.min(line) + AHEAD
+    count = tl.where(later < lines, length, 0)
+    if strides[2] is None:
+        _native.prefetch(values + batch * strides[0] + later * strides[1], count)
+    if other is not None and other_strides[2] is None:
+        _native.prefetch(other + batch * other_strides[0] + later * other_strides[1], count)
+
+
+@triton.jit
+def load(
+    source: tl.tuple, at: tl.tuple, indices: tl.tuple, ALIGN: tl.constexpr, NATIVE: tl.constexpr, WRITES: tl.constexpr
+) -> tl.tuple:
+    """A tile for each of the indices, with zeros outside the tensor. The pass that WRITES updates the residual.
+
+    A norm that is given no `factors` needs whole lines among the tiles.
+    """
+    _, _, _, _, weight, factors, eps = source
+    batch, line, lines, length = at
+    tiles = [_read(source, at, index, ALIGN, NATIVE) for index in indices]
+    if weight is not None:
+        inside = line[:, None] < lines
+        if factors is not None:
+            factor = tl.load(factors + batch * lines + line[:, None], inside, other=0.0)
+        else:
+            squares = _squares(tiles[0])
+            for piece in tl.static_range(1, len(indices)):
+                squares += _squares(tiles[piece])
+            factor = tl.where(inside, _norm_factors(squares, length, eps), 0.0)
+        normed: tl.tuple = ()
+        for piece in tl.static_range(len(indices)):
+            normed += (_normed(tiles[piece], factor, source, at, indices[piece], ALIGN, NATIVE, WRITES),)
+        return normed
+    else:
+        return tiles
+
+
+@triton.jit(do_not_specialize=UNSPECIALIZED)
+def norm_factors_kernel(
+    values: tl.tensor, values_batch: tl.tensor, values_line: tl.tensor, values_step: tl.tensor,
+    other: tl.tensor, other_batch: tl.tensor, other_line: tl.tensor, other_step: tl.tensor,
+    weight: tl.tensor, factors: tl.tensor, eps: tl.tensor, lines: tl.tensor, length: tl.tensor,
+    BLOCK: tl.constexpr, VALUES_ALIGN: tl.constexpr,
+) -> None:  # fmt: skip
+    """Fills in `factors`, for a cast whose programs hold no whole lines. A program takes one line."""
+    strides, other_strides = (values_batch, values_line, values_step), (other_batch, other_line, other_step)
+    source = (values, strides, other, other_strides, weight, factors, eps)
+    program, one = tl.program_id(0).to(tl.int64), tl.arange(0, 1)
+    at = (program // lines, program % lines + one, lines, length)
+    squares, first = tl.zeros((1, BLOCK), tl.float32), tl.cast(0, tl.int64)
+    while first < length:
+        squares += _squares(_read(source, at, tl.multiple_of(first, BLOCK) + tl.arange(0, BLOCK), VALUES_ALIGN, False))
+        first += BLOCK
+    tl.store(factors + program + one[:, None], _norm_factors(squares, length, eps))
