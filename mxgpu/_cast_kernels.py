@@ -45,8 +45,9 @@ def _encode_singles(
 ) -> tl.tensor:
     element: tl.constexpr = element_of(FORMAT)
     if NATIVE and element_fact(element, "nonfinite") != "none":
+        x = _native.widen(x)
         if format_fact(FORMAT, "scaling") == "float" and ORDER != "torchao":
-            quotient = _native.divide(codecs.widen(x), _native.for_dividing(scales.to(tl.float32, bitcast=True)))
+            quotient = _native.divide(x, _native.for_dividing(scales.to(tl.float32, bitcast=True)))
         else:
             quotient = codecs._divide(x, scales, FORMAT, 1.0, ORDER)
         return _native.encode_fp8(quotient, scales == scale_fact(FORMAT, "nan_code"), element)

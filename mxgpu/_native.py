@@ -70,15 +70,25 @@ def amax_bits(x: tl.tensor) -> tl.tensor:
     return codecs._magnitude_bits(tl.reduce(x, -1, _larger_of_two, keep_dims=True))
 
 
+@triton.jit
+def widen(x: tl.tensor) -> tl.tensor:
+    """bfloat16 takes one instruction each this way. Left to itself the compiler may first take the pairs apart."""
+    if x.dtype == tl.bfloat16:
+        program: tl.constexpr = "shl.b32 $0, $2, 16; and.b32 $1, $2, 0xFFFF0000;"
+        return tl.inline_asm_elementwise(program, "=&r,=&r,r", [x], tl.float32, True, 2)
+    else:
+        return x.to(tl.float32)
+
+
 @triton.constexpr_function
 def _narrow_program(is_bf16: bool) -> str:
     return f"cvt.rn.{'bf16x2' if is_bf16 else 'f16x2'}.f32 $0, $2, $1;"
 
 
 @triton.jit
-def narrow(x: tl.tensor, like: tl.tensor) -> tl.tensor:
+def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """Two at a time. Left to itself the compiler may convert singly, at an eighth of the rate."""
-    return tl.inline_asm_elementwise(_narrow_program(like.dtype == tl.bfloat16), "=r,r,r", [x], like.dtype, True, 2)
+    return tl.inline_asm_elementwise(_narrow_program(dtype == tl.bfloat16), "=r,r,r", [x], dtype, True, 2)
 
 
 # The reciprocal is of a quarter of 1 + e^-x, so that it is never a subnormal, which would be flushed.

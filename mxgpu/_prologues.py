@@ -13,8 +13,13 @@ from mxgpu._tiling import UNSPECIALIZED, locate
 
 
 @triton.jit
-def _narrow(x: tl.tensor, like: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
-    return _native.narrow(x, like) if NATIVE and like.dtype != tl.float32 else codecs.narrow(x, like.dtype)
+def _widen(x: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
+    return _native.widen(x) if NATIVE else codecs.widen(x)
+
+
+@triton.jit
+def _narrow(x: tl.tensor, dtype: tl.constexpr, NATIVE: tl.constexpr) -> tl.tensor:
+    return _native.narrow(x, dtype) if NATIVE and dtype != tl.float32 else codecs.narrow(x, dtype)
 
 
 @triton.jit
@@ -29,15 +34,15 @@ def _read(source: tl.tuple, at: tl.tuple, index: tl.tensor, ALIGN: tl.constexpr,
     batch, line, lines, length = at
     x = tl.load(*locate(values, strides, batch, line, index, lines, length, ALIGN), other=0.0)
     if other is not None:
-        y = codecs.widen(tl.load(*locate(other, other_strides, batch, line, index, lines, length, ALIGN), other=0.0))
-        wide = codecs.widen(x)
-        x = _narrow(_silu(wide, NATIVE) * y if weight is None else wide + y, x, NATIVE)
+        y = tl.load(*locate(other, other_strides, batch, line, index, lines, length, ALIGN), other=0.0)
+        wide, y = _widen(x, NATIVE), _widen(y, NATIVE)
+        x = _narrow(_silu(wide, NATIVE) * y if weight is None else wide + y, x.dtype, NATIVE)
     return x
 
 
 @triton.jit
-def _squares(x: tl.tensor) -> tl.tensor:
-    wide = codecs.widen(x)
+def _squares(x: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
+    wide = _widen(x, NATIVE)
     return wide * wide
 
 
@@ -59,7 +64,7 @@ def _normed(
         tl.store(where, x, inside)
     _, inside = locate(values, strides, batch, line, index, lines, length, ALIGN)
     weights = tl.load(tl.broadcast_to(weight + index[None, :], x.shape), inside, other=0.0)
-    return _narrow(codecs.widen(x) * factor * codecs.widen(weights), x, NATIVE)
+    return _narrow(_widen(x, NATIVE) * factor * _widen(weights, NATIVE), x.dtype, NATIVE)
 
 
 @triton.jit
@@ -92,9 +97,9 @@ def load(
         if factors is not None:
             factor = tl.load(factors + batch * lines + line[:, None], inside, other=0.0)
         else:
-            squares = _squares(tiles[0])
+            squares = _squares(tiles[0], NATIVE)
             for piece in tl.static_range(1, len(indices)):
-                squares += _squares(tiles[piece])
+                squares += _squares(tiles[piece], NATIVE)
             factor = tl.where(inside, _norm_factors(squares, length, eps), 0.0)
         normed: tl.tuple = ()
         for piece in tl.static_range(len(indices)):
@@ -118,6 +123,7 @@ def norm_factors_kernel(
     at = (program // lines, program % lines + one, lines, length)
     squares, first = tl.zeros((1, BLOCK), tl.float32), tl.cast(0, tl.int64)
     while first < length:
-        squares += _squares(_read(source, at, tl.multiple_of(first, BLOCK) + tl.arange(0, BLOCK), VALUES_ALIGN, False))
+        index = tl.multiple_of(first, BLOCK) + tl.arange(0, BLOCK)
+        squares += _squares(_read(source, at, index, VALUES_ALIGN, False), False)
         first += BLOCK
     tl.store(factors + program + one[:, None], _norm_factors(squares, length, eps))
