@@ -86,9 +86,9 @@ def _narrow_program(is_bf16: bool) -> str:
 
 
 @triton.jit
-def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+def narrow(x: tl.tensor, like: tl.tensor) -> tl.tensor:
     """Two at a time. Left to itself the compiler may convert singly, at an eighth of the rate."""
-    return tl.inline_asm_elementwise(_narrow_program(dtype == tl.bfloat16), "=r,r,r", [x], dtype, True, 2)
+    return tl.inline_asm_elementwise(_narrow_program(like.dtype == tl.bfloat16), "=r,r,r", [x], like.dtype, True, 2)
 
 
 # The reciprocal is of a quarter of 1 + e^-x, so that it is never a subnormal, which would be flushed.

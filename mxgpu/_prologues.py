@@ -18,8 +18,8 @@ def _widen(x: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _narrow(x: tl.tensor, dtype: tl.constexpr, NATIVE: tl.constexpr) -> tl.tensor:
-    return _native.narrow(x, dtype) if NATIVE and dtype != tl.float32 else codecs.narrow(x, dtype)
+def _narrow(x: tl.tensor, like: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
+    return _native.narrow(x, like) if NATIVE and like.dtype != tl.float32 else codecs.narrow(x, like.dtype)
 
 
 @triton.jit
@@ -36,7 +36,7 @@ def _read(source: tl.tuple, at: tl.tuple, index: tl.tensor, ALIGN: tl.constexpr,
     if other is not None:
         y = tl.load(*locate(other, other_strides, batch, line, index, lines, length, ALIGN), other=0.0)
         wide, y = _widen(x, NATIVE), _widen(y, NATIVE)
-        x = _narrow(_silu(wide, NATIVE) * y if weight is None else wide + y, x.dtype, NATIVE)
+        x = _narrow(_silu(wide, NATIVE) * y if weight is None else wide + y, x, NATIVE)
     return x
 
 
@@ -64,7 +64,7 @@ def _normed(
         tl.store(where, x, inside)
     _, inside = locate(values, strides, batch, line, index, lines, length, ALIGN)
     weights = tl.load(tl.broadcast_to(weight + index[None, :], x.shape), inside, other=0.0)
-    return _narrow(_widen(x, NATIVE) * factor * _widen(weights, NATIVE), x.dtype, NATIVE)
+    return _narrow(_widen(x, NATIVE) * factor * _widen(weights, NATIVE), x, NATIVE)
 
 
 @triton.jit
