@@ -63,7 +63,7 @@ def _normed(
         where, inside = locate(residual, residual_strides, batch, line, index, lines, length, ALIGN)
         tl.store(where, x, inside)
     _, inside = locate(values, strides, batch, line, index, lines, length, ALIGN)
-    weights = tl.load(tl.broadcast_to(weight + index[None, :], x.shape), inside, other=0.0)
+    weights = tl.load(tl.broadcast_to(weight + index[None, :], x.shape), inside, 0.0, eviction_policy="evict_last")
     return _narrow(_widen(x, NATIVE) * factor * _widen(weights, NATIVE), x, NATIVE)
 
 
