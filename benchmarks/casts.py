@@ -13,9 +13,10 @@ import mxref
 from benchmarks import peers
 from benchmarks.tables import Table, checked_time, lines_on_host, on_host, require, sample, times
 from benchmarks.timing import copy_bandwidth
+from mxgpu._arguments import SPELLED
 
 SIZE = 16384
-_OF_COPY = "≥ {:.0%} of copy"
+OF_COPY = "≥ {:.0%} of copy"
 _OVER_PEER = "≥ {:.1f}× triton_kernels"
 
 
@@ -27,35 +28,47 @@ class Row(NamedTuple):
 
 
 TARGETS = {
-    Row("quantize", "mxfp4", -1): (0.85, _OF_COPY),
-    Row("quantize", "mxfp8_e4m3", -1): (0.95, _OF_COPY),
+    Row("quantize", "mxfp4", -1): (0.85, OF_COPY),
+    Row("quantize", "mxfp8_e4m3", -1): (0.95, OF_COPY),
     Row("dequantize", "mxfp4", -1): (1.2, _OVER_PEER),
     Row("dequantize", "mxfp8_e4m3", -1): (1.0, _OVER_PEER),
     **{
-        Row(operation, format, 0): (0.85, _OF_COPY)
+        Row(operation, format, 0): (0.85, OF_COPY)
         for operation in ("quantize", "dequantize")
         for format in ("mxfp4", "mxfp8_e4m3")
     },
 }
-_OTHERS_TARGET = 0.85
+TARGET = 0.85
 OTHERS = [
     Row(operation, format, -1, dtype)
     for operation in ("quantize", "dequantize")
     for format, dtype in [
         *((format, dtype) for format in ("mxfp4", "mxfp8_e4m3") for dtype in (torch.float16, torch.float32)),
         *((format, torch.bfloat16) for format in ("mxfp8_e5m2", "mxint8", "mxfp6_e2m3", "mxfp6_e3m2", "nvfp4")),
-        ("e4m3:row:float32", torch.bfloat16),
+        *((format, torch.bfloat16) for format in SPELLED),
     ]
 ]
 
 
+def of_copy(size: int, microseconds: float) -> float:
+    return size / microseconds / 1000 / copy_bandwidth()
+
+
 class _Cast:
-    """One row's input, and the checks of a result on 64 whole lines of it."""
+    """One row's input, and the checks of a result on some whole lines of it."""
 
     def __init__(self, row: Row, x: torch.Tensor) -> None:
-        self.row, self.x, self.lines = row, x.to(row.dtype), sample(SIZE, 64)
+        self.row, self.x = row, x.to(row.dtype)
         self.mx = mxgpu.quantize(self.x, row.format, row.axis)
-        self.bytes = self.x.nbytes + self.mx.data.nbytes + self.mx.scales.nbytes
+        height = mxref.get_format(row.format).block_rows
+        # A scale for the whole tensor is known only once all of it has been read, and it does not fit the cache.
+        reads = 2 if height == mxref.WHOLE and row.operation == "quantize" else 1
+        self.bytes = reads * self.x.nbytes + self.mx.data.nbytes + self.mx.scales.nbytes
+        if height == mxref.WHOLE:
+            self.lines = torch.cat([sample(SIZE, 64), self.x.abs().amax(1).argmax()[None]])
+        else:
+            firsts = height * sample(SIZE // height, max(64 // height, 1))
+            self.lines = (firsts[:, None] + torch.arange(height, device=x.device)).flatten()
 
     def _along_rows(self, matrix: Any) -> Any:
         return matrix.mT if self.row.axis == 0 else matrix
@@ -92,7 +105,7 @@ class _Cast:
         return first, table.peer("torchao", make, partial(self.check_pair, rule="floor")) if axis else math.nan
 
     def of_copy(self, time: float) -> float:
-        return self.bytes / time / 1000 / copy_bandwidth()
+        return of_copy(self.bytes, time)
 
 
 def report() -> list[Table]:
@@ -102,7 +115,7 @@ def report() -> list[Table]:
     for row, (target, unit) in TARGETS.items():
         cast = _Cast(row, x)
         ours, (triton_kernels, torchao) = cast.ours(), cast.theirs(main)
-        verdict = main.verdict(cast.of_copy(ours) if unit == _OF_COPY else triton_kernels / ours, target, unit)
+        verdict = main.verdict(cast.of_copy(ours) if unit == OF_COPY else triton_kernels / ours, target, unit)
         name = f"{row.operation} {row.format}, {'last' if row.axis else 'first'} axis"
         main.add(
             name, ours, f"{cast.of_copy(ours):.0%}", triton_kernels, times(triton_kernels / ours), torchao, verdict
@@ -113,11 +126,11 @@ def report() -> list[Table]:
     for row in OTHERS:
         cast = _Cast(row, x)
         ours = cast.ours()
-        verdict = others.verdict(cast.of_copy(ours), _OTHERS_TARGET, _OF_COPY)
+        verdict = others.verdict(cast.of_copy(ours), TARGET, OF_COPY)
         others.add(f"{row.operation} {row.format}", str(row.dtype)[6:], ours, f"{cast.of_copy(ours):.0%}", verdict)
     cast = _Cast(Row("quantize", "nvfp4", -1), x)
     ours = checked_time(partial(mxgpu.quantize, x, "nvfp4"), cast.check_quantized)
     cast.bytes += x.nbytes
-    share = f"{cast.of_copy(ours):.0%}"
-    others.add("quantize nvfp4, finding its tensor scale", "bfloat16", ours, share, "none; counts two reads")
+    verdict = others.verdict(cast.of_copy(ours), TARGET, OF_COPY)
+    others.add("quantize nvfp4, finding its tensor scale", "bfloat16", ours, f"{cast.of_copy(ours):.0%}", verdict)
     return [main, others.close()]

@@ -82,11 +82,12 @@ def on_host(tensor: torch.Tensor) -> np.ndarray:
 
 
 def lines_on_host(mx: mxgpu.MXTensor, lines: torch.Tensor) -> mxref.MXArray:
-    """Some rows of a matrix whose blocks run along them."""
+    """Some rows of a matrix whose blocks run along them. They must make up whole tiles, in order."""
     codes = on_host(mx.data[lines])
     codes = mxref.unpack(codes, "e2m1") if codes.shape[1] < mx.shape[1] else codes
     tensor_scale = None if mx.tensor_scale is None else on_host(mx.tensor_scale)
-    return mxref.MXArray(codes, on_host(mx.scales[lines]), mx.format, tensor_scale=tensor_scale)
+    scales = mx.scales[(lines // mxref.get_format(mx.format).block_rows).unique_consecutive()]
+    return mxref.MXArray(codes, on_host(scales), mx.format, tensor_scale=tensor_scale)
 
 
 def require(holds: object, what: str) -> None:
