@@ -48,6 +48,14 @@ class Cases(ABC):
     def from_data(self, tensor: Array, rng: np.random.Generator) -> Iterable[Case]:
         """Cases cut from one real matrix of floats that is not empty."""
 
+    def large_sizes(self) -> Iterable[Mapping[str, int]]:
+        """Admitted sizes like those of real layers, the cheapest first."""
+        return ()
+
+    def pattern(self, sizes: Mapping[str, int], rng: np.random.Generator) -> Case:
+        """An ordinary case of these sizes, but short in the dimensions along which the result just repeats it."""
+        raise NotImplementedError
+
     def simpler(self, case: Case) -> Iterable[Case]:
         """Plainer versions of a small case, such as one with unit scales. Each must be a step towards an end."""
         return ()

@@ -99,6 +99,13 @@ class Parameter:
         is_given = self.kind is not None and self.kind.has_tensor_scale and not self.returns_tensor_scale
         return f"{self.prefix}tensor_scale" if is_given else None
 
+    @property
+    def tile(self) -> tuple[int, int]:
+        """The rows and the elements of a row that hold a tile of each of its layouts."""
+        per_entry = (1 + self.kind.is_packed, self.kind.block) if self.kind else (1, 1)
+        tiles = [(each.tile[0], each.tile[1] * n) for each, n in zip(self.layouts, per_entry, strict=True) if each]
+        return max((tile[0] for tile in tiles), default=1), max((tile[1] for tile in tiles), default=1)
+
     def axis(self, dimension: str) -> int | None:
         """Counted from the end."""
         return self.dims.index(dimension) - len(self.dims) if self.dims and dimension in self.dims else None
@@ -279,7 +286,7 @@ class Signature:
             lengths = np.diff(case.arrays[self.offsets.name])
             run_of = np.repeat(np.arange(len(lengths)), lengths)
             if dimension == self.offsets.cuts:
-                chosen[dimension] = np.sort(indices)
+                chosen[dimension] = indices[np.argsort(run_of[indices], kind="stable")]
                 lengths = np.bincount(run_of[indices], minlength=len(lengths))
             else:
                 chosen[self.offsets.cuts] = np.concatenate([np.flatnonzero(run_of == run) for run in indices])

@@ -103,6 +103,7 @@ class Caller:
         self._slowest = 0.0
         self._largest = 0
         self._seconds_per_work = 0.0
+        self._timings: list[tuple[dict[str, int], float]] = []
         self._warm_up: Case | None = None
         self._impatient = False
 
@@ -117,6 +118,10 @@ class Caller:
     @property
     def has_returned(self) -> bool:
         return self._warm_up is not None
+
+    @property
+    def is_on_gpu(self) -> bool:
+        return self.ran_on is not None and self.ran_on["kind"] == "gpu"
 
     def probe(self, case: Case) -> Outputs | None:
         attempt = self.run(case)
@@ -143,6 +148,7 @@ class Caller:
             seconds, work = time.monotonic() - started, self._work(case)
             self._slowest, self._largest = max(self._slowest, seconds), max(self._largest, work)
             self._seconds_per_work = min(self._seconds_per_work or math.inf, seconds / work)
+            self._timings.append((self.referee.signature.sizes(case), seconds))
         if reply.kind == "returned":
             reply = replace(reply, outputs=self.referee.without_free_padding(case, reply.outputs))
         return self._note(reply)
@@ -159,6 +165,14 @@ class Caller:
     def least_seconds(self, case: Case) -> float:
         """How long the case would take at the best pace seen, once a case has been large enough to show a pace."""
         return self._seconds_per_work * self._work(case) if self._largest >= _TELLING_WORK else 0.0
+
+    def can_finish(self, sizes: Mapping[str, int], seconds: float) -> bool:
+        """Whether some earlier call shows that these sizes take no longer, if time grows in proportion to each."""
+        limit = min(seconds, self._timeout / 2) if self._timeout else seconds
+        return any(
+            took * math.prod(max(1, size / max(seen.get(name, 1), 1)) for name, size in sizes.items()) <= limit
+            for seen, took in reversed(self._timings)
+        )
 
     def _work(self, case: Case) -> int:
         return math.prod(self.referee.signature.shape(case)) or 1

@@ -13,6 +13,7 @@ from conformance._engine.collector import Collector, StopError
 from conformance._engine.fuzzing import search
 from conformance._engine.gaps import find_gaps, unjudged_views
 from conformance._engine.impact import measure_impacts
+from conformance._engine.large import check_large
 from conformance._engine.launching import Launches
 from conformance._engine.settings import Settings, Shard
 from conformance._engine.sources import drawn_case, enlarged, generator, viewed_cases
@@ -134,11 +135,30 @@ class Schedule:
         self._check_all(drawn_case(referee, pick) for _ in range(referee.cases.draws[level]))
         self._look_for_races("races")
         self.notes += self._launches.check(self.collector, self._effort.launches)
+        self.check_large()
         if self._sweeps:
             if reason := obstacle(referee.operation):
                 self.notes.append(f"not swept: {reason}")
             for sweep in plan(referee):
                 self._sweep(sweep)
+
+    def check_large(self) -> None:
+        referee, tally, left_out = self._referee, self.collector.tally, 0
+        for index, sizes in enumerate(referee.cases.large_sizes() if self.collector.returned else ()):
+            if not self._shard.owns(next(self._numbers)):
+                continue
+            rng, refused = generator(self._settings.seed, referee, f"large {index}"), tally.refusals.total()
+            if not self.caller.can_finish(sizes, self._effort.large_seconds):
+                left_out += 1
+            elif not check_large(self.collector, sizes, rng, self._effort.repeat_seconds / 2):
+                break
+            left_out += tally.refusals.total() > refused
+        for shape in tally.largest_shapes(1) if left_out else ():
+            axes = " × ".join(each.label or each.name for each in referee.signature.dimensions[-len(shape) :])
+            self.notes.append(
+                f"{left_out} of the cases of real size did not run: it is too slow for them, or refuses them. "
+                f"The largest shape was {axes} = {' × '.join(map(str, shape))}."
+            )
 
     def _fuzz(self, until: float) -> None:
         seed, referee = self._settings.seed, self._referee
@@ -190,7 +210,7 @@ class Schedule:
         while calls < least or (calls < most and time.monotonic() < deadline):
             case = replace(self._referee.cases.ordinary(rng), label="repeated calls")
             # A race between a GPU's programs needs many of them.
-            crowded = not calls and self._effort.twin_elements and (self.caller.ran_on or {}).get("kind") == "gpu"
+            crowded = not calls and self._effort.twin_elements and self.caller.is_on_gpu
             first = self.collector.call(enlarged(self._referee, case) if crowded else case)
             calls += 1 if first.returned else 25
             for again in repeats(self.caller, first.case, NAN_POISON, min(least, 25) if first.returned else 0):

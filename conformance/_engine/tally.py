@@ -1,5 +1,7 @@
 """What one subject's cases were, for its record."""
 
+import heapq
+import math
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -76,21 +78,30 @@ class Tally:
         self._coverage.add(entry.coverage)
         self.judged_by.update(entry.judged_by)
         self._views.update(entry.offer.views or ["contiguous"])
-        if len(self._shapes) < MOST_SHAPES:
-            self._shapes[entry.shape] = None
+        self._shapes[entry.shape] = None
         if len(self.footprint) < _MOST_FOOTPRINT:
             self.footprint.update(entry.footprint)
 
     def leave_out(self, referee: Referee, case: Case, excuse: str) -> None:
         self.offers.append(_offer(referee, case, excuse)[0])
 
+    def count_repetition(self, attempt: Attempt) -> None:
+        """A case that repeats the values of one that was counted."""
+        self.cases += 1
+        self._views["contiguous"] += 1
+        self._shapes[tuple(attempt.referee.signature.shape(attempt.case))] = None
+
+    def largest_shapes(self, count: int) -> list[tuple[int, ...]]:
+        return heapq.nlargest(count, self._shapes, key=math.prod)
+
     def coverage(self) -> CoverageRecord:
         judged = {f"outputs judged: {by}": count for by, count in self.judged_by.items() if count}
+        shapes = dict.fromkeys([*self.largest_shapes(MOST_SHAPES // 8), *self._shapes])
         return CoverageRecord(
             scale_bytes=self._coverage.scale_bytes.tolist(),
             codes=self._coverage.codes.tolist(),
             value_classes={**self._coverage.value_classes, **judged},
             dtypes=dict(self._coverage.dtypes),
             views=dict(self._views),
-            shapes=[list(shape) for shape in self._shapes],
+            shapes=[list(shape) for shape in shapes][:MOST_SHAPES],
         )

@@ -4,7 +4,7 @@ An item is what the layout's digits count: a byte, a nibble or a whole float sca
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import cycle
 from typing import Any
@@ -92,7 +92,7 @@ class ByteCases(Cases):
     shrinks_to_zeros = False
 
     def __init__(self, layout: mxref.Layout, operation: Operation, level: Level) -> None:
-        self._layout, self._level = layout, level
+        self._layout, self._level, self._signature = layout, level, operation.signature
         self._sizes = Sizes(*operation.signature.dimensions[1:])
         self._batched = bool(operation.subject.options.get("batched"))
         self._floats = cycle(FLOATS[name] for name in operation.subject.dtypes)
@@ -132,6 +132,22 @@ class ByteCases(Cases):
     def ordinary(self, rng: np.random.Generator) -> Case:
         height, width = self._tile
         return self._random(height + int(rng.integers(1, 9)), width + int(rng.integers(1, 2 * width)), rng)
+
+    def large_sizes(self) -> list[dict[str, int]]:
+        wanted = [(1, 1031, 132)]
+        if self._level != "quick":
+            wanted += [(1, 73451, 19), (1, 19, 73451), (1, 4096, 512), (1, 2053, 4112), (137, 259, 68)]
+        batch, rows, k = self._signature.dimensions
+        return [
+            {batch.name: count, rows.name: rows.fit(height), k.name: k.fit(width)}
+            for count, height, width in wanted
+            if count == 1 or self._batched
+        ]
+
+    def pattern(self, sizes: Mapping[str, int], rng: np.random.Generator) -> Case:
+        """Bytes are cheap to judge, so this is the whole case."""
+        batch, rows, columns = sizes.values()
+        return self._random(rows, columns, rng, batch if batch > 1 else 0)
 
     def drawn(self, pick: Pick, classes: Sequence[str], up_to_limits: bool = False) -> Case:
         (height, width), tiles = self._tile, 2 if self._level == "quick" else 5

@@ -223,7 +223,7 @@ class _ProductDiagnosis(Diagnosis):
     def _search(self) -> ProductSearch:
         def dense(like: Problem) -> Problem:
             fresh = cases.using(np.random.default_rng(1))
-            return fresh.fresh(fresh.inputs.dense, like.shape, like.group_sizes)
+            return fresh.fresh(fresh.inputs.dense_at_any_size, like.shape, like.group_sizes)
 
         cases = self._judge.stage.cases(self._judge.operation, self._memory.dialect, "standard")
         return ProductSearch(self._judge.bugs(self._memory.dialect), dense)

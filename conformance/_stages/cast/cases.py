@@ -1,7 +1,7 @@
 """The cases of a cast subject: blocks from the generators, cut to the shapes that it admits."""
 
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import count, cycle
 
@@ -31,7 +31,7 @@ class CastCases(Cases):
         assert parameter.kind is not None
         self.subject, self.signature, self.level = operation.subject, operation.signature, level
         self.parameter, self.kind, self.scaling = parameter, parameter.kind, scaling_of(parameter.kind)
-        self.sizes = Sizes(*operation.signature.dimensions)
+        self.sizes = Sizes(*operation.signature.dimensions, tile=parameter.tile)
         self._turns = count()
 
     @abstractmethod
@@ -88,6 +88,14 @@ class CastCases(Cases):
         rows = max(rows, 2 * self.kind.height + rows % 8) if self.kind.height > 1 else rows
         k = max(blocks * self.kind.width, 2 * self.kind.block)
         return self.random(self.sizes.fit(rows, k), dtype, ["normal"], rng)
+
+    def large_sizes(self) -> list[dict[str, int]]:
+        return self.sizes.large(self.level, self.kind.width)
+
+    def pattern(self, sizes: Mapping[str, int], rng: np.random.Generator) -> Case:
+        rows, k = sizes[self.sizes.rows.name], sizes[self.sizes.k.name]
+        dtype = self.subject.dtypes[next(self._turns) % len(self.subject.dtypes)]
+        return self.random(self.sizes.fit(min(rows, 32 if k < 1 << 14 else 5), k), dtype, ["normal"], rng)
 
     def drawn(self, pick: Pick, classes: Sequence[str], up_to_limits: bool = False) -> Case:
         most_rows, most_k = (12, 256) if self.level == "quick" else (140, 1100)

@@ -28,6 +28,8 @@ _MOST_ELEMENTS = 1 << 17
 class Sizes:
     rows: Dimension
     k: Dimension
+    # The largest tile of a declared layout, in rows and elements.
+    tile: Shape = (1, 1)
 
     def fit(self, rows: int, k: int) -> Shape:
         return self.rows.fit(rows), self.k.fit(k)
@@ -60,8 +62,9 @@ class Sizes:
         ragged = [(down * height - 1, across * step - 1) for down, across in ((3, 3), (2, 3), (3, 2), (5, 4))]
         tiled = [*ragged, (height, step), (height + 1, step + 1), (2 * height, 2 * step)] if height > 1 else []
         if level == "quick":
-            wanted = [(1, 1), (131, 3 * step), (5, 35 * step + self.k.multiple)]
-            return self._affordable([*wanted, *tiled[:2]])
+            tiles = max(131, 2 * self.tile[0] + 3), max(3, 2 * self.tile[1] // step + 1) * step
+            wanted = [(1, 1), tiles, (5, 34 * step + self.k.multiple)]
+            return sorted(self._affordable([*wanted, *tiled[:2]]), key=math.prod)
 
         def few() -> int:
             return int(rng.integers(2, 6))
@@ -76,15 +79,24 @@ class Sizes:
         if self.k.multiple < step:
             wanted += [(few(), k + step * (k % 3)) for k in range(1, step)]
         wanted += [(edge, few() * step) for edge in _TILE_EDGES] + [(few(), edge * block) for edge in _TILE_EDGES]
-        wanted += [(4099, 2 * block), (2, 65536 + 33 * block), (65539, block), (128, 4096), (259, 2080)]
+        wanted += [(4099, 2 * block), (2, 65536 + 33 * block), (65539, block), (259, 2080)]
         if level == "exhaustive":
-            wanted += [(n * row, m * step) for n in range(1, 18) for m in range(1, 18)] + [(2053, 4128)]
+            wanted += [(n * row, m * step) for n in range(1, 18) for m in range(1, 18)]
         return sorted(self._affordable(wanted + tiled), key=lambda shape: (shape[0] * shape[1], shape))
 
     def _affordable(self, wanted: list[Shape]) -> list[Shape]:
         """Admitted and distinct. Those that huge blocks make too large are left out."""
         shapes = list(dict.fromkeys(self.fit(*shape) for shape in wanted))
         return [shape for shape in shapes if shape[0] * shape[1] <= _LARGEST] or shapes[:1]
+
+    def large(self, level: Level, block: int) -> list[dict[str, int]]:
+        """Large on both axes: more than 2^24 elements at the default level, and many more tiles than processors."""
+        wanted = [(528, 33 * block)]
+        if level != "quick":
+            wanted += [(33, 73728), (73451, 2 * block), (1024, 4096), (2053, 8192 + 3 * block)]
+        if level == "exhaustive":
+            wanted += [(8192, 8192), (131075, 512), (515, 131072 + block)]
+        return [{self.rows.name: rows, self.k.name: k} for rows, k in dict.fromkeys(self.fit(*each) for each in wanted)]
 
     def cropped(self, tensor: Array, most: int) -> Array:
         """A real matrix in an admitted shape of about `most` elements: cropped, or filled up with zeros."""

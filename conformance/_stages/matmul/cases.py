@@ -14,27 +14,12 @@ from conformance._core.operation import Cases, Level, Operation
 from conformance._core.picking import Pick, pick_generator, pick_size, pick_some
 from conformance._core.signature import offsets_of
 from conformance._core.tensor import Tensor
+from conformance._stages.matmul import shapes
 from conformance._stages.matmul.inputs import BAND, Inputs, is_wide
 from conformance._stages.matmul.problem import SIDES, Problem, Shape, Side
 from conformance._stages.matmul.simplifying import plainer_cases
 
 Make = Callable[[Shape], Problem]
-
-_TILE_EDGES = (63, 64, 65, 95, 97, 127, 128, 129, 191, 192, 193, 255, 256, 257, 300, 383, 385, 511, 513)
-_GROUPS: Sequence[tuple[str, list[int]]] = (
-    ("one group", [19]),
-    ("mixed groups", [5, 17, 2, 40]),
-    ("an empty group", [3, 0, 2]),
-    ("empty groups first", [0, 0, 7, 18]),
-    ("empty groups last", [9, 20, 0, 0]),
-    ("one filled group", [0, 0, 0, 33, 0]),
-    ("one-row groups", [1] * 9),
-    ("one-row and empty groups", [1, 0, 1, 0, 0, 1, 17, 1]),
-    ("whole tiles", [16, 32, 64, 128, 0, 64]),
-    ("groups around tile edges", [15, 17, 31, 33, 63, 65, 127, 129]),
-    ("a large group among small ones", [2, 300, 0, 1, 257]),
-)
-
 
 _FINITE_CLASSES = ("subnormals", "zeros", "spread", "far scales")
 _NONFINITE_CLASSES = ("NaN scale", "NaN", "Inf")
@@ -138,6 +123,19 @@ class ProductCases(Cases):
     def directed(self, rng: np.random.Generator) -> Iterator[Case]:
         return (problem.case(label) for label, problem in self.using(rng)._directed())
 
+    def large_sizes(self) -> list[dict[str, int]]:
+        fit, most = self.round_shape if self.grain > 16 else self.fit, self._signature.dimensions[0].limit
+        found = {(min(groups, most), *fit(*shape)): None for groups, *shape in shapes.large(self.level, self.grouped)}
+        names = [dimension.name for dimension in self._signature.dimensions]
+        return [dict(zip(names, sizes[-len(names) :], strict=True)) for sizes in found]
+
+    def pattern(self, sizes: Mapping[str, int], rng: np.random.Generator) -> Case:
+        cases, groups = self.using(rng), sizes.get("groups", 1)
+        rows = 32 if sizes["k"] < 1 << 13 and groups < 16 else 16 if sizes["k"] < 1 << 15 else 3
+        fit = self.round_shape if self.grain > 16 else self.fit
+        shape = fit(min(sizes["m"], max(rows, 2 * groups * self._m.multiple)), min(sizes["n"], rows), sizes["k"])
+        return cases.fresh(cases.inputs.dense, shape, cases._split(shape.m, groups) if self.grouped else None).case()
+
     def drawn(self, pick: Pick, classes: Sequence[str], up_to_limits: bool = False) -> Case:
         (m, n, k), groups = self._drawn_sizes(pick, up_to_limits)
         cases = self.using(pick_generator(pick))
@@ -158,9 +156,9 @@ class ProductCases(Cases):
         if self.level == "quick":
             groups = [*(pick([0, 2, 4, 18]) for _ in range(pick(counts[:3]))), 3]
             return Shape(pick(range(3, 62, 2)), pick(range(3, 62, 2)), 32 * pick(range(2, 8))), groups
-        m, n = (pick(pick([range(1, 49), _TILE_EDGES[:15], range(16, 320, 16)])) for _ in "mn")
+        m, n = (pick(pick([range(1, 49), shapes.TILE_EDGES[:15], range(16, 320, 16)])) for _ in "mn")
         k = pick(pick([range(self.k_step, 25 * self.k_step, self.k_step), range(1, 3001)]))
-        return Shape(m, n, k), [pick(pick([[0], range(1, 21), _TILE_EDGES[:8]])) for _ in range(pick(counts))]
+        return Shape(m, n, k), [pick(pick([[0], range(1, 21), shapes.TILE_EDGES[:8]])) for _ in range(pick(counts))]
 
     def simpler(self, case: Case) -> Iterator[Case]:
         return plainer_cases(self._signature, case, self.inputs.span)
@@ -179,10 +177,16 @@ class ProductCases(Cases):
     def _quick(self) -> Iterator[tuple[str, Problem]]:
         """Sizes are all multiples of 16, or M and N are both odd, or M is 1: three variants of a Triton kernel."""
         inputs, block = self.inputs, self.round_shape(32, 32, 96)
-        yield "sizes around tile edges", self.exact(131, 133, 160 + (self._k.multiple < 16))
-        yield "one row", self.exact(1, 48, 35 * 32)
+        step, (a_tile, b_tile) = self.k_step, (operand.tile for operand in self._signature.inputs[:2])
+        # An odd number of blocks, which reaches into the third tile of any layout.
+        k = (max(160, 2 * a_tile[1], 2 * b_tile[1]) // step | 1) * step + (self._k.multiple < 16)
+        yield "sizes around tile edges", self.exact(max(131, 2 * a_tile[0] + 3), max(133, 2 * b_tile[0] + 5), k)
+        yield "one row", self.exact(1, 48, (1120 // step | 1) * step)
+        yield "a long sum", self.exact(*self.round_shape(48, 128, 1)[:2], (1024 // step | 1) * step)
         if self.grouped:
             yield "empty and one-row groups", self.in_groups([0, 3, 0, 0, 1, 17, 0], 21, 96)
+            # Each group is at least one tile, and these are more than a GPU has processors.
+            yield "many groups", self.in_groups([1] * 160, 16, 32)
         ends = np.array([0, 1, 2, 30, 254, 253, 224, 126, 127])
         for side in self._scaled_sides():
             kind = inputs.kind(side)
@@ -215,7 +219,7 @@ class ProductCases(Cases):
     def _groups(self) -> Iterator[tuple[str, Problem]]:
         if not self.grouped:
             return
-        for label, sizes in _GROUPS:
+        for label, sizes in shapes.GROUPS:
             yield label, self.in_groups(sizes, int(self._rng.choice([16, 48, 21])), 3 * self.k_step)
         yield "whole tiles", self.in_groups([128, 0, 256, 128], 128, 128)
         for count in (2, 7, 8, 15, 16, 17, 31, 32, 33, 64, 65, 128, 129, 255, 256):
@@ -267,37 +271,9 @@ class ProductCases(Cases):
         yield "a tensor scale with all its bits", self.repeated(picked.with_side(side, uneven))
 
     def _shapes(self) -> Iterator[tuple[str, Problem]]:
-        rng, step = self._rng, self.k_step
-        m_step, n_step = self._m.multiple, self._n.multiple
-
-        def few(most: int = 6) -> int:
-            return int(rng.integers(2, most))
-
-        # Each small size is every remainder of every tile up to that size.
-        count = 67 if max(m_step, n_step) < 8 else 17
-        columns, blocks = rng.permutation(count) + 1, rng.permutation(count) % (35 if step <= 32 else 9) + 1
-        small = [((i + 1) * m_step, columns[i] * n_step, blocks[i] * step) for i in range(count)]
-        if count > 17:
-            small += [(68 + i, 68 + j, (1 + i % 2) * step) for i, j in enumerate(rng.permutation(61).tolist())]
-        small += [(1, 1, 1), (1, 1, 9 * step), (1, 48, 4 * step), (48, 1, 4 * step)]
-        small += [(m, 16 * few(), 64 * few()) for m in (1, 2, 3, 4, 7, 8, 9, 15, 16, 17, 31, 32, 33, 48)]
-        small += [(16, 16, blocks * step) for blocks in range(1, 35 if step <= 32 else 9)]
-        if self._k.multiple < step:
-            small += [(few(40), few(40), k) for k in range(1, 67)]
-        edges = [(edge, 16 * few(), few() * step) for edge in _TILE_EDGES]
-        edges += [(few(40), edge, few() * step) for edge in _TILE_EDGES]
-        edges += [
-            (m, n, few() * step) for m, n in zip(_TILE_EDGES[:15], rng.permutation(_TILE_EDGES[:15]), strict=True)
-        ]
-        edges += [(size, size, 5 * step) for size in (129, 256, 257)]
-        long_k = (1024, 1056, 2048 - 32, 2048, 2880, 4096, 4096 + 32, 8192 + 96)
-        edges += [(few(20), 16 * few(4), k) for k in long_k] + [(1, 128, 2880), (16, 16, 16384 + 32)]
-        large = [(4099, 16, step), (3, 4112, 2 * step), (1031, 1160, 3 * step), (304, 304, 2880)]
-        if self.level == "exhaustive":
-            large += [(65539, 16, step), (1, 65552, step), (2, 16, 131072 + step), (2053, 2064, 1056)]
-            edges += [(m, n, few(12) * step) for m in _TILE_EDGES[2::3] for n in _TILE_EDGES[1::3]]
-        for label, shapes in (("every small size", small), ("sizes around tile edges", edges), ("large sizes", large)):
-            for shape in sorted({self.fit(*shape) for shape in shapes}, key=lambda s: (math.prod(s), s)):
+        multiples = Shape(self._m.multiple, self._n.multiple, self._k.multiple)
+        for label, wanted in shapes.directed(self.level, multiples, self.k_step, self._rng).items():
+            for shape in sorted({self.fit(*shape) for shape in wanted}, key=lambda s: (math.prod(s), s)):
                 yield label, self.exact(*shape)
 
     def _rounded(self) -> Iterator[tuple[str, Problem]]:

@@ -78,6 +78,13 @@ class Inputs:
             a = a.with_codes(a.codes * (self.rng.random(a.codes.shape) < 2.0**spare))
         return Problem(a, b) if unit_scales else Problem(a.with_tensor_scale(4), b.with_tensor_scale(1 / 8))
 
+    def dense_at_any_size(self, shape: Shape) -> Problem:
+        """A large one repeats a few rows, so that it is as cheap to make and to judge."""
+        if (shape.m + shape.n) * shape.k + shape.m * shape.n < 1 << 19:
+            return self.dense(shape)
+        few = self.dense(Shape(min(shape.m, 32), min(shape.n, 32), shape.k))
+        return Problem(few.a.rows(self.rng.permutation(shape.m) % 32), few.b.rows(self.rng.permutation(shape.n) % 32))
+
     def _integers(self, kind: Kind, rows: int, k: int, spent: list[int], drift: Array | None) -> Tensor:
         width, spread, mantissa_bits = spent
         top = math.floor(math.log2(kind.max)) + 1

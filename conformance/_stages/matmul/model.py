@@ -31,12 +31,14 @@ from conformance._core.numbers import (
 from conformance._core.tensor import Tensor
 from conformance._stages.dequantize.model import decode, fetch
 from conformance._stages.matmul.accumulators import exact_bits
-from conformance._stages.matmul.problem import LEAST_TILE, Problem, Side, Window, covering
+from conformance._stages.matmul.problem import LEAST_TILE, Problem, Side, Window, covering, distinct_rows
 from conformance._stages.rounding import to_output
 
 # A model costs a step per few products, so beyond this many it runs on a sample.
 _MODELLED_PRODUCTS = 1 << 25
 _PRODUCTS_AT_ONCE = 1 << 19
+# From so many values and outputs on, it pays to look for rows that repeat.
+_MANY_VALUES = 1 << 18
 
 UNCHECKED, BOUNDED, MODELLED, EXACT = range(4)
 
@@ -79,7 +81,7 @@ def lawful(problem: Problem, window: Window, rules: Rules, bugs: Sequence[Bug] =
     a = _fetched(problem.a, "a", rules, bugs)
     for group, rows in problem.groups_in(window):
         b = _fetched(problem.b.group(group), "b", rules, bugs)
-        part = _lawful_part(a.rows(window.rows[rows]), b.rows(window.columns), rules, bugs)
+        part = _lawful_once(a.rows(window.rows[rows]), b.rows(window.columns), rules, bugs)
         for each in fields(Lawful):
             getattr(whole, each.name)[rows] = getattr(part, each.name)
     if not steps.bends("placement"):
@@ -164,6 +166,15 @@ def _product_quantum(a: _Terms, b: _Terms, enough: Array) -> Array:
     least = np.concatenate([(left[i : i + rows, None] + right).min(axis=2) for i in range(0, len(left), rows)])
     # A zero's quantum is Inf, whose exponent is too large for any other to bring back into range.
     return np.ldexp(1.0, np.where(least > 600, 1024, least))
+
+
+def _lawful_once(a: Tensor, b: Tensor, rules: Rules, bugs: Sequence[Bug]) -> Lawful:
+    """A large case repeats a few rows, whose products are worked out once."""
+    if a.codes.size + b.codes.size + len(a.codes) * len(b.codes) < _MANY_VALUES:
+        return _lawful_part(a, b, rules, bugs)
+    (a_first, a_sets), (b_first, b_sets) = distinct_rows(a), distinct_rows(b)
+    part = _lawful_part(a.rows(a_first), b.rows(b_first), rules, bugs)
+    return Lawful(*(getattr(part, each.name).take(b_sets, 1).take(a_sets, 0) for each in fields(Lawful)))
 
 
 def _lawful_part(left: Tensor, right: Tensor, rules: Rules, bugs: Sequence[Bug]) -> Lawful:

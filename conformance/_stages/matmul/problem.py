@@ -78,14 +78,25 @@ class Problem:
         return own, self.a.rows(window.rows[own]), self.b.group(group).rows(window.columns)
 
     def windows(self) -> list[Window]:
-        """The whole result, or for a large one a whole row and a whole column through every tile of every group."""
+        """The whole result, unless it is large and few rows repeat: then a row and a column through every tile."""
         m, n, _ = self.shape
         rows, columns = np.arange(m), np.arange(n)
         if m * n <= _WHOLE_OUTPUTS or min(m, n) <= 4 * LEAST_TILE:
             return [Window(rows, columns)] if m * n else []
+        if len(distinct_rows(self.a)[0]) * len(distinct_rows(self.b)[0]) <= _WHOLE_OUTPUTS:
+            return [Window(rows, columns)]
         starts = np.cumsum(self.group_sizes) - self.group_sizes
         some = np.concatenate([start + covering(size) for start, size in zip(starts, self.group_sizes, strict=True)])
         return [Window(some, columns), Window(np.setdiff1d(rows, some), covering(n))]
+
+
+def distinct_rows(tensor: Tensor) -> tuple[Array, Array]:
+    """The first of each set of equal rows, and for each row the number of its set. A stack's rows span its groups."""
+    parts = [np.moveaxis(part, -2, 0) for part in (tensor.codes, *([tensor.scales] if tensor.kind.scaled else []))]
+    numbers: dict[tuple[bytes, ...], int] = {}
+    rows = (tuple(part.tobytes() for part in row) for row in zip(*parts, strict=True))
+    sets = np.array([numbers.setdefault(row, len(numbers)) for row in rows])
+    return np.unique(sets, return_index=True)[1], sets
 
 
 def covering(size: int, stride: int = LEAST_TILE) -> Array:

@@ -1,0 +1,89 @@
+"""Cases of real size. Each repeats the rows of a small pattern, so its result must repeat the pattern's."""
+
+import time
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from conformance._core.case import HUGE_POISON, NAN_POISON, Array, Case, same_bits
+from conformance._core.causes import Cause
+from conformance._core.signature import Signature
+from conformance._core.wiring import padding_causes, read_outputs
+from conformance._engine.caller import Attempt
+from conformance._engine.collector import Collector
+
+_MOST_CALLS = 8
+
+
+def check_large(collector: Collector, sizes: Mapping[str, int], rng: np.random.Generator, seconds: float) -> bool:
+    """Whether the large case fared no worse than its pattern. It is repeated for about `seconds`, to show races."""
+    signature, pattern = collector.caller.referee.signature, collector.caller.referee.cases.pattern(sizes, rng)
+    small = collector.check(replace(pattern, label="large sizes"), NAN_POISON)
+    if not small.returned:
+        return not small.broke
+    case, positions = _spread(signature, small.case, sizes, rng)
+    started = time.monotonic()
+    first = collector.call(case)
+    # On a GPU a slow first call was compiling.
+    is_repeatable = time.monotonic() - started < seconds or collector.caller.is_on_gpu
+    if _repeats(signature, small, first, positions) and not _damages(first):
+        collector.tally.count_repetition(first)
+    else:
+        # Only the judge can tell a lawful difference, such as another order of summation, from a fault.
+        collector.count(first)
+        collector.settle(first)
+        if first.wrong or _damages(first):
+            return False
+    started = time.monotonic()
+    for number in range(1, _MOST_CALLS if first.returned and is_repeatable else 0):
+        again = collector.call(case, HUGE_POISON if number % 2 else NAN_POISON)
+        if again.broke or again.differs(first) or _damages(again):
+            collector.settle(first, again)
+            return False
+        if time.monotonic() - started > seconds:
+            break
+    return True
+
+
+def _damages(attempt: Attempt) -> bool:
+    return bool(attempt.reply.changed or attempt.reply.overrun)
+
+
+def _spread(
+    signature: Signature, pattern: Case, sizes: Mapping[str, int], rng: np.random.Generator
+) -> tuple[Case, dict[str, Array]]:
+    """The large case, and for each dimension that grew, the position in the pattern that each of its own repeats."""
+    case, positions = pattern, {}
+    for name, have in signature.sizes(pattern).items():
+        offsets = signature.offsets
+        if sizes.get(name, 0) <= have or (offsets and name == offsets.into):
+            continue
+        edges = pattern.arrays[offsets.name] if offsets and name == offsets.cuts else np.array([0, have])
+        step = signature.dimension(name).multiple
+        lengths = np.diff(edges.astype(np.int64) * sizes[name] // (have * step) * step)
+        runs = zip(edges, np.diff(edges), lengths, strict=False)
+        drawn = np.concatenate([start + _drawn(count, length, rng) for start, count, length in runs if count])
+        if grown := signature.take(case, name, drawn):
+            case, positions[name] = grown, drawn
+    return case, positions
+
+
+def _drawn(count: int, length: int, rng: np.random.Generator) -> Array:
+    """Each of `count` positions about equally often, in an order without a period that a tile could share."""
+    return rng.permutation(length) % count
+
+
+def _repeats(signature: Signature, small: Attempt, large: Attempt, positions: Mapping[str, Array]) -> bool:
+    if not large.returned:
+        return False
+    wanted, found = (read_outputs(signature, each.case, each.reply.outputs) for each in (small, large))
+    if isinstance(wanted, Cause) or isinstance(found, Cause):
+        return False
+    for parameter, tensor, result in zip(signature.outputs, wanted, found, strict=True):
+        for name in sorted(positions, key=lambda name: -(parameter.axis(name) or 0)):
+            if axis := parameter.axis(name):
+                tensor = tensor.take(axis, positions[name])
+        if not same_bits(*(tuple(each.to_arrays("", "").values()) for each in (tensor, result))):
+            return False
+    return not any(padding_causes(signature, large.case, large.reply.outputs))
