@@ -21,6 +21,9 @@ VIEWS: Mapping[str, str] = {
     "misaligned": "starts one element past an aligned address",
     "far": "has rows more than 2^31 elements past its start",
 }
+# Any subject may get this one, on a GPU. It returns many copies of the result, and the worst of them is judged.
+HUGE = "huge"
+ALL_VIEWS: Mapping[str, str] = {**VIEWS, HUGE: "has its rows repeated until a tensor has more than 2^31 elements"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,6 +79,8 @@ class Call:
     args: tuple[Argument, ...]
     kwargs: Mapping[str, Argument] = field(default_factory=dict)
     launch: str | None = None
+    # For the worker's `in_copies`, if an operand is huge.
+    growth: Mapping[int | str, int | None] = field(default_factory=dict)
 
     @property
     def operands(self) -> list[Operand]:

@@ -56,6 +56,10 @@ class Cases(ABC):
         """An ordinary case of these sizes, but short in the dimensions along which the result just repeats it."""
         raise NotImplementedError
 
+    def huge(self, rng: np.random.Generator) -> Iterable[Case]:
+        """Ordinary cases with one input under the view `HUGE`. Its rows fill whole tiles, and are no power of two."""
+        return ()
+
     def simpler(self, case: Case) -> Iterable[Case]:
         """Plainer versions of a small case, such as one with unit scales. Each must be a step towards an end."""
         return ()

@@ -103,8 +103,19 @@ class Parameter:
     def tile(self) -> tuple[int, int]:
         """The rows and the elements of a row that hold a tile of each of its layouts."""
         per_entry = (1 + self.kind.is_packed, self.kind.block) if self.kind else (1, 1)
-        tiles = [(each.tile[0], each.tile[1] * n) for each, n in zip(self.layouts, per_entry, strict=True) if each]
+        tiles = [(each.tile[0], each.tile[1] * n) for each, n in zip(self.layouts, per_entry, strict=False) if each]
         return max((tile[0] for tile in tiles), default=1), max((tile[1] for tile in tiles), default=1)
+
+    @property
+    def height(self) -> int:
+        """The rows of one block, and 1 for a block that has them all."""
+        rows = self.kind.block_shape[0] if self.kind and self.kind.scaled else 1
+        return 1 if rows == mxref.WHOLE else rows
+
+    @property
+    def whole_rows(self) -> int:
+        """A number of rows that no block, layout or common tile of a kernel cuts."""
+        return math.lcm(256 if any(self.layouts) else 16, self.tile[0], self.height)
 
     def axis(self, dimension: str) -> int | None:
         """Counted from the end."""

@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from conformance._core.case import NAN_POISON, Array, Case, Outputs, Poison, bits_of
+from conformance._core.case import HUGE, NAN_POISON, Array, Case, Outputs, Poison, bits_of
+from conformance._core.growth import growth_of
 from conformance._core.judgement import Judgement, Mismatch
 from conformance._core.reach import Rank, rank_of
 from conformance._diagnosis.referee import Referee
@@ -23,6 +24,7 @@ _CALL_SECONDS = 10.0
 _MOST_EXTRA_SECONDS = 300.0
 _IMPATIENT_SECONDS = 1.0
 _TELLING_WORK = 2**15
+_HUGE_SECONDS = 30.0
 _SWEEP_SECONDS = 600.0
 
 
@@ -141,10 +143,10 @@ class Caller:
 
     def _call(self, case: Case, poison: Poison, launch: str | None = None) -> Reply:
         first = self._name not in self.worker.served
-        call = replace(self.referee.signature.call(case), launch=launch)
+        call = replace(self.referee.signature.call(case), launch=launch, growth=growth_of(self.referee.signature, case))
         started = time.monotonic()
         reply = self.worker.run("call", self._name, call, case.views, poison, seconds=self._limit(case, first))
-        if reply.kind == "returned" and not (first or launch):
+        if reply.kind == "returned" and not (first or launch or call.growth):
             seconds, work = time.monotonic() - started, self._work(case)
             self._slowest, self._largest = max(self._slowest, seconds), max(self._largest, work)
             self._seconds_per_work = min(self._seconds_per_work or math.inf, seconds / work)
@@ -158,6 +160,8 @@ class Caller:
         expected = max(self._slowest, self._seconds_per_work * self._work(case))
         extra = min(10 * expected, _MOST_EXTRA_SECONDS)
         limit = self._timeout or (_FIRST_CALL_SECONDS if first else _CALL_SECONDS) + extra
+        if HUGE in case.views.values():
+            return limit + _HUGE_SECONDS
         if self._impatient and not (first and case is self._warm_up):
             return min(limit, _IMPATIENT_SECONDS + 2 * self._slowest)
         return limit

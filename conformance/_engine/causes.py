@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from conformance._core.case import VIEWS
+from conformance._core.case import ALL_VIEWS, HUGE
 from conformance._core.causes import ANY_VIEW, UNEXPLAINED, Cause, cause
 from conformance._worker.messages import Reply
 
@@ -48,6 +48,9 @@ def broke(reply: Reply, views: Mapping[str, str]) -> Cause:
 
 def view_cause(views: Mapping[str, str], crashed: bool) -> Cause:
     kinds = set(views.values())
+    if HUGE in kinds:
+        what = "The process crashes" if crashed else "The result is wrong"
+        return cause("offset-overflow", f"{what} when {describe_views(views)}, as if an offset overflows 32 bits.")
     slug = "offset-overflow" if "far" in kinds else "misaligned" if kinds == {"misaligned"} else "strides-ignored"
     what = "The process crashes" if crashed else "The result is wrong"
     hint = ": an offset overflows 32 bits" if "far" in kinds else ""
@@ -63,4 +66,4 @@ def writes_outside(reply: Reply) -> Cause:
 
 
 def describe_views(views: Mapping[str, str]) -> str:
-    return " and ".join(f"{name} {VIEWS[view]}" for name, view in views.items())
+    return " and ".join(f"{name} {ALL_VIEWS[view]}" for name, view in views.items())

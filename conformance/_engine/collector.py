@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
-from conformance._core.case import NAN_POISON, Case, Outputs, Poison
+from conformance._core.case import HUGE, NAN_POISON, Case, Outputs, Poison
 from conformance._core.causes import OF_CALLS, UNEXPLAINED, Cause
 from conformance._core.reach import Rank, tamer_cases
 from conformance._engine import causes, spread
@@ -65,7 +65,7 @@ class Collector:
     def check(self, case: Case, poison: Poison) -> Attempt:
         attempt = self.call(case, poison)
         self.count(attempt)
-        twice = self._is_worth_a_twin(attempt) and "far" not in case.views.values()
+        twice = self._is_worth_a_twin(attempt) and not {"far", HUGE} & set(case.views.values())
         self.settle(attempt, self.call(case, other_poison(poison)) if twice else None)
         return attempt
 
@@ -132,7 +132,7 @@ class Collector:
 
     def add(self, failure: Failure, remark: str | None = None) -> None:
         views = failure.attempt.case.views.values()
-        if views and "far" not in views and failure.cause.slug in ("strides-ignored", *causes.BROKEN_SLUGS):
+        if {*views} - {"far", HUGE} and failure.cause.slug in ("strides-ignored", *causes.BROKEN_SLUGS):
             self.strides_are_sound = False
         earlier = self.findings.get(failure.cause.slug)
         if earlier and spread.REMARK in earlier.remarks:

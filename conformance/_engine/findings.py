@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from conformance._core.case import Case
+from conformance._core.case import HUGE, Case
 from conformance._core.judgement import Evidence
 from conformance._core.reach import Rank
 from conformance._core.results import FindingRecord, Impact, MapPicture, Rate
@@ -57,7 +57,8 @@ class Finding:
                 self.failure = restated(self.first, attempt)
             return attempt is not None
 
-        if self.first.wiring:
+        # The pattern of a huge case is as small as it may be for its copies to look like a real tensor.
+        if self.first.wiring or HUGE in self.first.attempt.case.views.values():
             return
         with caller.impatient(self.slug == "timeout"):
             lethal = self.first.attempt.reply.kind in causes.LETHAL_SLUGS

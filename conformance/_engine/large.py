@@ -1,5 +1,6 @@
 """Cases of real size. Each repeats the rows of a small pattern, so its result must repeat the pattern's."""
 
+import math
 import time
 from collections.abc import Mapping
 from dataclasses import replace
@@ -60,18 +61,20 @@ def _spread(
         if sizes.get(name, 0) <= have or (offsets and name == offsets.into):
             continue
         edges = pattern.arrays[offsets.name] if offsets and name == offsets.cuts else np.array([0, have])
-        step = signature.dimension(name).multiple
+        height = math.lcm(*(each.height for each in (*signature.inputs, *signature.outputs) if each.axis(name) == -2))
+        step = math.lcm(signature.dimension(name).multiple, height)
         lengths = np.diff(edges.astype(np.int64) * sizes[name] // (have * step) * step)
         runs = zip(edges, np.diff(edges), lengths, strict=False)
-        drawn = np.concatenate([start + _drawn(count, length, rng) for start, count, length in runs if count])
+        drawn = np.concatenate([start + _drawn(count, length, height, rng) for start, count, length in runs if count])
         if grown := signature.take(case, name, drawn):
             case, positions[name] = grown, drawn
     return case, positions
 
 
-def _drawn(count: int, length: int, rng: np.random.Generator) -> Array:
-    """Each of `count` positions about equally often, in an order without a period that a tile could share."""
-    return rng.permutation(length) % count
+def _drawn(count: int, length: int, height: int, rng: np.random.Generator) -> Array:
+    """Each block of `height` positions about equally often, in an order without a period that a tile could share."""
+    blocks = rng.permutation(length // height) % max(count // height, 1)
+    return np.asarray((blocks[:, None] * height + np.arange(height)) % count).ravel()
 
 
 def _repeats(signature: Signature, small: Attempt, large: Attempt, positions: Mapping[str, Array]) -> bool:

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from conformance._core.case import Argument, DType, Operand, bits_of
+from conformance._core.growth import growth_of
 from conformance._core.judgement import Expected
 from conformance._core.signature import SIZES_KEYWORD
 from conformance._engine import causes
@@ -43,6 +44,15 @@ if os.environ.get("TRITON_INTERPRET") == "1":
     repairs = repair_interpreter()
 """
 
+_COPIES = """
+# The kernel gets many copies of the failing case, which follows this function.
+def copies():
+{}
+    return in_copies
+
+kernel = copies()(kernel, {})
+"""
+
 _LAUNCHES = """
 # How a server makes the call. The failing case follows this function.
 def launcher():
@@ -61,7 +71,7 @@ def write_script(failure: Failure, target: Target, listed: Listed, expected: Seq
     used = "".join(text for use, text in words.helpers.items() if use in body) + body
     code = "".join(text for use, text in words.helpers.items() if use in used) + "\n" + body
     loading = _loading(target, listed)
-    known = ("base64", "faulthandler", "importlib", "random", "runpy", "sys", "types", "zlib")
+    known = ("base64", "faulthandler", "importlib", "lzma", "random", "runpy", "sys", "types")
     device = "cuda" if (failure.attempt.reply.ran_on or {}).get("kind") == "gpu" or listed.device != "cpu" else "cpu"
     head = [
         *(f"# {line}" for line in textwrap.wrap(ascii(f"{failure.cause.slug}: {failure.cause.summary}")[1:-1], 110)),
@@ -72,6 +82,8 @@ def write_script(failure: Failure, target: Target, listed: Listed, expected: Seq
         loading += _REPAIRS.format(_source_of("repairs"))
     if failure.attempt.launch:
         loading += _LAUNCHES.format(_source_of("launches"), failure.attempt.launch)
+    if growth := growth_of(failure.attempt.referee.signature, failure.attempt.case):
+        loading += _COPIES.format(_source_of("copies"), growth)
     return "\n".join([*head, loading + code, ""])
 
 

@@ -5,7 +5,8 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
-from conformance._core.case import HUGE_POISON, NAN_POISON, Case
+from conformance._core.case import HUGE, HUGE_POISON, NAN_POISON, Case
+from conformance._core.growth import growth_of
 from conformance._core.picking import seeded
 from conformance._engine import causes
 from conformance._engine.caller import Attempt, Caller
@@ -70,14 +71,14 @@ class Schedule:
             limit = self._effort.case_seconds
             self.notes.append(f"{self._too_slow} large cases did not run: each would have taken over {limit:g} s.")
         if skipped := self.collector.tally.skipped:
-            self.notes.append(f"{skipped} cases with offsets past 2^31 did not run, for want of memory.")
+            self.notes.append(f"{skipped} cases with offsets past 2^31 did not run, for want of memory or time.")
 
     def _note_gaps(self) -> None:
         tally, subject = self.collector.tally, self._referee.subject
         if not tally.cases:
             return
         self.gaps += [*find_gaps(self._referee, tally.offers), *self._referee.gaps(tally.judged_by)]
-        if refused := unjudged_views(tally.offers):
+        if refused := unjudged_views(tally.offers) - {HUGE}:
             taken = [view for view in subject.views if view not in refused]
             keyword = f"strided={taken if set(taken) - {'far'} else False}".replace("'", '"')
             self.notes.append(f"These views were not judged: {', '.join(sorted(refused))}. {keyword} declares that.")
@@ -136,6 +137,9 @@ class Schedule:
         self._look_for_races("races")
         self.notes += self._launches.check(self.collector, self._effort.launches)
         self.check_large()
+        if self.caller.is_on_gpu and level != "quick" and referee.subject.arrays == "torch":
+            huge = (replace(case, label="huge") for case in referee.cases.huge(generator(seed, referee, "huge")))
+            self._check_all(case for case in huge if growth_of(referee.signature, case))
         if self._sweeps:
             if reason := obstacle(referee.operation):
                 self.notes.append(f"not swept: {reason}")
@@ -197,7 +201,8 @@ class Schedule:
         # A shard must not be left with one of the two poisons only.
         turn = number // self._shard.count % 3 == 2
         attempt = self.collector.check(case, HUGE_POISON if turn else NAN_POISON)
-        self._launches.remember(attempt)
+        if HUGE not in case.views.values():
+            self._launches.remember(attempt)
         return attempt
 
     def _look_for_races(self, purpose: str) -> None:

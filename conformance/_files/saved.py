@@ -17,7 +17,7 @@ import msgspec
 import numpy as np
 
 import mxref
-from conformance._core.case import NAN_POISON, VIEWS, Array, Case, Outputs, Poison, bits_of
+from conformance._core.case import ALL_VIEWS, NAN_POISON, Array, Case, Outputs, Poison, bits_of
 from conformance._core.errors import InputError
 from conformance._core.operation import Operation
 from conformance._core.subject import DTYPES, Subject
@@ -194,7 +194,7 @@ def _from_header(header: Mapping[str, Any], arrays: Mapping[str, Array]) -> Save
     fields["options"] = {keyword: _described(value) for keyword, value in fields["options"].items()}
     subject = replace(operation_of(Subject(**fields)).subject, name=str(fields["name"]))
     views, poison, footprint = typed("views", dict), Poison(*typed("poison", list)), typed("footprint", dict)
-    if not set(views.values()) <= set(VIEWS) or not set(subject.dtypes) <= set(DTYPES):
+    if not set(views.values()) <= set(ALL_VIEWS) or not set(subject.dtypes) <= set(DTYPES):
         raise ValueError("it names an unknown view or dtype")
     if not all(type(byte) is int and 0 <= byte < 256 for byte in poison):
         raise ValueError("poison should be two bytes")

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 import mxref
-from conformance._core.case import Array, Case, bits_of
+from conformance._core.case import HUGE, Array, Case, bits_of
 from conformance._core.judgement import Coverage
 from conformance._core.kind import part_held
 from conformance._core.numbers import FLOATS, cast
@@ -148,6 +148,9 @@ class ByteCases(Cases):
         """Bytes are cheap to judge, so this is the whole case."""
         batch, rows, columns = sizes.values()
         return self._random(rows, columns, rng, batch if batch > 1 else 0)
+
+    def huge(self, rng: np.random.Generator) -> Iterator[Case]:
+        yield self._random(3 * math.lcm(256, self._layout.tile[0]), 2048, rng).with_views({"data": HUGE})
 
     def drawn(self, pick: Pick, classes: Sequence[str], up_to_limits: bool = False) -> Case:
         (height, width), tiles = self._tile, 2 if self._level == "quick" else 5

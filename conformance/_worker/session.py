@@ -20,6 +20,7 @@ from conformance._subject import Registration
 from conformance._worker import launches
 from conformance._worker.allocations import GuardedAllocations, poisoned_allocator
 from conformance._worker.arrays import Adapted
+from conformance._worker.copies import TooLargeError, in_copies
 from conformance._worker.interpreter import Interpretation, InterpreterLimitError, is_interpreting
 from conformance._worker.loading import load_target
 from conformance._worker.messages import Listed, Listing, Reply, Sweep
@@ -107,7 +108,7 @@ class Session:
         if is_interpreting() and not was_interpreting:
             # The call itself imported Triton, so it met the interpreter without its repairs.
             return self.call(name, call, views, poison)
-        holds_much = "far" in views.values() or call.launch
+        holds_much = "far" in views.values() or call.launch or call.growth
         if holds_much and self._subjects[name][1] != "cpu" and reply.kind != "crash" and not reply.spoilt:
             torch.cuda.empty_cache()
         return reply
@@ -136,7 +137,7 @@ class Session:
             return Reply("unsupported", message=_first_line(error))
         except launches.CaptureError as error:
             return Reply("unsupported", message=_first_line(error), spoilt=error.graph is not None)
-        except NoRoomError as error:
+        except (NoRoomError, TooLargeError) as error:
             return Reply("skipped", message=str(error))
         except (Exception, SystemExit) as error:
             if is_refusal(error):
@@ -169,9 +170,13 @@ class Session:
 
         args = [realise(argument) for argument in call.args]
         kwargs = {keyword: realise(argument) for keyword, argument in call.kwargs.items()}
+        if call.growth:
+            if device == "cpu":
+                raise TooLargeError("it needs a GPU")
+            function = in_copies(function, call.growth)
         allocations = GuardedAllocations(device, poison)
         with contextlib.ExitStack() as stack:
-            is_poisoned, is_far = poison != NO_POISON and not call.launch, "far" in views.values()
+            is_poisoned, is_far = poison != NO_POISON and not (call.launch or call.growth), "far" in views.values()
             # A copy of a far view with the same strides would be gigabytes to poison.
             if is_poisoned and not is_far:
                 stack.enter_context(poisoned_allocator(device, poison.fill))

@@ -32,6 +32,8 @@ def by_position(judged: Judged, wrong: Array) -> Iterator[Bug]:
             fits = (judged.actual == factor * judged.lawful.expected) | ~judged.checked
             columns = np.flatnonzero(fits[wrong.any(axis=1)].all(axis=0))
             rows = np.flatnonzero(fits[:, columns].all(axis=1))
+            if np.count_nonzero(wrong) < _OUTPUTS:
+                rows, columns = (np.flatnonzero(wrong.any(axis=axis)) for axis in (1, 0))
             if rows.size and columns.size:
                 where = f"{_span('row', rows, wrong.shape[0])}, {_span('column', columns, wrong.shape[1])}"
                 summary = "Outputs are {}: {} of a {} × {} result.".format(word, where, *wrong.shape)

@@ -1,7 +1,7 @@
 """The words of a finding's script in each array library. They are text, so no library is imported here."""
 
 import base64
-import zlib
+import lzma
 from dataclasses import dataclass
 
 import numpy as np
@@ -39,7 +39,7 @@ class Words:
         if not array.size:
             return self.empty.format(shape=array.shape, dtype=dtype)
         if array.size > _MOST_LISTED:
-            packed = base64.b64encode(zlib.compress(array.tobytes())).decode()
+            packed = base64.b64encode(lzma.compress(array.tobytes(), preset=2)).decode()
             return f'unpack("{packed}", {dtype}, {array.shape})'
         with np.errstate(invalid="ignore"):
             numbers = array if array.dtype.kind in "biu" else array.astype(np.float64)

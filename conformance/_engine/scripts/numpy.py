@@ -67,7 +67,7 @@ def as_bytes(results):
 
 _UNPACK = """
 def unpack(text, dtype, shape):
-    return np.frombuffer(bytearray(zlib.decompress(base64.b64decode(text))), dtype).reshape(shape)
+    return np.frombuffer(bytearray(lzma.decompress(base64.b64decode(text))), dtype).reshape(shape)
 """
 
 _STRAY_STORES = """for memory, view, poison in placed:

@@ -60,7 +60,7 @@ def as_bytes(results):
 
 _UNPACK = """
 def unpack(text, dtype, shape):
-    return torch.frombuffer(bytearray(zlib.decompress(base64.b64decode(text))), dtype=dtype).reshape(shape)
+    return torch.frombuffer(bytearray(lzma.decompress(base64.b64decode(text))), dtype=dtype).reshape(shape)
 """
 
 _STRAY_STORES = """for memory, view, poison in placed:

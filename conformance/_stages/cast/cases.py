@@ -7,7 +7,7 @@ from itertools import count, cycle
 
 import numpy as np
 
-from conformance._core.case import Array, Case
+from conformance._core.case import HUGE, Array, Case
 from conformance._core.numbers import FLOAT32, FLOATS, cast, grid_of, largest
 from conformance._core.operation import Cases, Level, Operation
 from conformance._core.picking import Pick, pick_generator, pick_size, pick_some
@@ -95,7 +95,14 @@ class CastCases(Cases):
     def pattern(self, sizes: Mapping[str, int], rng: np.random.Generator) -> Case:
         rows, k = sizes[self.sizes.rows.name], sizes[self.sizes.k.name]
         dtype = self.subject.dtypes[next(self._turns) % len(self.subject.dtypes)]
-        return self.random(self.sizes.fit(min(rows, 32 if k < 1 << 14 else 5), k), dtype, ["normal"], rng)
+        few = max(32 if k < 1 << 14 else 5, 3 * self.parameter.height)
+        return self.random(self.sizes.fit(min(rows, few), k), dtype, ["normal"], rng)
+
+    def huge(self, rng: np.random.Generator) -> Iterator[Case]:
+        rows = 3 * self.parameter.whole_rows
+        dtype = min(self.subject.dtypes, key=lambda name: FLOATS[name].itemsize)
+        case = self.random(self.sizes.fit(rows, 8192 if rows < 256 else 2048), dtype, ["normal"], rng)
+        yield case.with_views({self.signature.inputs[0].name: HUGE})
 
     def drawn(self, pick: Pick, classes: Sequence[str], up_to_limits: bool = False) -> Case:
         most_rows, most_k = (12, 256) if self.level == "quick" else (140, 1100)

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from conformance._core.case import Array, Case
+from conformance._core.case import HUGE, Array, Case
 from conformance._core.operation import Cases, Level, Operation
 from conformance._core.picking import Pick, pick_generator, pick_size, pick_some
 from conformance._core.signature import offsets_of
@@ -135,6 +135,16 @@ class ProductCases(Cases):
         fit = self.round_shape if self.grain > 16 else self.fit
         shape = fit(min(sizes["m"], max(rows, 2 * groups * self._m.multiple)), min(sizes["n"], rows), sizes["k"])
         return cases.fresh(cases.inputs.dense, shape, cases._split(shape.m, groups) if self.grouped else None).case()
+
+    def huge(self, rng: np.random.Generator) -> Iterator[Case]:
+        """First a and the result pass 2^31 elements together, and then b does. One group has all the rows."""
+        cases, (a, b) = self.using(rng), self._signature.inputs[:2]
+        for name, sizes in (("a", (3 * a.whole_rows, 1024, 1024)), ("b", (16, 3 * b.whole_rows, 8192))):
+            shape = self.round_shape(*sizes)
+            problem = cases.fresh(
+                cases.inputs.dense_at_any_size, shape, self._fit_groups([0, shape.m]) if self.grouped else None
+            )
+            yield problem.case().with_views({name: HUGE})
 
     def drawn(self, pick: Pick, classes: Sequence[str], up_to_limits: bool = False) -> Case:
         (m, n, k), groups = self._drawn_sizes(pick, up_to_limits)
