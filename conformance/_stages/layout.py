@@ -93,7 +93,7 @@ class ByteCases(Cases):
 
     def __init__(self, layout: mxref.Layout, operation: Operation, level: Level) -> None:
         self._layout, self._level, self._signature = layout, level, operation.signature
-        self._sizes = Sizes(*operation.signature.dimensions[1:])
+        self._sizes = Sizes(operation.signature.dimensions[1], operation.signature.dimensions[2])
         self._batched = bool(operation.subject.options.get("batched"))
         self._floats = cycle(FLOATS[name] for name in operation.subject.dtypes)
         self._top = 15 if layout.holds == "zero_points" and layout.item_bits == 4 else 255

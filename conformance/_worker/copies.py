@@ -45,7 +45,7 @@ def in_copies(
         once = [part.clone() if torch.is_tensor(part) else part for part in call(1)]
         twice = call(2)
         axes = {index: _axis(*pair) for index, pair in enumerate(zip(once, twice, strict=True)) if _has_grown(*pair)}
-        repeated = [value for key, value in (*enumerate(args), *kwargs.items()) if growth.get(key) is not None]
+        repeated = [args[key] if isinstance(key, int) else kwargs[key] for key in growth if growth[key] is not None]
         copies = elements // max(tensor.numel() for tensor in (*repeated, *(once[index] for index in axes))) + 1
         for fewer in (copies // 256 + 1, copies // 16 + 1):
             # The first of two calls may compile.

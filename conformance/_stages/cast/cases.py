@@ -31,7 +31,8 @@ class CastCases(Cases):
         assert parameter.kind is not None
         self.subject, self.signature, self.level = operation.subject, operation.signature, level
         self.parameter, self.kind, self.scaling = parameter, parameter.kind, scaling_of(parameter.kind)
-        self.sizes = Sizes(*operation.signature.dimensions, tile=parameter.tile)
+        rows, k = operation.signature.dimensions
+        self.sizes = Sizes(rows, k, parameter.tile)
         self._turns = count()
 
     @abstractmethod

@@ -80,7 +80,7 @@ class Inputs:
 
     def dense_at_any_size(self, shape: Shape) -> Problem:
         """A large one repeats a few rows, so that it is as cheap to make and to judge."""
-        if (shape.m + shape.n) * shape.k + shape.m * shape.n < 1 << 19:
+        if (shape.m + shape.n) * shape.k + shape.m * shape.n < 1 << 18:
             return self.dense(shape)
         few = self.dense(Shape(min(shape.m, 32), min(shape.n, 32), shape.k))
         return Problem(few.a.rows(self.rng.permutation(shape.m) % 32), few.b.rows(self.rng.permutation(shape.n) % 32))
