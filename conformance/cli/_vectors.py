@@ -30,7 +30,7 @@ vectors = typer.Typer(
 _FOLDER = DEFAULT_OUT / "vectors"
 _DIALECT = (
     "scale_rule", "rounding", "saturate", "keeps_inf", "symmetric", "signed_zero", "zero_block_scale", "inf_blocks",
-    "overflow", "nvfp4_order", "subnormals_up", "allow",
+    "overflow", "nvfp4_order", "product", "subnormals_up", "allow",
 )  # fmt: skip
 
 
@@ -64,7 +64,7 @@ def export(
         effort = cast(Level, one_of("level", level, ("quick", "standard")))
     except (TypeError, ValueError) as error:
         raise InputError(str(error)) from None
-    name = f"{spec.op}-{spec.format}-{spec.dtype}.txt"
+    name = f"{spec.op}-{spec.format}-{spec.dtype}.txt".replace(":", "_")
     path = _FOLDER / name if out is None else out / name if out.is_dir() else out
     text, count = exporting.export(spec, effort, seed)
     write_atomic(path, text)

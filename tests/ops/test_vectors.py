@@ -208,3 +208,30 @@ def test_damage_gives_an_answer_or_a_clear_error(at, cut, junk):
         assert str(error).startswith("the file")
     else:
         assert outputs.values.shape == (4, 33) and outputs.values[:, 1:].max() < 16
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("op", "format", "dtype"),
+    [
+        ("dequantize", "e4m3:1x128:float32", "bfloat16"),
+        ("dequantize", "e2m1:16x16:e4m3:tensor_scale", "float32"),
+        ("dequantize", "int8:tensor:bfloat16", "float16"),
+        ("dequantize", "uint4:row:float16:zero_point", "float16"),
+        ("decode", "e4m3fnuz", "float32"),
+        ("swizzle", "gptq_v1_zeros", None),
+        ("swizzle", "marlin_value", None),
+        ("swizzle", "marlin_scale", "bfloat16"),
+    ],
+)
+def test_vectors_of_a_spelled_format_pass_and_a_changed_one_is_found(op, format, dtype):
+    text = exported(op, format, dtype)
+    assert judged(text, text, exact=True)["verdict"] == "pass"
+    words = table(text)
+    size = width(Spec.of(op, format, dtype, {}).fields[1])
+    outputs = words[:, -size:]
+    last = outputs[:, -1].astype(f"u{np.dtype(dtype or 'u1').itemsize}").view(dtype or "u1")
+    index = np.flatnonzero(np.isfinite(last) & (last > 0))[1]
+    outputs[index, -1] ^= 4
+    findings = judged(text, "\n".join(lines_of(outputs)), exact=True)["findings"]
+    assert f"First seen in vector {index}," in findings[0]["pattern"][0]

@@ -4,12 +4,14 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
+import mxref
 from conformance._core.case import Array, Case
 from conformance._core.operation import Level
 from conformance._diagnosis.layouts import index_planes, second_opinion
 from conformance._diagnosis.referee import Referee
 from conformance._files.vectors.spec import Field, Spec
 from conformance._stages.cast.cases import CastCases
+from conformance._stages.layout import Rearrange
 
 MAGIC, VERSION = "mxcheck-vectors", 1
 
@@ -40,15 +42,15 @@ def export(spec: Spec, level: Level, seed: int) -> tuple[str, int]:
             continue
         if case.label != label:
             label = case.label
-            targets = next(causes for word, causes in _TARGETS.items() if word in label)
-            lines += [f"// group: {label}", f"// targets: {targets}"]
+            targets = [f"// targets: {causes}" for word, causes in _TARGETS.items() if word in label]
+            lines += [f"// group: {label}", *targets[:1]]
         lines += _lines(np.concatenate([words, spec.expected(spec.case_of(words))], axis=1), inputs + outputs)
     header = {
         "op": spec.op,
         "format": spec.format,
         "dtype": spec.dtype,
         **{name: str(value).lower() for name, value in spec.choices.items()},
-        **({"shape": " ".join(map(str, spec.plain_shape))} if spec.op == "swizzle" else {}),
+        **({"shape": " ".join(map(str, spec.shape))} if spec.shape[0] > 1 else {}),
         "inputs": " ".join(map(str, inputs)),
         "outputs": " ".join(map(str, outputs)),
         "vectors": len(seen),
@@ -59,10 +61,17 @@ def export(spec: Spec, level: Level, seed: int) -> tuple[str, int]:
 
 def _cases(spec: Spec, level: Level, rng: np.random.Generator) -> Iterator[Case]:
     if spec.op == "swizzle":
-        shape = spec.plain_shape
-        random = [rng.integers(1, 256, shape, np.uint8) for _ in range(1 if level == "quick" else 8)]
-        yield from (Case({"data": data}, label="random bytes") for data in (*random, second_opinion(shape)))
-        yield from (Case({"data": data}, label="indices") for data in (np.zeros(shape, np.uint8), *index_planes(shape)))
+        shape, dtype, bits = spec.shape, np.dtype(spec.dtype), spec.fields[0][0].bits
+        layout = mxref.get_layout(spec.format)
+        stage, ones = Rearrange(layout, (1, 1)), (1 << (layout.item_bits or bits)) - 1
+        # A diagnosis asks for these very items.
+        items = stage.items(np.zeros(shape, dtype))
+        planes = (plane.astype(items.dtype) for plane in index_planes(items.shape, layout.item_bits or 8))
+        for _ in range(1 if level == "quick" else 8):
+            random = rng.integers(1, 1 << min(bits, 8), shape, np.uint8)
+            yield Case({"data": random if bits <= 8 else (random / 7).astype(dtype)}, label="random bytes")
+        yield Case({"data": stage.data(second_opinion(items.shape, ones), dtype)}, label="random bytes")
+        yield from (Case({"data": stage.data(plane, dtype)}, label="indices") for plane in (items, *planes))
         return
     cases = Referee(spec.subject(), level).cases
     assert isinstance(cases, CastCases)

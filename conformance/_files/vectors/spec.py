@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -13,12 +13,18 @@ from conformance._core.case import Array, Case, Outputs, bits_of
 from conformance._core.keywords import one_of
 from conformance._core.kind import Kind
 from conformance._core.numbers import FLOATS
+from conformance._core.signature import Parameter, Signature
 from conformance._core.subject import Subject, dtype_name
+from conformance._core.tensor import Tensor
+from conformance._operations import operation_of
 from conformance._subject import declare
 
 OPERATIONS = ("encode", "decode", "quantize", "dequantize", "swizzle")
 # The keywords that a file may carry. Each fixes the expected bits, and is enforced on the outputs.
 CHOICES = ("scale_rule", "rounding", "saturate", "nvfp4_order", "finite")
+
+# The block that a vector holds where a scale is for a whole row or tensor.
+_WHOLE_BLOCK = (2, 128)
 
 
 class Field(NamedTuple):
@@ -45,9 +51,10 @@ class Spec:
     def of(cls, op: str, format: str, dtype: str | None, choices: Mapping[str, Any]) -> "Spec":
         """In canonical form. Raises ValueError or TypeError, naming the argument."""
         op = one_of("op", op, OPERATIONS)
-        if op == "swizzle" and dtype not in (None, "uint8"):
-            raise ValueError(f"dtype: a swizzle moves bytes, so it takes none; got {dtype!r}")
         subject = declare(op, [format], choices)
+        moves_bytes = op == "swizzle" and mxref.get_layout(format).item_bits
+        if moves_bytes and dtype not in (None, "uint8"):
+            raise ValueError(f"dtype: a swizzle moves bytes, so it takes none; got {dtype!r}")
         if op == "dequantize" and "nvfp4_order" in choices:
             raise ValueError("nvfp4_order: dequantize vectors hold the exact product, so it is for quantize only")
         if "nvfp4_order" in subject.options:
@@ -56,13 +63,21 @@ class Spec:
         return cls(
             op,
             subject.format_names[0],
-            "uint8" if op == "swizzle" else dtype_name(dtype or "float32", "dtype"),
+            "uint8" if moves_bytes else dtype_name(dtype or "float32", "dtype"),
             canonical,
         )
 
     def subject(self, **keywords: Any) -> Subject:
-        dtypes = {} if self.op == "swizzle" else {"dtypes": self.dtype}
-        return declare(self.op, [self.format], {**self.choices, **dtypes, **keywords})
+        """A matrix of it has a vector in each block, whatever the format's own blocks are."""
+        fixed: dict[str, Any] = {} if self.dtype == "uint8" else {"dtypes": self.dtype}
+        if self.op == "swizzle":
+            return declare(self.op, [self.format], {**self.choices, **fixed, **keywords})
+        described = self.kind.format or self.kind.element
+        return declare(self.op, [described], {**self.choices, **fixed, "row_multiple": self.shape[0], **keywords})
+
+    @cached_property
+    def signature(self) -> Signature:
+        return operation_of(self.subject()).signature
 
     @property
     def narrows(self) -> bool:
@@ -70,71 +85,90 @@ class Spec:
 
     @cached_property
     def kind(self) -> Kind:
-        return Kind.named(self.format)
+        kind = Kind.named(self.format)
+        if kind.format is None:
+            return kind
+        rows, length = (own if own < mxref.WHOLE else n for own, n in zip(kind.block_shape, _WHOLE_BLOCK, strict=True))
+        return Kind.of(replace(kind.format, block_rows=rows, block_size=length))
 
     @property
-    def plain_shape(self) -> tuple[int, int]:
-        """A swizzle's input: a whole tile, and a part of one beyond each edge."""
-        rows, columns = mxref.get_layout(self.format).tile
-        return rows + 3, columns + 1
+    def shape(self) -> tuple[int, int]:
+        """Of one vector. A swizzle's is a whole tile, and a part of one beyond each edge."""
+        if self.op == "swizzle":
+            rows, columns = mxref.get_layout(self.format).tile
+            return rows + 3, columns + 1
+        return self.kind.height, self.kind.block
 
     @cached_property
     def fields(self) -> tuple[list[Field], list[Field]]:
         """The inputs and the outputs of one vector."""
+        (given,), (result,) = self.signature.inputs, self.signature.outputs
         if self.op == "swizzle":
-            swizzled = math.prod(mxref.swizzled_shape(self.format, self.plain_shape))
-            return [Field("data", math.prod(self.plain_shape), 8)], [Field("swizzled", swizzled, 8)]
-        kind, narrows = self.kind, self.narrows
-        factor = [Field("tensor_scale", 1, 32)] if kind.has_tensor_scale else []
-        values = [Field("x" if narrows else "values", kind.block, 8 * FLOATS[self.dtype].itemsize)]
-        scale = [Field("scale", 1, 8)] if kind.scaled else []
-        coded = [*scale, Field("codes", kind.block, kind.element.bits)]
-        return (factor + values, coded) if narrows else (factor + coded, values)
+            layout, bits = mxref.get_layout(self.format), 8 * np.dtype(self.dtype).itemsize
+            plain_bits = 4 if layout.item_bits == 4 and not layout.splits_bytes else bits
+            swizzled = math.prod(mxref.swizzled_shape(layout, self.shape))
+            return [Field("data", math.prod(self.shape), plain_bits)], [Field("swizzled", swizzled, bits)]
+        factors = [Field(name, 1, 32) for name in self.signature.tensor_scale_names]
+        return factors + self._fields(given), self._fields(result)
+
+    def _fields(self, parameter: Parameter) -> list[Field]:
+        kind, size = parameter.kind, math.prod(self.shape)
+        if kind is None:
+            return [Field(parameter.name, size, 8 * FLOATS[self.dtype].itemsize)]
+        scale = [Field("scale", 1, kind.scale.bits)] if kind.scaled else []
+        zero_point = [Field("zero_point", 1, kind.element.bits)] if kind.has_zero_point else []
+        return [*scale, *zero_point, Field("codes", size, kind.element.bits)]
 
     def words_of(self, case: Case) -> Array:
         """A case's inputs, a vector a row."""
-        if self.op == "swizzle":
-            return case.arrays["data"].reshape(1, -1).astype(np.uint32)
-        main = bits_of(case.arrays["x" if self.narrows else "codes"]).reshape(-1, self.kind.block)
-        before = [case.arrays[name] for name in ("tensor_scale", "scales") if name in case.arrays]
-        columns = [np.broadcast_to(bits_of(array).reshape(-1, 1), (len(main), 1)) for array in before]
-        return np.concatenate([*columns, main], axis=1, dtype=np.uint32)
+        words = self._words(self.signature.inputs[0].tensor(case))
+        factors = (np.full(len(words), bits_of(case.arrays[name])) for name in self.signature.tensor_scale_names)
+        return np.column_stack([*factors, words])
+
+    def _words(self, tensor: Tensor) -> Array:
+        height, length = self.shape
+        blocks = tensor.codes.reshape(-1, height, tensor.k // length, length).swapaxes(1, 2)
+        per_block = (part.ravel() for part in (tensor.scale_codes, tensor.zero_points) if part is not None)
+        return np.column_stack([*per_block, blocks.reshape(-1, height * length)]).astype(np.uint32)
+
+    def _tensor(self, parameter: Parameter, words: Array) -> Tensor:
+        """The inverse of `_words`, with the vectors one below the other."""
+        kind, size = parameter.kind or Kind.of_numbers(self.dtype), math.prod(self.shape)
+        codes = words[:, -size:].reshape(-1, self.shape[1]).astype(f"u{kind.dtype.itemsize}")
+        scales = words[:, :1].astype(kind.scale_code_dtype) if kind.scaled else None
+        return Tensor(kind, codes, scales, None, words[:, 1:2].astype(np.uint8) if kind.has_zero_point else None)
 
     def case_of(self, inputs: Array) -> Case:
         """The case of vectors that share a tensor scale, or of one swizzle vector."""
-        if self.op == "swizzle":
-            return Case({"data": inputs.astype(np.uint8).reshape(self.plain_shape)})
-        kind, main = self.kind, inputs[:, -self.kind.block :]
-        factor = {"tensor_scale": inputs[:1, 0].view(np.float32).reshape(())} if kind.has_tensor_scale else {}
-        if self.narrows:
-            return Case({"x": self._floats(main), **factor})
-        scales = {"scales": inputs[:, -kind.block - 1, None].astype(np.uint8)} if kind.format else {}
-        return Case({"codes": main.astype(np.uint8), **scales, **factor}, {"dtype": self.dtype})
+        (given,), names = self.signature.inputs, self.signature.tensor_scale_names
+        arrays = self._tensor(given, inputs[:, len(names) :]).to_arrays(given.key, given.prefix)
+        arrays |= {name: inputs[:1, index].view(np.float32).reshape(()) for index, name in enumerate(names)}
+        return Case(arrays, {"dtype": self.dtype} if self.signature.takes_dtype else {})
 
     def outputs_of(self, words: Array) -> Outputs:
-        if self.op in ("swizzle", "encode"):
-            return (words.astype(np.uint8),)
-        if self.op == "quantize":
-            return self.kind.pack(words[:, 1:].astype(np.uint8)), words[:, :1].astype(np.uint8)
-        return (self._floats(words),)
+        (result,) = self.signature.outputs
+        if result.dims is None:
+            return (words.astype(f"u{np.dtype(self.dtype).itemsize}").view(self.dtype),)
+        return tuple(self._tensor(result, words).to_arguments(result.layouts))
 
     def expected(self, case: Case) -> Array:
         """The reference's outputs, a vector a row."""
         arrays, choices = case.arrays, {name: value for name, value in self.choices.items() if name != "finite"}
-        factor = arrays.get("tensor_scale")
         if self.op == "swizzle":
-            result = mxref.swizzle(arrays["data"], self.format).reshape(1, -1)
-        elif self.op == "encode":
-            result = mxref.encode(arrays["x"], self.format, **choices)
-        elif self.op == "decode":
-            result = mxref.round_to(mxref.decode(arrays["codes"], self.format), FLOATS[self.dtype])
+            return bits_of(mxref.swizzle(arrays["data"], self.format)).reshape(1, -1).astype(np.uint32)
+        if self.op == "encode":
+            result = Tensor(self.kind, mxref.encode(arrays["x"], self.format, **choices))
         elif self.op == "quantize":
-            mx = mxref.quantize(arrays["x"], self.format, tensor_scale=factor, **choices)
-            result = np.concatenate([mx.scales, mx.codes], axis=1)
+            assert self.kind.format is not None
+            mx = mxref.quantize(arrays["x"], self.kind.format, tensor_scale=arrays.get("tensor_scale"), **choices)
+            result = Tensor(self.kind, mx.codes, bits_of(mx.scales), None, mx.zero_points)
         else:
-            mx = mxref.MXArray(arrays["codes"], arrays["scales"], self.format, tensor_scale=factor)
-            result = mxref.dequantize(mx, FLOATS[self.dtype])
-        return bits_of(result).astype(np.uint32)
+            given = self.signature.inputs[0].tensor(case).for_reference()
+            if isinstance(given, mxref.MXArray):
+                result = Tensor.of_array(mxref.dequantize(given, FLOATS[self.dtype]))
+            else:
+                result = Tensor.of_array(mxref.round_to(mxref.decode(given, self.format), FLOATS[self.dtype]))
+        return self._words(result)
 
     def runs(self, inputs: Array) -> list[slice]:
         """The stretches of vectors that each make one case."""
@@ -146,7 +180,3 @@ class Spec:
         return [
             slice(start, stop) for start, stop in zip(starts.tolist(), [*starts[1:].tolist(), len(inputs)], strict=True)
         ]
-
-    def _floats(self, words: Array) -> Array:
-        dtype = FLOATS[self.dtype]
-        return words.astype(f"u{dtype.itemsize}").view(dtype)

@@ -28,6 +28,7 @@ from conformance._core.results import (
 from conformance._diagnosis.at_hand import Discrepancy, evidence_in, verify
 from conformance._diagnosis.referee import Referee
 from conformance._files.vectors.reading import Vectors, Words
+from conformance._files.vectors.spec import Spec
 from conformance._version import VERSION
 
 # A discrepancy, the numbers of its case's vectors, and their reach.
@@ -48,7 +49,7 @@ def results_of(vectors: Vectors, outputs: Words, name: str, keywords: Mapping[st
     for entry in found:
         whole: _Shown = entry, np.arange(len(outputs.values))[runs[entry.index]], "ordinary" if is_whole else None
         shown = None if is_whole else _most_ordinary(referee, entry, vectors, outputs)
-        findings.append(_finding(*shown or whole, outputs, is_whole, command))
+        findings.append(_finding(*shown or whole, outputs, spec, command))
     seconds = round(time.monotonic() - clock, 3)
     subject = SubjectRecord(
         name=name,
@@ -70,7 +71,8 @@ def _most_ordinary(referee: Referee, found: Discrepancy, vectors: Vectors, outpu
     """The vectors of each reach are judged apart. None for a cause that needs a vector's neighbours."""
     spec, inputs, signature = vectors.spec, vectors.inputs.values, referee.signature
     runs = [np.arange(len(inputs))[run] for run in spec.runs(inputs)]
-    ranks = [ranks_of_rows(signature, signature.inputs[0], spec.case_of(inputs[run])) for run in runs]
+    of_rows = (ranks_of_rows(signature, signature.inputs[0], spec.case_of(inputs[run])) for run in runs)
+    ranks = [of_run.reshape(-1, spec.shape[0]).max(axis=1) for of_run in of_rows]
     for rank in Rank:
         for chosen in (run[of_run == rank] for run, of_run in zip(runs, ranks, strict=True) if rank in of_run):
             case, made = spec.case_of(inputs[chosen]), spec.outputs_of(outputs.values[chosen])
@@ -80,11 +82,11 @@ def _most_ordinary(referee: Referee, found: Discrepancy, vectors: Vectors, outpu
 
 
 def _finding(
-    found: Discrepancy, numbers: Array, reach: Reach | None, outputs: Words, is_whole: bool, command: str
+    found: Discrepancy, numbers: Array, reach: Reach | None, outputs: Words, spec: Spec, command: str
 ) -> FindingRecord:
-    """A cast's case has a vector a row, and a swizzle's is one whole vector."""
-    evidence = found.evidence
-    tables = [_retitled(table, numbers, outputs, is_whole) for table in evidence.tables[:1]]
+    """A cast's case has its vectors one below the other, and a swizzle's is one whole vector."""
+    evidence, is_whole = found.evidence, spec.op == "swizzle"
+    tables = [_retitled(table, numbers, outputs, spec) for table in evidence.tables[:1]]
     about_rows = re.compile(r"\b(rows?|columns?)\b")
     pattern = [
         re.sub(r", in a .* case\.$", ".", text) for text in evidence.pattern if is_whole or not about_rows.search(text)
@@ -107,7 +109,8 @@ def _is_by_row(picture: Picture) -> bool:
     return isinstance(picture, MapPicture) and picture.row_label == "row"
 
 
-def _retitled(table: Table, numbers: Array, outputs: Words, is_whole: bool) -> Table:
-    index = int(numbers[0 if is_whole else int(table.title.split()[-1])])
-    rows = [Row(re.sub(r"^\[\d+, ", "[", row.label), row.wrong, row.cells) for row in table.rows]
+def _retitled(table: Table, numbers: Array, outputs: Words, spec: Spec) -> Table:
+    number, line = (0, 0) if spec.op == "swizzle" else divmod(int(table.title.split()[-1]), spec.shape[0])
+    index, start = int(numbers[number]), f"[{line}, " if spec.shape[0] > 1 else "["
+    rows = [Row(re.sub(r"^\[\d+, ", start, row.label), row.wrong, row.cells) for row in table.rows]
     return Table(f"Vector {index}, on line {outputs.lines[index]} of the outputs", table.columns, rows)
