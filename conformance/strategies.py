@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from hypothesis import strategies as st
 
+import mxref
 from conformance._core.arguments import inputs_of
 from conformance._core.case import Array
 from conformance._core.keywords import one_of
@@ -36,7 +37,7 @@ def cases(
     device: object = None,
     **keywords: Any,
 ) -> st.SearchStrategy[tuple[Any, ...]]:
-    """The `inputs` of `assert_conforms` for any operation: what a subject gets, and then any tensor scales.
+    """The `inputs` of `assert_conforms` for any operation: what a subject gets, then any tensor scales and zero points.
 
     Args:
         op: The operation, as for `subject`.
@@ -66,7 +67,7 @@ def shapes(*, k_multiple: int = 32, max_rows: int = 64, max_k: int = 512) -> st.
 
 
 def floats(
-    format: str,
+    format: str | mxref.Format | mxref.Element,
     *,
     dtypes: object = DTYPES,
     classes: Iterable[str] | None = None,
@@ -86,7 +87,7 @@ def floats(
 
 
 def quantized(
-    format: str,
+    format: str | mxref.Format,
     *,
     classes: Iterable[str] | None = None,
     finite: bool = False,
@@ -97,14 +98,14 @@ def quantized(
 ) -> st.SearchStrategy[tuple[Any, ...]]:
     """(data, scales) of a block format, packed as a subject gets them, from a few of `CODE_CLASSES` at a time.
 
-    For nvfp4 it gives (data, scales, tensor_scale).
+    A tensor scale, as nvfp4 has, or zero points come third.
     """
     sizes: dict[str, Any] = {"k_multiple": k_multiple, "max_rows": max_rows, "max_k": max_k}
     return cases("dequantize", format, classes=classes, device=device, finite=finite, **sizes)
 
 
 def codes(
-    element: str, *, finite: bool = False, max_rows: int = 64, max_k: int = 512, device: object = None
+    element: str | mxref.Element, *, finite: bool = False, max_rows: int = 64, max_k: int = 512, device: object = None
 ) -> st.SearchStrategy[Any]:
     """Matrices of an element's codes, one per byte."""
     return cases("decode", element, max_rows=max_rows, max_k=max_k, device=device, finite=finite).map(_lone_or_all)

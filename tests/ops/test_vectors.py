@@ -231,7 +231,7 @@ def test_vectors_of_a_spelled_format_pass_and_a_changed_one_is_found(op, format,
     size = width(Spec.of(op, format, dtype, {}).fields[1])
     outputs = words[:, -size:]
     last = outputs[:, -1].astype(f"u{np.dtype(dtype or 'u1').itemsize}").view(dtype or "u1")
-    index = np.flatnonzero(np.isfinite(last) & (last > 0))[1]
+    index = 1 if op == "swizzle" else np.flatnonzero(np.isfinite(last) & (last > 0))[1]
     outputs[index, -1] ^= 4
     findings = judged(text, "\n".join(lines_of(outputs)), exact=True)["findings"]
     assert f"First seen in vector {index}," in findings[0]["pattern"][0]
