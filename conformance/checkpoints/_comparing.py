@@ -9,13 +9,12 @@ from conformance._diagnosis.casts.inference import CastDialect
 from conformance._diagnosis.casts.judge import CastJudge
 from conformance._stages.cast.trial import ANY, Trial
 from conformance.checkpoints import _names
-from conformance.checkpoints._containers import FLOAT_DTYPES
 from conformance.checkpoints._diagnosis import TensorDiagnosis
 from conformance.checkpoints._dialect import describe, judge_of
 from conformance.checkpoints._equality import likeness
 from conformance.checkpoints._findings import Advance, Finding, malformed
 from conformance.checkpoints._judging import Assessment, assess, sample
-from conformance.checkpoints._tensor import Tensor
+from conformance.checkpoints._tensor import FLOAT_DTYPES, Tensor
 from conformance.checkpoints._views import Error, Pair, is_customary, line_up
 
 _MOST_PASSES = 3

@@ -8,9 +8,8 @@ import numpy as np
 import mxref
 from conformance._core.case import Array, bits_of
 from conformance._core.text import number_text
-from conformance.checkpoints._containers import FLOAT_DTYPES
 from conformance.checkpoints._findings import Advance, Finding, Tally, counted, share_of_bytes
-from conformance.checkpoints._tensor import stored_factors
+from conformance.checkpoints._tensor import FLOAT_DTYPES, stored_factors
 from conformance.checkpoints._views import Error, Pair, Piece, values
 
 # A / 2688 takes one float32 rounding, and (1 / A)·2688 two.

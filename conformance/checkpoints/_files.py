@@ -1,6 +1,7 @@
 """From a path to the arrays of every file that belongs to the checkpoint."""
 
 import re
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from conformance._core.errors import InputError
@@ -18,26 +19,64 @@ _FOREIGN = {
     b"<": "HTML or XML, perhaps the error page of a failed download",
 }
 _SPLIT_GGUF = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf", re.DOTALL)
+_WEIGHT_SUFFIXES = (".safetensors", ".gguf", ".bin", ".pt", ".pth", ".ckpt", ".npz")
+
+
+@dataclass
+class Files:
+    """`strays` were read although the index omits them. `left_out` are other weight files in or below the folder."""
+
+    folder: Path
+    arrays: dict[str, Stored] = field(default_factory=dict)
+    strays: list[Path] = field(default_factory=list)
+    left_out: list[Path] = field(default_factory=list)
+
+    def add(self, arrays: list[Stored]) -> None:
+        for array in arrays:
+            if (first := self.arrays.setdefault(array.name, array)) is not array:
+                same = first.path == array.path
+                where = f"twice in {array.path}" if same else f"in both {first.path} and {array.path}"
+                raise InputError(f"tensor {brief(array.name)} is {where}")
+        if len(self.arrays) > MAX_TENSORS:
+            raise InputError(f"{self.folder} has more tensors than the limit of {MAX_TENSORS:,}")
 
 
 def stored_arrays(path: Path) -> dict[str, Stored]:
+    return read_files(path).arrays
+
+
+def read_files(path: Path) -> Files:
     try:
-        files = _folder_files(path) if path.is_dir() else _split_files(path)
+        paths = _folder_files(path) if path.is_dir() else _split_files(path)
+        is_indexed = paths[0].name.endswith(".index.json")
+        around = _weight_files(paths[0].parent) if is_indexed or path.is_dir() else []
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror or error}") from error
-    index = _safetensors.read_index(files[0]) if files[0].name.endswith(".index.json") else None
-    arrays: dict[str, Stored] = {}
-    for file in files if index is None else sorted(set(index.values())):
-        for array in _read_header(file):
-            if (first := arrays.setdefault(array.name, array)) is not array:
-                where = f"twice in {file}" if first.path == file else f"in both {first.path} and {file}"
-                raise InputError(f"tensor {brief(array.name)} is {where}")
-        if len(arrays) > MAX_TENSORS:
-            raise InputError(f"{path} has more tensors than the limit of {MAX_TENSORS:,}")
-    for name, shard in (index or {}).items():
-        if name not in arrays:
-            raise InputError(f"{files[0]} puts tensor {brief(name)} in {shard.name}, which does not hold it")
-    return arrays
+    files, index = Files(paths[0].parent), _safetensors.read_index(paths[0]) if is_indexed else {}
+    shards = set(index.values() if is_indexed else paths)
+    for shard in sorted(shards):
+        files.add(_read_header(shard))
+    for name, shard in index.items():
+        if name not in files.arrays:
+            raise InputError(f"{paths[0]} puts tensor {brief(name)} in {shard.name}, which does not hold it")
+    for other in around:
+        if other in shards:
+            continue
+        if other.parent != files.folder or other.suffix.lower() != ".safetensors":
+            files.left_out.append(other)
+            continue
+        arrays = _read_header(other)
+        # It may be a second copy of the model.
+        if any(array.name in files.arrays for array in arrays):
+            arrays = [replace(array, name=f"{other.name}/{array.name}") for array in arrays]
+        files.add(arrays)
+        files.strays.append(other)
+    return files
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    found = (entry for pattern in ("[!.]*", "[!.]*/[!.]*") for entry in folder.glob(pattern))
+    return sorted(entry for entry in found if entry.suffix.lower() in _WEIGHT_SUFFIXES)
 
 
 def _folder_files(folder: Path) -> list[Path]:

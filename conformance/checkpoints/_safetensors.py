@@ -34,7 +34,7 @@ def read_header(path: Path) -> list[Stored]:
         if 8 + length > end:
             raise InputError(f"{path} is truncated: its header ends at byte {8 + length:,} of {end:,}")
         try:
-            header = _parse(file.read(length).decode(), f"the header of {path}")
+            header = parse_object(file.read(length).decode(), f"the header of {path}")
         except UnicodeDecodeError as error:
             raise InputError(f"the header of {path} is not UTF-8") from error
     notes = header.pop("__metadata__", None)
@@ -46,8 +46,7 @@ def read_header(path: Path) -> list[Stored]:
 
 def read_index(path: Path) -> dict[str, Path]:
     """The shard that holds each tensor."""
-    with opened(path):
-        shards = _parse(read_text(path, MAX_INDEX_BYTES), str(path)).get("weight_map")
+    shards = read_object(path).get("weight_map")
     if not isinstance(shards, dict) or not all(isinstance(shard, str) for shard in shards.values()):
         raise InputError(f"{path} is not a safetensors index: it has no weight_map from tensors to file names")
     paths = {}
@@ -59,10 +58,15 @@ def read_index(path: Path) -> dict[str, Path]:
     return {name: paths[shard] for name, shard in shards.items()}
 
 
-def _parse(text: str, source: str) -> dict[str, Any]:
+def read_object(path: Path, depth: int = MAX_DEPTH) -> dict[str, Any]:
+    with opened(path):
+        return parse_object(read_text(path, MAX_INDEX_BYTES), str(path), depth)
+
+
+def parse_object(text: str, source: str, depth: int = MAX_DEPTH) -> dict[str, Any]:
     if text.count("[") + text.count("{") > MAX_BRACKETS:
         raise InputError(f"{source} has more lists and objects, or deeper nesting, than the limit of {MAX_BRACKETS:,}")
-    parsed = parse_json(text, source, MAX_DEPTH)
+    parsed = parse_json(text, source, depth)
     if not isinstance(parsed, dict):
         raise InputError(f"{source} is not a JSON object")
     return parsed
@@ -84,14 +88,7 @@ def _array(name: str, entry: object, path: Path, start: int, notes: dict[str, ob
         raise InputError(
             f"{where}: the shape {shape} of {dtype} takes {bits / 8:.15g} bytes, but its offsets span {size}"
         )
-    # torchao keeps P.weight as P._weight_qdata, and describes it in the metadata under the first name.
-    note = notes.get(torchao_name(name), "") if name.endswith("_qdata") else ""
-    return Stored(name, path, dtype, tuple(shape), start + offsets[0], size, note if isinstance(note, str) else "")
-
-
-def torchao_name(stored_name: str) -> str:
-    module, dot, leaf = stored_name.removesuffix("_qdata").rpartition(".")
-    return module + dot + leaf.removeprefix("_")
+    return Stored(name, path, dtype, tuple(shape), start + offsets[0], size, notes)
 
 
 def _are_sizes(value: object) -> TypeGuard[list[int]]:

@@ -3,8 +3,8 @@
 import contextlib
 import math
 import stat
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO
 
@@ -20,7 +20,7 @@ MAX_ELEMENTS = 1 << 48
 
 @dataclass(frozen=True, slots=True)
 class Stored:
-    """`size` bytes from `offset`. `dtype` is the file format's name for it; `note` is the file's metadata on it."""
+    """`size` bytes from `offset`. `dtype` is the file format's name for it; `metadata` is a safetensors file's."""
 
     name: str
     path: Path
@@ -28,7 +28,7 @@ class Stored:
     shape: tuple[int, ...]
     offset: int
     size: int
-    note: str = ""
+    metadata: Mapping[str, object] | None = field(default=None, compare=False)
 
     def __str__(self) -> str:
         return f"{self.name} {self.dtype} {list(self.shape)}"

@@ -76,16 +76,18 @@ def test_plain_tensors(tmp_path, dtype):
         np.testing.assert_array_equal(found[name].read(), array, strict=True)
 
 
-def test_other_schemes_with_the_same_names_are_not_mx(tmp_path):
+def test_types_and_shapes_tell_schemes_with_the_same_names_apart(tmp_path):
     fp8 = np.zeros((256, 256), ml_dtypes.float8_e4m3fn)
     tensors = {
         "by_row.weight": fp8, "by_row.weight_scale": np.ones((256, 1), np.float32),
         "by_tile.weight": fp8, "by_tile.weight_scale": np.ones((2, 2), np.uint8),
         "int4.weight_packed": np.ones((8, 8), np.int32), "int4.weight_scale": np.ones((8, 2), np.float16),
     }  # fmt: skip
-    assert {
-        name: tensor.format for name, tensor in open_checkpoint(save(tmp_path / "m", tensors)).items()
-    } == dict.fromkeys(tensors)
+    assert {name: tensor.format for name, tensor in open_checkpoint(save(tmp_path / "m", tensors)).items()} == {
+        "by_row.weight": "e4m3:row:float32",
+        "by_tile.weight": "e4m3:128x128:e8m0",
+        "int4.weight": "int4:1x32:float16",
+    }
 
 
 @pytest.mark.parametrize("indexed", [False, True])
