@@ -1,32 +1,40 @@
 """Compares two checkpoints, tensor by tensor."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
-from conformance._core.errors import InputError
+import mxref
 from conformance._core.kind import Kind
 from conformance._diagnosis.casts.inference import CastDialect
 from conformance._diagnosis.casts.judge import CastJudge
 from conformance._stages.cast.trial import ANY, Trial
 from conformance.checkpoints import _names
+from conformance.checkpoints._declarations import RESCALING
 from conformance.checkpoints._diagnosis import TensorDiagnosis
 from conformance.checkpoints._dialect import describe, judge_of
 from conformance.checkpoints._equality import likeness
 from conformance.checkpoints._findings import Advance, Finding, malformed
 from conformance.checkpoints._judging import Assessment, assess, sample
+from conformance.checkpoints._leftovers import UNKNOWN
+from conformance.checkpoints._matching import Match, match
+from conformance.checkpoints._nearness import nearness
 from conformance.checkpoints._tensor import FLOAT_DTYPES, Tensor
-from conformance.checkpoints._views import Error, Pair, is_customary, line_up
+from conformance.checkpoints._views import Error, Pair, is_wrongly_transposed, line_up
+
+__all__ = ["Comparison", "Outcome", "compare", "match"]
 
 _MOST_PASSES = 3
 # How many tensors lend blocks to the inference of a dialect, at first and after each pass that fails.
 _WITNESSES = 16
 
-Match = tuple[Tensor | None, Tensor | None]
-
 
 @dataclass
 class Outcome:
-    """`verdict` is pass, fail or unchecked. `original` is the name in the first checkpoint."""
+    """`verdict` is pass, fail or unchecked. `original` is the name in the first checkpoint.
+
+    `convention` is the storage that fits the original.
+    """
 
     name: str
     original: str | None
@@ -39,98 +47,140 @@ class Outcome:
     largest_error: float | None = None
     relative_error: float | None = None
     findings: list[Finding] = field(default_factory=list)
+    convention: str | None = None
 
-    def settle(self, findings: Sequence[Finding], detail: str = "", error: Error | None = None) -> "Outcome":
-        self.findings = list(findings)
-        self.verdict = "fail" if findings else "pass"
-        self.detail = ", ".join(finding.cause for finding in findings) or detail
+    def settle(
+        self, findings: Sequence[Finding], detail: str = "", error: Error | None = None, verdict: str = "pass"
+    ) -> None:
+        self.findings += findings
+        self.verdict = "fail" if self.findings else verdict
+        self.detail = ", ".join(finding.cause for finding in self.findings) or detail
         if error:
             self.largest_error, self.relative_error = error.largest, error.relative
-        return self
 
 
 @dataclass
 class Comparison:
-    """`dialects` is by format, for the tensors that have an unquantized original."""
+    """`dialects` is by format, for the tensors that have an unquantized original.
 
-    outcomes: list[Outcome]
-    dialects: dict[str, dict[str, str]]
+    `storages` counts the tensors whose header left the convention open, by the one that fits the original.
+    `unknown` are those under a convention that mxcheck does not know.
+    """
 
-
-def match(
-    first: Mapping[str, Tensor],
-    second: Mapping[str, Tensor],
-    rename: Callable[[str], str],
-    wanted: Callable[[str], bool],
-) -> list[Match]:
-    """The pairs of tensors, and those that have no partner."""
-    if not any(tensor.format for tensor in second.values()):
-        swapped = "; the first has, so swap the arguments" * any(tensor.format for tensor in first.values())
-        raise InputError(f"the second checkpoint has no MX tensor{swapped}")
-    paired = list(_names.pairs(list(first), list(second), rename))
-    if not any(second[name].format for _, name in paired):
-        ours = next(name for name, tensor in second.items() if tensor.format)
-        like = [name for name, tensor in first.items() if tensor.shape == second[ours].shape] or list(first)
-        theirs = f", which has names like {like[0]!r}" if like else ""
-        raise InputError(
-            f"no MX tensor, such as {ours!r}, has a namesake in the first checkpoint{theirs}; use --rename OLD=NEW"
-        )
-    firsts, seconds = (set(names) for names in zip(*paired, strict=True))
-    matches: list[Match] = [(first[one], second[other]) for one, other in paired]
-    matches += [(None, tensor) for name, tensor in second.items() if name not in seconds]
-    matches += [(tensor, None) for name, tensor in first.items() if name not in firsts]
-    matches = [pair for pair in matches if any(tensor and wanted(tensor.name) for tensor in pair)]
-    if not any(tensor and tensor.format for pair in matches for tensor in pair):
-        raise InputError("--only selects no MX tensor, so nothing was compared")
-    return matches
+    outcomes: list[Outcome] = field(default_factory=list)
+    dialects: dict[str, dict[str, str]] = field(default_factory=dict)
+    storages: Counter[str] = field(default_factory=Counter)
+    unknown: list[str] = field(default_factory=list)
 
 
-def compare(matches: Sequence[Match], may_transpose: bool, advance: Advance) -> Comparison:
-    outcomes, quantized = [], dict[str, list[tuple[Outcome, Pair]]]()
-    for first, second in matches:
-        shown = second or first
+def compare(
+    matches: Sequence[Match],
+    may_transpose: bool,
+    advance: Advance,
+    method: str | None = None,
+    strays: Collection[str] = (),
+) -> Comparison:
+    """`method` changed the weights before they were rounded. `strays` of the first checkpoint need no partner."""
+    result, lined_up, fusions = Comparison(), [], dict[object, str]()
+    for one in matches:
+        first, shown = one.first, one.second or one.first
         assert shown
-        outcomes.append(
-            outcome := Outcome(shown.name, first.name if first else None, shown.format, shown.dtype, shown.shape)
-        )
-        if not (pair := _comparable(first, second, may_transpose, outcome)):
-            advance(second.nbytes if second else 0)
-        elif shown.format and not pair.first.tensor.format:
-            quantized.setdefault(shown.format, []).append((outcome, pair))
-        else:
+        outcome = Outcome(shown.name, first.name if first else None, shown.format, shown.dtype, shown.shape)
+        result.outcomes.append(outcome)
+        unknown = [tensor.name for tensor in (first, one.second) if tensor and tensor.container == UNKNOWN]
+        # If both are, their bytes can still be held against each other.
+        if unknown and not (len(unknown) == 2 and first and first.dtype == shown.dtype):
+            result.unknown += unknown
+            outcome.detail = "quantized under a convention that mxcheck does not know"
+        elif one.second is None and shown.name in strays:
+            outcome.detail = "only in a file that the first checkpoint's index omits"
+        elif pair := _comparable(one, may_transpose, outcome):
+            lined_up.append((outcome, pair, shown))
+            for view, cut in zip((pair.first, pair.second), one.cuts, strict=True):
+                if (
+                    view.fusion
+                    and (usual := fusions.setdefault((view.original.name, cut.expert), view.fusion)) != view.fusion
+                ):
+                    summary = f"Gate and up overlap: one is taken as {usual}, and the other as {view.fusion}"
+                    outcome.settle([Finding("arrangement-differs", summary)])
+    result.unknown = list(dict.fromkeys(result.unknown))
+    _check_storages(lined_up, result.storages)
+    quantized = dict[str, list[tuple[Outcome, Pair]]]()
+    for outcome, pair, _ in lined_up:
+        if not outcome.format or pair.first.tensor.format:
             found = likeness(pair, advance)
-            outcome.settle(found.findings, found.text, found.error)
-    dialects = {format: _judge_all(Kind.named(format), group, advance) for format, group in quantized.items()}
-    return Comparison(outcomes, dialects)
+            if found.findings and not outcome.format and RESCALING.search(method or ""):
+                outcome.settle([], f"changed, as {method} may do", found.error, "unchecked")
+            else:
+                outcome.settle(found.findings, found.text, found.error)
+        elif method or not _is_modelled(outcome.format):
+            findings, error = nearness(pair, method or "rounding", advance)
+            outcome.settle(
+                findings, f"changed by {method} before rounding" if method else "near the original", error, "unchecked"
+            )
+        else:
+            quantized.setdefault(outcome.format, []).append((outcome, pair))
+    result.dialects = {format: _judge_all(Kind.named(format), group, advance) for format, group in quantized.items()}
+    return result
 
 
-def _comparable(first: Tensor | None, second: Tensor | None, may_transpose: bool, outcome: Outcome) -> Pair | None:
+def _is_modelled(format: str) -> bool:
+    kind = mxref.get_format(format)
+    return kind.scaling != "float" and kind.block_rows == 1
+
+
+def _check_storages(lined_up: Sequence[tuple[Outcome, Pair, Tensor]], storages: Counter[str]) -> None:
+    """The storage that fits must be one that the checkpoint allows, and the same for all tensors with one header."""
+    votes = Counter(
+        (second.convention, second.alternatives, pair.second.original.convention)
+        for _, pair, second in lined_up
+        if second.alternatives and len(pair.conventions) == 1
+    )
+    commonest = {key[:2]: key[2] for key, _ in reversed(votes.most_common())}
+    for outcome, pair, second in lined_up:
+        fitting, usual = pair.second.original, commonest.get((second.convention, second.alternatives))
+        fits = f"Its values are the original's only if it is read as {fitting._described}"
+        if pair.conventions.isdisjoint((second.convention, *second.alternatives)):
+            outcome.settle([Finding("storage-differs", f"{fits}, and not as {second._described}")])
+        elif usual and usual not in pair.conventions:
+            outcome.settle([Finding("storage-differs", f"{fits}, and other tensors' as {usual}")])
+        elif second.alternatives and len(pair.conventions) == 1:
+            storages[fitting._described] += 1
+
+
+def _comparable(one: Match, may_transpose: bool, outcome: Outcome) -> Pair | None:
     """The two lined up, or None once `outcome` says why they cannot be."""
+    first, second = one.first, one.second
     if broken := [malformed(tensor) for tensor in (first, second) if tensor and tensor.format and tensor.problem]:
         outcome.settle(broken)
     elif first is None or second is None:
         outcome.detail = f"only in the {'first' if first else 'second'} checkpoint"
+        outcome.arrangement = str(one.cuts[0]) or str(one.cuts[1])
         is_weight = (
             len(outcome.shape) > 1 and outcome.dtype in FLOAT_DTYPES and not _names.may_be_left_out(outcome.name)
         )
         if outcome.format or (first and is_weight):
-            outcome.settle([Finding("missing" if first else "no-original", f"It is {outcome.detail}")])
+            what = f"Its {outcome.arrangement}" if outcome.arrangement else "It"
+            outcome.settle([Finding("missing" if first else "no-original", f"{what} is {outcome.detail}")])
     elif (
         first.problem or second.problem or (second.format is None and second.dtype not in (first.dtype, *FLOAT_DTYPES))
     ):
-        outcome.detail = first.problem or second.problem or f"stored as {second.dtype}, which is not an MX format"
+        stored = second.dtype if second.container == "plain" else second.container
+        outcome.detail = first.problem or second.problem or f"stored as {stored}, which is not an MX format"
         if second.format:
             outcome.settle([Finding("no-original", f"Its original cannot be read: {outcome.detail}")])
     elif second.format and not first.format and first.dtype not in FLOAT_DTYPES:
         outcome.settle([Finding("no-original", f"Its original is {first.dtype}; expected {', '.join(FLOAT_DTYPES)}")])
-    elif not (pair := line_up(first, second)):
+    elif not (pair := line_up(first, second, one.cuts)):
         outcome.settle(
             [Finding("shape-differs", f"Its shape is {list(second.shape)}, and the first's {list(first.shape)}")]
         )
-    elif pair.first.transposed and not (may_transpose or is_customary(pair)):
+    elif not may_transpose and is_wrongly_transposed(pair):
         outcome.settle([Finding("transposed", "It is the original transposed; pass --transpose if that is intended")])
     else:
-        outcome.arrangement = pair.how
+        fitting = pair.second.original
+        outcome.arrangement, outcome.convention = pair.how, fitting.convention
+        outcome.format, outcome.shape = fitting.format, fitting.shape
         return pair
     return None
 

@@ -41,6 +41,8 @@ class _Choice:
 
     allowed: list[Reading]
     fitting: list[Reading]
+    # Whether the scales are swizzled, if their shape alone settles that.
+    swizzled: bool | None = None
 
 
 def open_checkpoint(path: str | os.PathLike[str], *, convention: str | Sequence[str] = ()) -> Checkpoint:
@@ -61,7 +63,7 @@ def open_checkpoint(path: str | os.PathLike[str], *, convention: str | Sequence[
         for array in arrays.values()
         if array.dtype in _DATA_DTYPES and (choice := _choice(array, arrays, declarations.of(array), picked))
     }
-    _prefer_swizzled(choices.values(), arrays)
+    _settle_swizzling(list(choices.values()), arrays)
     found: list[tuple[Stored, Tensor]] = []
     taken: set[str] = set()
     for array in arrays.values():
@@ -80,7 +82,10 @@ def open_checkpoint(path: str | os.PathLike[str], *, convention: str | Sequence[
     checkpoint = Checkpoint()
     checkpoint.strays = {stray.name: [] for stray in files.strays}
     checkpoint.left_out = [str(other.relative_to(files.folder)) for other in files.left_out]
-    checkpoint.method = declarations.whole.method
+    by_names = {"GPTQ", "AWQ"} & {tensor.container for _, tensor in found}
+    if any(name.endswith(".pre_quant_scale") for name in arrays):
+        by_names = {"AWQ"}
+    checkpoint.method = declarations.whole.method or min(by_names, default=None)
     for array, tensor in found:
         # A file may keep the unquantized tensor beside the quantized one.
         if tensor.name in checkpoint or (tensor.name != array.name and tensor.name in arrays):
@@ -114,7 +119,9 @@ def _choice(data: Stored, arrays: Mapping[str, Stored], declared: Declaration, p
         allowed = _if_any(allowed, lambda one: declared.swizzled in (None, one.convention.is_swizzled))
         allowed = _if_any(allowed, lambda one: f"_{declared.element}" in (one.tensor.format or ""))
     if fitting := _distinct(allowed):
-        return _Choice(fitting, _distinct(every))
+        rivals = [one for one in allowed if one.tensor.format == fitting[0].tensor.format]
+        is_settled = len(_swizzlings(rivals)) > len(_swizzlings(fitting))
+        return _Choice(fitting, _distinct(every), fitting[0].convention.is_swizzled if is_settled else None)
     if declared.foreign or any(map(_has_other_width, named)):
         return None
     if _is_known(allowed):
@@ -174,20 +181,28 @@ def _without_scales(parts: Parts) -> Reading | None:
     return Reading(broken(parts, format, data.shape, problem), parts.convention, (data, scales, parts.factor))
 
 
-def _prefer_swizzled(choices: Iterable[_Choice], arrays: Mapping[str, Stored]) -> None:
-    """Where the header leaves it open whether the scales are swizzled, the values often tell."""
-    open_choices = [one for one in choices if len({reading.convention.is_swizzled for reading in one.allowed}) == 2]
-    both = (
-        [next(one.tensor for one in choice.allowed if one.convention.is_swizzled == way) for way in (False, True)]
-        for choice in open_choices
-    )
-    if look_swizzled(both):
-        # ModelOpt calibrates the inputs' scales, which ComfyUI does without.
-        likelier = "modelopt" if any(name.endswith(".input_scale") for name in arrays) else "comfyui"
+def _swizzlings(readings: Iterable[Reading]) -> set[bool]:
+    return {reading.convention.is_swizzled for reading in readings}
+
+
+def _settle_swizzling(choices: Sequence[_Choice], arrays: Mapping[str, Stored]) -> None:
+    """Where a header leaves it open whether the scales are swizzled, other tensors may tell, or else the values."""
+    open_choices = [one for one in choices if len(_swizzlings(one.allowed)) == 2]
+    if len(shown := {one.swizzled for one in choices} - {None}) == 1:
         for choice in open_choices:
+            choice.allowed = [one for one in choice.allowed if one.convention.is_swizzled in shown]
+    is_swizzled = shown == {True} or (len(shown) != 1 and look_swizzled(map(_both_ways, open_choices)))
+    # ModelOpt calibrates the inputs' scales, which ComfyUI does without.
+    likelier = "modelopt" if any(name.endswith(".input_scale") for name in arrays) else "comfyui"
+    for choice in choices:
+        if (is_swizzled or choice.swizzled) and True in _swizzlings(choice.allowed):
             choice.allowed.sort(
                 key=lambda one: (not one.convention.is_swizzled, likelier not in one.convention.writers)
             )
+
+
+def _both_ways(choice: _Choice) -> list[Tensor]:
+    return [next(one.tensor for one in choice.allowed if one.convention.is_swizzled == way) for way in (False, True)]
 
 
 def _chosen(choice: _Choice, declared: Declaration) -> tuple[Tensor, Sequence[Stored | None]]:

@@ -2,7 +2,7 @@
 
 import fnmatch
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -26,7 +26,9 @@ _TORCHAO_TYPES = ("MXTensor", "NVFP4Tensor", "Float8Tensor", "Int8Tensor")
 # Methods that change the weights, or search for scales, before they round.
 _ADJUSTING = re.compile(r"gptq|awq|smooth_?quant|auto[-_]?round|svd|_sq_|qronos|mse\b|imatrix", re.IGNORECASE)
 _ROTATING = re.compile(r"quarot|spinquant|quip|rotation", re.IGNORECASE)
-ROTATION = "rotation"
+ROTATION = "a rotation"
+# These also move a factor between each layer and the one before it, norms included.
+RESCALING = re.compile(r"awq|smooth|svd|sq|rotation", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -123,7 +125,7 @@ def _of_folder(folder: Path) -> Declaration:
     if (recipe := folder / "recipe.yaml").exists():
         with opened(recipe):
             methods.append(_method(re.findall(r"(\w+)Modifier\b", read_text(recipe, MAX_INDEX_BYTES))))
-    return replace(declared, method=ROTATION if ROTATION in methods else next(filter(None, methods), None))
+    return replace(declared, method=_widest(filter(None, methods)))
 
 
 def _of_config(config: _Section, usual_writer: str | None) -> Declaration:
@@ -156,7 +158,12 @@ def _of_config(config: _Section, usual_writer: str | None) -> Declaration:
 def _method(words: list[str]) -> str | None:
     if any(map(_ROTATING.search, words)):
         return ROTATION
-    return next((match[0].strip("_").upper() for word in words if (match := _ADJUSTING.search(word))), None)
+    return _widest(match[0].strip("_").upper() for word in words if (match := _ADJUSTING.search(word)))
+
+
+def _widest(methods: Iterable[str]) -> str | None:
+    """The one that changes most."""
+    return max(methods, key=lambda method: (method == ROTATION, bool(RESCALING.search(method))), default=None)
 
 
 def _blocks(section: _Section) -> Iterator[str]:

@@ -53,11 +53,11 @@ def likeness(pair: Pair, advance: Advance) -> Likeness:
                 at = np.unravel_index(differs.argmax(), differs.shape)
                 example, cause = f"{number_text(expected[at])} against {number_text(actual[at])}", _cause(first, second)
         result.text = max(result.text, found, key=_LIKENESSES.index)
-    if differing.count:
+    if differing.first:
         summary = (
             f"{differing.count:,} of {counted(math.prod(pair.second.shape), 'value')} differ, the first being {example}"
         )
-        result.findings.append(Finding(cause[0], f"{cause[1]} {summary}", differing.index(pair.second.shape)))
+        result.findings.append(Finding(cause[0], f"{cause[1]} {summary}", pair.second.index(*differing.first)))
     return result
 
 
@@ -70,9 +70,14 @@ def _same_bits(first: Piece, second: Piece) -> str | None:
         return _IDENTICAL if first.dtype == second.dtype and np.array_equal(bits_of(first), bits_of(second)) else None
     if not (isinstance(first, mxref.MXArray) and isinstance(second, mxref.MXArray) and first.format == second.format):
         return None
-    if not (np.array_equal(first.scales, second.scales) and np.array_equal(first.codes, second.codes)):
+    if not (_same_scales(first, second) and np.array_equal(first.codes, second.codes)):
         return None
     return _same_factors(first, second)
+
+
+def _same_scales(first: mxref.MXArray, second: mxref.MXArray) -> bool:
+    same_zero_points = first.zero_points is None or np.array_equal(first.zero_points, np.asarray(second.zero_points))
+    return same_zero_points and np.array_equal(bits_of(first.scales), bits_of(second.scales))
 
 
 def _same_factors(first: mxref.MXArray, second: mxref.MXArray) -> str | None:
@@ -87,8 +92,8 @@ def _cause(first: Piece, second: Piece) -> tuple[str, str]:
         return "changed", "It is not quantized, yet it has changed."
     if first.format != second.format:
         return "format-differs", f"One is {first.format} and the other {second.format}."
-    if not np.array_equal(first.scales, second.scales):
-        return "scales-differ", "The block scales are not the same."
+    if not _same_scales(first, second):
+        return "scales-differ", "The block scales or zero points are not the same."
     if np.array_equal(first.codes, second.codes):
         if np.array_equal(stored_factors(first), stored_factors(second)):
             return (
@@ -96,7 +101,7 @@ def _cause(first: Piece, second: Piece) -> tuple[str, str]:
                 "Both store the same tensor scale, but one multiplies by it and one divides.",
             )
         return "tensor-scale-differs", "Only the tensor scales are not the same."
-    if first.shape[1] % 32 == 0:
+    if first.shape[1] % 32 == 0 and first.description.element.bits == 4:
         for one, other in ((first.codes, second.codes), (second.codes, first.codes)):
             if np.array_equal(one.reshape(-1, 2)[:, ::-1], other.reshape(-1, 2)):
                 return "nibbles-swapped", "The two elements of each byte are exchanged."

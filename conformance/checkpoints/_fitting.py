@@ -79,7 +79,9 @@ def _reading(parts: Parts, scales: Stored, coding: Coding, declared: Declaration
     factor = parts.factor if scale == "e4m3" else None
     shape, row_bytes, problem = _element_shape(parts, bits)
     kinds = [_format(element.name, block, scale, zeros is not None) for block in _blocks(coding, scale, declared)]
-    kind = next((kind for kind in kinds if _scales_fit(scales, kind, shape, convention)), None)
+    fitting = [kind for kind in kinds if _scales_fit(scales, kind, shape, convention)]
+    # A group that is longer than the row goes by the row's name.
+    kind = min(fitting, key=lambda kind: scale in FLOATS.values() and _is_overlong(kind, shape), default=None)
     if kind is None:
         kind = next((kind for kind in kinds if len(scales.shape) < 2 or kind.block_size != mxref.WHOLE), kinds[0])
         expected = list(_stored_shape(kind.scales_shape(shape or (0,)), convention.scale_layout, 1))
@@ -109,6 +111,10 @@ def _reading(parts: Parts, scales: Stored, coding: Coding, declared: Declaration
         assert isinstance(tensor, Split)
         tensor = Crosswise(common[0], exchanged(shape), *common[1:], tensor, convention=convention.name)
     return Reading(tensor, convention, (data, scales, factor, zeros, groups, parts.shape))
+
+
+def _is_overlong(kind: mxref.Format, shape: Shape) -> bool:
+    return kind.block_rows == 1 and shape[-1] < kind.block_size < mxref.WHOLE
 
 
 def broken(parts: Parts, format: str, shape: Shape, problem: str) -> Tensor:

@@ -1,7 +1,6 @@
 """Whether one tensor is the bit-exact quantization of another, in a given dialect."""
 
 import itertools
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -140,6 +139,8 @@ def _note_edges(blocks: Blocks, result: Assessment) -> None:
             result.note_edge(side, nearest, next(blocks.trials(row, column))[1])
 
 
-def first_wrong(result: Assessment, shape: Sequence[int]) -> tuple[int, ...] | None:
-    index = result.wrong.index(tuple(shape))
-    return index and (*index[:-1], min(index[-1] + result.lane, shape[-1] - 1))
+def first_wrong(result: Assessment, pair: Pair) -> tuple[int, ...] | None:
+    if result.wrong.first is None:
+        return None
+    row, column = result.wrong.first
+    return pair.second.index(row, min(column + result.lane, pair.second.shape[-1] - 1))

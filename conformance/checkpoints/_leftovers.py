@@ -51,12 +51,14 @@ def leftovers(
 def _orphan(array: Stored, arrays: Mapping[str, Stored]) -> Tensor | None:
     """Scales whose elements are absent."""
     is_narrow = array.dtype in (*E8M0, "F8_E4M3")
-    is_weights = array.name.endswith(_WEIGHT_SCALES) or (is_narrow and array.name.endswith(".scale"))
+    is_weights = array.name.endswith(_WEIGHT_SCALES) or (is_narrow and array.name.endswith((".scale", "_scale")))
     if not (is_weights and len(array.shape) > 1):
         return None
     owners = [one for one in CONVENTIONS if array.name.endswith(one.names.scales)]
     wanted = [array.name.removesuffix(one.names.scales) + one.names.data for one in owners]
-    is_certain = is_narrow or not array.name.endswith("scales")
+    is_certain = (
+        is_narrow or not array.name.endswith("scales") or array.name.removesuffix("scales") + "qzeros" in arrays
+    )
     if not is_certain or any(name in arrays for name in wanted):
         return None
     format = "nvfp4" if array.dtype == "F8_E4M3" else "mxfp4" if is_narrow else "e4m3:128x128:float32"

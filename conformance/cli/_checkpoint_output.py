@@ -81,7 +81,7 @@ def some(names: Sequence[str]) -> str:
     return ", ".join(names[:3]) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")
 
 
-def assumptions(tensors: Iterable["Tensor"]) -> list[str]:
+def assumptions(tensors: Iterable["Tensor"], advice: str = "; --convention picks one") -> list[str]:
     """A sentence for each convention that was assumed."""
     from conformance.checkpoints._findings import counted
 
@@ -90,7 +90,7 @@ def assumptions(tensors: Iterable["Tensor"]) -> list[str]:
         if others := [rival._described for rival in tensor._rivals if rival.convention in tensor.alternatives]:
             assumed[tensor._described, " or ".join(others)] += 1
     return [
-        f"Assumed for {counted(count, 'tensor')}: {ours}. The header also fits {others}; --convention picks one."
+        f"Assumed for {counted(count, 'tensor')}: {ours}. The header also fits {others}{advice}."
         for (ours, others), count in assumed.most_common()
     ]
 

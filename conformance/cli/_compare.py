@@ -27,25 +27,42 @@ def compare(
         bool, typer.Option("--transpose", help="Allow a tensor to be its original transposed.")
     ] = False,
     as_json: output.AsJson = False,
+    convention: output.Conventions = None,
+    adjusted: Annotated[
+        bool, typer.Option("--adjusted", help="The weights were changed before rounding, as by GPTQ or AWQ.")
+    ] = False,
 ) -> None:
     """Say whether QUANTIZED is a bit-exact quantization of ORIGINAL and in which dialect, or where and why not.
 
     Two quantized checkpoints are compared across containers. Exit 0: they agree. Exit 1: findings. Exit 2: unreadable,
-    or nothing to compare.
+    nothing to compare, or tensors under an unknown convention.
     """
     from conformance.checkpoints import _comparing, open_checkpoint
+    from conformance.checkpoints._findings import counted
 
     renamed = _renamer(rename or ())
-    matches = _comparing.match(open_checkpoint(original), open_checkpoint(quantized), renamed, output.selector(only))
-    with output.progress_bar("Comparing", sum(second.nbytes for _, second in matches if second)) as advance:
-        result = _comparing.compare(matches, transpose, advance)
+    first, second = open_checkpoint(original), open_checkpoint(quantized, convention=convention or ())
+    matches = _comparing.match(first, second, renamed, output.selector(only))
+    method = second.method or ("GPTQ or AWQ" if adjusted else None)
+    strays = {name for names in first.strays.values() for name in names}
+    seconds = {one.second for one in matches if one.first and one.second}
+    with output.progress_bar("Comparing", sum(tensor.nbytes for tensor in seconds)) as advance:
+        result = _comparing.compare(matches, transpose, advance, method, strays)
     failed = any(outcome.findings for outcome in result.outcomes)
+    verdict = "fail" if failed else "inconclusive" if result.unknown else "pass"
+    remarks = [f"The storage that fits {counted(count, 'tensor')}: {way}." for way, count in result.storages.items()]
+    if not result.storages:
+        remarks += output.assumptions(seconds)
+    remarks += output.assumptions({one.first for one in matches if one.first}, advice="")
+    remarks += [*output.omissions(first), *output.omissions(second)]
     if as_json:
         tensors = [*map(asdict, result.outcomes)]
-        output.print_json(verdict="fail" if failed else "pass", dialects=result.dialects, tensors=tensors)
+        output.print_json(
+            verdict=verdict, dialects=result.dialects, tensors=tensors, unknown=result.unknown, remarks=remarks
+        )
     else:
-        _print(result)
-    raise typer.Exit(1 if failed else 0)
+        _print(result, remarks)
+    raise typer.Exit(output.exit_code(verdict))
 
 
 def _renamer(rules: Sequence[str]) -> Callable[[str], str]:
@@ -60,7 +77,7 @@ def _renamer(rules: Sequence[str]) -> Callable[[str], str]:
     return renamed
 
 
-def _print(result: "Comparison") -> None:
+def _print(result: "Comparison", remarks: Sequence[str]) -> None:
     from conformance.checkpoints._findings import counted
 
     listed = [outcome for outcome in result.outcomes if outcome.format or outcome.verdict != "pass"]
@@ -69,9 +86,10 @@ def _print(result: "Comparison") -> None:
     output.print_findings((outcome.name, outcome.findings) for outcome in listed)
     verdicts = Counter(outcome.verdict for outcome in result.outcomes)
     passed = Counter((bool(outcome.format), outcome.detail) for outcome in result.outcomes if outcome.verdict == "pass")
+    noun = output.noun(outcome.format for outcome in listed if outcome.format)
     print()
     for (is_mx, detail), count in sorted(passed.items(), reverse=True):
-        print(f"{counted(count, 'MX tensor' if is_mx else 'other tensor')}: {detail}.")
+        print(f"{counted(count, noun if is_mx else 'other tensor')}: {detail}.")
     if verdicts["unchecked"]:
         print(f"{counted(verdicts['unchecked'], 'tensor')} not checked, for the reasons above.")
     for format, dialect in result.dialects.items():
@@ -79,10 +97,15 @@ def _print(result: "Comparison") -> None:
         alike = f" (these values cannot tell it from {dialect['also_fits']})" if "also_fits" in dialect else ""
         fits = not any(outcome.findings for outcome in listed if outcome.format == format)
         print(f"{'Dialect' if fits else 'Closest dialect'} of {format}: {printable(choices)}{alike}.")
+    for remark in remarks:
+        print(printable(remark))
     if verdicts["fail"]:
         print(f"No: findings in {verdicts['fail']:,} of {counted(verdicts['fail'] + verdicts['pass'], 'tensor')}.")
+    elif result.unknown:
+        print(printable(f"Inconclusive: no finding, but {output.unknown_text(result.unknown)}."))
     else:
-        relation = "is a bit-exact quantization of" if result.dialects else "matches"
+        is_near = any(one.format and one.verdict == "unchecked" for one in listed)
+        relation = "is near" if is_near else "is a bit-exact quantization of" if result.dialects else "matches"
         caveat = "as far as checked, " if verdicts["unchecked"] else ""
         print(f"Yes: {caveat}the second checkpoint {relation} the first.")
 

@@ -3,6 +3,7 @@ import json
 import os
 import pickle
 import struct
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from conformance._core.errors import InputError
 from conformance.checkpoints import _safetensors, open_checkpoint
 from conformance.checkpoints._audit import audit
 from conformance.checkpoints._comparing import compare, match
+from tests.files.producers import PRODUCERS
 from tests.files.writers import NAME, mxcheck, quantized, raw_safetensors, save, store, weights
 
 seeded = settings(
@@ -191,12 +193,21 @@ def test_any_json_as_a_header_or_an_index(tmp_path, content):
 
 
 shapes = st.lists(st.sampled_from([0, 1, 1, 2, 3, 16, 24, 32]), max_size=3)
-typed_shapes = st.tuples(st.sampled_from(["U8", "U8", "F8_E4M3", "F8_E8M0", "F4", "F6_E3M2", "I8", "F32"]), shapes)
+typed_shapes = st.tuples(
+    st.sampled_from(["U8", "U8", "F8_E4M3", "F8_E8M0", "F4", "F6_E3M2", "I8", "F32", "I32", "U32"]), shapes
+)
 endings = [
     ("_blocks", "_scales"),
     ("_packed", "_scale", "_global_scale"),
     ("", "_scale", "_scale_2"),
     ("_qdata", "_scale"),
+    ("", "_weight_scale", "_weight_scale_2"),
+    (".weight", ".scales", ".global_scale"),
+    (".weight", ".scale", ".comfy_quant"),
+    (".qweight", ".scales", ".qzeros"),
+    ("_packed", "_scale", "_zero_point"),
+    ("_packed", "_scale", "_shape"),
+    ("", "_scale", "_g_idx"),
 ]
 
 
@@ -221,3 +232,68 @@ def test_any_gguf_shape_and_type(tmp_path, shape, kind):
         gguf(tensors=[gguf_tensor(shape, kind)], data=np.random.default_rng(0).bytes(9999))
     )
     read_everything(tmp_path / "model")
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("config.json", b'{"quantization_config": {', "config.json is not valid JSON"),
+        ("config.json", b"[]", "config.json is not a JSON object"),
+        ("config.json", b'{"quantization_config": "fp8"}', "'quantization_config' is 'fp8'; expected an object"),
+        ("config.json", b'{"quantization": {"group_size": "32"}}', "'group_size' is '32'; expected a whole number"),
+        ("hf_quant_config.json", b'{"weight_block_size": [128, 0]}', "expected two positive sizes"),
+        ("quantize_config.json", b"\xff{}", "line 1 is not UTF-8"),
+    ],
+)
+def test_a_damaged_config_gets_one_line(tmp_path, capsys, name, content, message):
+    store(tmp_path / "model.safetensors", quantized(weights(), "ModelOpt"), "ModelOpt")
+    (tmp_path / name).write_bytes(content)
+    code, printed = mxcheck(capsys, "inspect", tmp_path)
+    assert (code, printed.count("\n"), name in printed, message in printed) == (2, 1, True, True)
+
+
+def damaged_json(data, value):
+    """One value inside it is replaced or lost. Metadata holds JSON as text."""
+    if isinstance(value, str) and value.startswith("{") and data.draw(st.integers(0, 3)):
+        return json.dumps(damaged_json(data, json.loads(value)))
+    if isinstance(value, dict | list) and value and data.draw(st.integers(0, 7)):
+        key = data.draw(st.sampled_from(list(value) if isinstance(value, dict) else range(len(value))))
+        value = value.copy()
+        if data.draw(st.integers(0, 7)):
+            value[key] = damaged_json(data, value[key])
+        else:
+            del value[key]
+        return value
+    return data.draw(json_values | st.sampled_from([*_safetensors.BITS, 0, 1, 3, 8, 16, 64, 2**40]))
+
+
+def reshaped(data, array):
+    """The same bytes under another type and shape, so that the header stays valid."""
+    dtype = data.draw(st.sampled_from([array.dtype, np.uint8, np.int8, np.int32, np.uint32, np.float16, np.float32]))
+    raw = np.frombuffer(array.tobytes(), np.uint8)
+    items = raw[: raw.size // np.dtype(dtype).itemsize * np.dtype(dtype).itemsize].view(dtype)
+    width = data.draw(st.sampled_from([1, 2, 8, *array.shape]))
+    rows = items[: items.size // width * width].reshape(-1, width)
+    return data.draw(st.sampled_from([items, rows, rows.T, rows[None], rows[:0], rows[:1]]))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", PRODUCERS)
+@settings(seeded, max_examples=12)
+@given(data=st.data())
+def test_any_damage_to_a_producers_files(tmp_path_factory, name, data):
+    producer = PRODUCERS[name]
+    part = data.draw(st.sampled_from(["arrays", *(key for key in ("files", "metadata") if getattr(producer, key))]))
+    if part == "files":
+        producer = replace(producer, files={key: damaged_json(data, value) for key, value in producer.files.items()})
+    elif part == "metadata":
+        producer = replace(
+            producer, metadata={key: str(damaged_json(data, value)) for key, value in producer.metadata.items()}
+        )
+
+    def change(arrays):
+        key = data.draw(st.sampled_from(list(arrays)))
+        return {**arrays, key: reshaped(data, arrays[key])} if part == "arrays" else arrays
+
+    x, folder = weights(producer.shape), tmp_path_factory.mktemp("damaged")
+    read_everything(producer.write(folder, producer.quantize(x), change))
