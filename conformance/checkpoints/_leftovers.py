@@ -15,7 +15,7 @@ UNKNOWN = "unknown"
 _CODE_DTYPES = {dtype for dtype in BITS if re.fullmatch(r"[UI](8|16|32)|F[468](_\w+)?", dtype)}
 _SCALE = re.compile(r"scale|absmax|(\b|_)(sf|scb|exp|exponents?)\b", re.IGNORECASE)
 _NO_ELEMENTS = re.compile(r"zero|idx|shape|bias|mask|comfy_quant|quant_state|quant_map", re.IGNORECASE)
-_WEIGHT_SCALES = ("scales", "weight_scale", "_scale_inv")
+_WEIGHT_SCALES = ("weight_scale", "weight_scale_inv")
 
 
 def leftovers(
@@ -51,8 +51,8 @@ def leftovers(
 def _orphan(array: Stored, arrays: Mapping[str, Stored]) -> Tensor | None:
     """Scales whose elements are absent."""
     is_narrow = array.dtype in (*E8M0, "F8_E4M3")
-    is_weights = array.name.endswith(_WEIGHT_SCALES) or (is_narrow and array.name.endswith((".scale", "_scale")))
-    if not (is_weights and len(array.shape) > 1):
+    endings = ("scales", "_scale_inv", ".scale", "_scale") if is_narrow else ("scales", "_scale_inv")
+    if not array.name.endswith(_WEIGHT_SCALES + endings if len(array.shape) > 1 else _WEIGHT_SCALES):
         return None
     owners = [one for one in CONVENTIONS if array.name.endswith(one.names.scales)]
     wanted = [array.name.removesuffix(one.names.scales) + one.names.data for one in owners]
