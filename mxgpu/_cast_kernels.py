@@ -117,7 +117,8 @@ def quantize_kernel(
         tl.extra.cuda.gdc_launch_dependents()
     rows: tl.constexpr = format_fact(FORMAT, "block_rows")
     per_byte: tl.constexpr = 8 // element_fact(element_of(FORMAT), "bits")
-    height: tl.constexpr = 1 if rows == _WHOLE else rows
+    # A tile is lower than a block only if the tensor is.
+    height: tl.constexpr = 1 if rows == _WHOLE else min(rows, LINES)
     batch, line, block = place(line_tiles, length_tiles, LINES, BLOCKS, ACROSS)
     at = (batch, line, lines, length)
     strides, other_strides = (values_batch, values_line, values_step), (other_batch, other_line, other_step)

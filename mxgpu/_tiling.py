@@ -94,8 +94,9 @@ def choose_tile(
     rows, size = (1 if extent == WHOLE else extent for extent in (format.block_rows, format.block_size))
     if target.interpreted:
         lines, length = max(lines, padding[0]), max(length, padding[1] * size)
+        rows = min(rows, _power_of_two(lines))
         width = min(max(_power_of_two(length), size, 2), _LONGEST_LINE, _INTERPRETED_ELEMENTS // rows)
-        height, warps = max(min(_power_of_two(lines), _INTERPRETED_ELEMENTS // width), rows), 4
+        height, warps = min(_power_of_two(lines), _INTERPRETED_ELEMENTS // width), 4
     elif needs_lines and length <= _LONGEST_LINE and not across:
         width = max(_power_of_two(length), 256)
         height, warps = max(2048 // width, 1), max(width // 1024, 2)

@@ -74,8 +74,8 @@ _DEFAULT_CASTS = {
     ("mxfp4", "bf16", -1, 0), ("mxfp8_e4m3", "fp32", -1, 0), ("nvfp4", "fp16", -1, 0),
     ("mxfp8_e5m2", "bf16", -2, 0), ("mxfp6_e2m3", "bf16", -1, 2), ("mxint8", "fp16", -1, 1),
 }  # fmt: skip
-_DEFAULT_SPELLED = {"quantize e4m3:128x128:float32, bf16, axis -1", "dequantize e4m3:1x128:float32, bf16, axis -1"}
-_DEFAULT_FUSED = {f"add_rms_norm_quantize {ROW_FP8}, bf16, K {_SIZE}", f"silu_mul_quantize mxfp4, fp16, K {_SIZE}"}
+_DEFAULT_SPELLED = {f"quantize {ROW_FP8}, bf16, axis -1", "dequantize e4m3:1x128:float32, bf16, axis -1"}
+_DEFAULT_FUSED = {"add_rms_norm_quantize e4m3:128x128:float32, bf16, K 4096", "silu_mul_quantize mxfp4, fp16, K 4096"}
 
 
 def casts() -> Iterator[Call]:
