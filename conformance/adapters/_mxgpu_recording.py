@@ -14,6 +14,7 @@ from conformance.adapters import _mxgpu_calls as calls
 from conformance.adapters import _mxgpu_gemm_calls as gemm_calls
 from mxgpu._cast_kernels import clear_kernel
 from mxgpu._launch import Launch, Target, recording
+from mxgpu._prologues import norm_factors_kernel
 
 
 def plan(targets: list[str], everything: bool, words: Sequence[str], shard: Sequence[int]) -> list[Job | Compilation]:
@@ -62,6 +63,8 @@ def _entries(call: calls.Call, chip: Chip) -> Sequence[Job | Compilation]:
 def _demands(call: calls.Call, launch: Launch) -> Demands:
     if "gemm" in launch.kernel.__name__:
         return replace(call.demands, matrix=True)
+    if launch.kernel is norm_factors_kernel:
+        return replace(call.demands, store_bits=32)
     tensors = [argument for argument in launch.args if isinstance(argument, torch.Tensor)]
     is_minor = launch.kernel is clear_kernel or all(tensor.numel() == 1 for tensor in tensors)
     return Demands(8, 8) if is_minor else call.demands
