@@ -28,12 +28,19 @@ FLOAT_CLASSES: tuple[str, ...] = _floats.VALUE_CLASSES
 CODE_CLASSES: tuple[str, ...] = _codes.VALUE_CLASSES
 
 
+class _Usual(int):
+    """A limit that the caller left alone. It grows to three blocks, or no case would have a second tile."""
+
+
+_ROWS, _K = _Usual(64), _Usual(512)
+
+
 def cases(
     op: str,
     *formats: Described,
     classes: Iterable[str] | None = None,
-    max_rows: int = 64,
-    max_k: int = 512,
+    max_rows: int = _ROWS,
+    max_k: int = _K,
     device: object = None,
     **keywords: Any,
 ) -> st.SearchStrategy[tuple[Any, ...]]:
@@ -43,13 +50,18 @@ def cases(
         op: The operation, as for `subject`.
         formats: Its element, format or layout; two formats for a GEMM.
         classes: The classes of values to draw from, a few at a time. The default is all that the operation has.
-        max_rows: The most rows, which for a GEMM limits M and N.
-        max_k: The longest row.
+        max_rows: The most rows, which for a GEMM limits M and N. The default is 64, or three rows of tiles.
+        max_k: The longest row. The default is 512, or three blocks.
         device: Where to make torch tensors. Without it, they are NumPy arrays.
         keywords: As for `subject`, such as `dtypes`, `finite`, `k_multiple` or a layout.
     """
-    dimensions = [dimension.name for dimension in operation_of(declare(op, formats, keywords)).signature.dimensions]
-    limits = {f"max_{name}": max_rows for name in ("rows", "m", "n") if name in dimensions}
+    signature = operation_of(declare(op, formats, keywords)).signature
+    kinds = [parameter.kind for parameter in (*signature.inputs, *signature.outputs) if parameter.kind]
+    if isinstance(max_rows, _Usual):
+        max_rows = max([int(max_rows), *(3 * kind.height for kind in kinds)])
+    if isinstance(max_k, _Usual):
+        max_k = max([int(max_k), *(3 * kind.block for kind in kinds)])
+    limits = {f"max_{each.name}": max_rows for each in signature.dimensions if each.name in ("rows", "m", "n")}
     referee = Referee(declare(op, formats, {**limits, "max_k": max_k, **keywords}))
     names, convert = _class_names(classes, referee.cases.classes), _converter(device)
 
@@ -73,8 +85,8 @@ def floats(
     classes: Iterable[str] | None = None,
     finite: bool = False,
     k_multiple: int | None = None,
-    max_rows: int = 64,
-    max_k: int = 512,
+    max_rows: int = _ROWS,
+    max_k: int = _K,
     device: object = None,
 ) -> st.SearchStrategy[Any]:
     """Matrices to quantize to a block format or to encode as an element, from a few of `FLOAT_CLASSES` at a time.
@@ -92,8 +104,8 @@ def quantized(
     classes: Iterable[str] | None = None,
     finite: bool = False,
     k_multiple: int | None = None,
-    max_rows: int = 64,
-    max_k: int = 512,
+    max_rows: int = _ROWS,
+    max_k: int = _K,
     device: object = None,
 ) -> st.SearchStrategy[tuple[Any, ...]]:
     """(data, scales) of a block format, packed as a subject gets them, from a few of `CODE_CLASSES` at a time.

@@ -103,6 +103,15 @@ CLASSES = {
         "gemm_sums_tiles_in_bfloat16": "narrow-sum",
         "gemm_sums_in_float16_before_the_tensor_scale": "narrow-sum | narrow-intermediate",
     },
+    "Float scales, tiles and integer groups": {
+        "dequantize_reads_tile_scales_transposed": "scales-misplaced",
+        "dequantize_forgets_a_ragged_last_tile": "scales-misplaced",
+        "dequantize_packs_float_scales_as_e8m0": "scale-mantissa-lost",
+        "dequantize_reads_fn_as_fnuz": "wrong-element",
+        "dequantize_adds_one_to_zero_points": "zero-point-off-by-one",
+        "dequantize_takes_int4_as_offset_binary": "wrong-element",
+        "swizzle_packs_awq_words_in_order": "wrong-layout | index-bits-permuted",
+    },
     "Races": {
         "quantize_races_on_one_call_in_twenty": "nondeterministic",
         "dequantize_sometimes_stores_a_row_early": "nondeterministic",

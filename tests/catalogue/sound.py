@@ -115,3 +115,19 @@ def triton_dequantize(data, scales, dtype):
 @subject("gemm", "bf16", "mxfp4")
 def triton_gemm(a, _, b, b_scales):
     return kernels.gemm(a, b, b_scales)
+
+
+@subject("dequantize", "e5m2:64x64:bfloat16", k_multiple=1)
+def dequantize_ragged_tiles(data, scales, dtype):
+    return (data.view(torch.float8_e5m2).float() * steps.spread(scales, data, 64, 64)).to(dtype)
+
+
+@subject("dequantize", "uint4:1x128:float32:zero_point")
+def dequantize_scales_the_zero_point_apart(data, scales, dtype, zero_points):
+    codes = steps.unpack(data).float()
+    return (codes * steps.spread(scales, codes, 1, 128) - steps.spread(zero_points * scales, codes, 1, 128)).to(dtype)
+
+
+@subject("swizzle", "awq_zeros", row_multiple=8)
+def swizzle_into_awq_words(data):
+    return steps.nibbles(data.T.reshape(data.shape[1], -1, 8)[..., [0, 2, 4, 6, 1, 3, 5, 7]])

@@ -166,3 +166,17 @@ def with_31_bit_offsets(x):
 
 def truncate_to_bfloat16(x):
     return (x.float().view(torch.int32) & -0x10000).view(torch.float32).bfloat16()
+
+
+def fp8(data):
+    return data.view(torch.float8_e4m3fn).float()
+
+
+def spread(per_block, like, height, length):
+    """A scale or a zero point for each element, in float32."""
+    return per_block.float().repeat_interleave(height, 0).repeat_interleave(length, 1)[: len(like), : like.shape[1]]
+
+
+def nibbles(codes):
+    """Each eight codes as an int32, the first lowest."""
+    return pack(codes).contiguous().view(torch.int32)

@@ -2,9 +2,11 @@
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
 
 import conformance
 import mxref
+from conformance import strategies
 from conformance._core.arguments import inputs_of
 from conformance._core.kind import Kind
 from conformance._core.tensor import Tensor
@@ -174,3 +176,20 @@ def test_a_broken_dequantizer_gets_its_cause_and_no_other(name, function, slug, 
     found = examine("dequantize", name, function, dtypes=("float32", "bfloat16")).found
     assert list(found) == [slug]
     assert words in found[slug].cause.summary
+
+
+@pytest.mark.parametrize("name", ["e4m3:128x128:float32", "uint4:row:bfloat16:zero_point"])
+def test_the_strategies_give_several_blocks_of_a_spelled_format(name):
+    shapes = []
+
+    @settings(max_examples=15, derandomize=True, database=None, deadline=None)
+    @given(strategies.quantized(name))
+    def conforms(inputs):
+        data, scales, *zero_points = inputs
+        with np.errstate(all="ignore"):
+            result = dequantizer(name)(data, scales, np.float32, *zero_points)
+        conformance.assert_conforms("dequantize", name, inputs=inputs, result=result)
+        shapes.append(scales.shape)
+
+    conforms()
+    assert max(shapes)[0] > 1
