@@ -17,7 +17,7 @@ from conformance._core.subject import Subject
 from conformance._core.tensor import Tensor
 from conformance._diagnosis.casts.judge import CastJudge
 from conformance._diagnosis.judge import Calls, Judge, Memory
-from conformance._diagnosis.layouts import LayoutJudge
+from conformance._diagnosis.layouts.judge import LayoutJudge
 from conformance._diagnosis.products.judge import ProductJudge
 from conformance._operations import operation_of
 from conformance._stages.layout import Rearrange

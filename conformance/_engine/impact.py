@@ -18,7 +18,9 @@ from conformance._engine.collector import Collector, StopError
 from conformance._engine.findings import Finding
 from conformance._engine.triage import shows
 
-_SHAPE = (64, 1024)
+_ROWS, _K = 64, 1024
+# The least number of rows of tiles, so that a wrong index among them shows.
+_TILES = 3
 # The standard deviations of the rows, from that of a weight to that of an activation.
 _SIZES = (0.02, 2.0)
 _MOST_TENSORS = 16
@@ -57,7 +59,9 @@ def measure_impacts(collector: Collector, data: Mapping[str, Array], case_second
 
 def model_like_cases(referee: Referee) -> Iterator[Case]:
     """The same matrix in each dtype that the subject takes, and the same in every run."""
-    matrix = np.random.default_rng(0).standard_normal(_SHAPE)
+    kinds = (each.kind for each in (*referee.signature.inputs, *referee.signature.outputs) if each.kind)
+    rows = max([_ROWS, *(_TILES * kind.height for kind in kinds)])
+    matrix = np.random.default_rng(0).standard_normal((rows, _K))
     matrix *= np.random.default_rng(1).permutation(np.geomspace(*_SIZES, len(matrix)))[:, None]
     for dtype in referee.subject.dtypes:
         for case in _first_case(referee, cast(matrix, FLOATS[dtype])):

@@ -7,7 +7,7 @@ import numpy as np
 import mxref
 from conformance._core.case import Array, Case
 from conformance._core.operation import Level
-from conformance._diagnosis.layouts import index_planes, second_opinion
+from conformance._diagnosis.layouts.tracing import index_planes, second_opinion
 from conformance._diagnosis.referee import Referee
 from conformance._files.vectors.spec import Field, Spec
 from conformance._stages.cast.cases import CastCases

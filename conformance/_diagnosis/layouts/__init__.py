@@ -1,0 +1,1 @@
+"""Judges a swizzle, and finds where its items went."""
