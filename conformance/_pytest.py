@@ -64,6 +64,8 @@ def as_tests(
     common: dict[str, Any] = {
         "level": parse_level(level),
         "seed": seed,
+        # Under pytest-xdist the other cores are taken.
+        "jobs": 1 if "PYTEST_XDIST_WORKER" in os.environ else None,
         "select": (select,) if select else (),
         "known": load_known(known_file) if known or known_file.exists() else (),
     }

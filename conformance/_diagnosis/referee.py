@@ -37,7 +37,7 @@ class Referee:
         self._diagnosis = self._judge.diagnosis(self._memory)
         self.cases = self.operation.cases(self.dialect, level)
         # For each dtype, the kinds of case that failed and that passed.
-        self._kinds_of_case: defaultdict[tuple[str, bool], set[object]] = defaultdict(set)
+        self.kinds_of_case: defaultdict[tuple[str, bool], set[object]] = defaultdict(set)
 
     # The dialect
 
@@ -101,8 +101,13 @@ class Referee:
         if dtype := self.signature.dtype(case):
             is_about_sizes = "sizes" in case.label or "random" in case.label
             kind = tuple(self.signature.shape(case)) if is_about_sizes else case.label
-            self._kinds_of_case[dtype, judgement.mismatch is not None].add(kind)
+            self.kinds_of_case[dtype, judgement.mismatch is not None].add(kind)
         return judgement
+
+    def note_kinds(self, kinds: Mapping[tuple[str, bool], set[object]]) -> None:
+        """Take in the `kinds_of_case` of a copy of this referee."""
+        for key, seen in kinds.items():
+            self.kinds_of_case[key] |= seen
 
     @quietly
     def cover(self, case: Case, coverage: Coverage) -> None:
@@ -156,7 +161,7 @@ class Referee:
         return replace(found, rule=f'{found.rule} To accept this as a convention, declare allow=["{found.slug}"].')
 
     def _dtype_pattern(self) -> list[str]:
-        dtypes, seen = self.subject.dtypes, self._kinds_of_case
+        dtypes, seen = self.subject.dtypes, self.kinds_of_case
         failing = [dtype for dtype in dtypes if seen[dtype, True]]
         failed = set().union(*(seen[dtype, True] for dtype in failing))
         passing = [dtype for dtype in dtypes if dtype not in failing and seen[dtype, False] & failed]

@@ -3,7 +3,8 @@
 import contextlib
 import math
 import time
-from collections.abc import Iterator, Mapping
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -94,6 +95,20 @@ def _same(first: Array, second: Array) -> bool:
         return bool(np.all((bits_of(first) == bits_of(second)) | ((first != first) & (second != second))))
 
 
+@dataclass(frozen=True, eq=False)
+class Called:
+    """A call without its case. `seconds` is None if it says nothing of the subject's pace."""
+
+    label: str
+    sizes: dict[str, int]
+    poison: Poison
+    reply: Reply
+    seconds: float | None
+
+    def without_outputs(self) -> "Called":
+        return replace(self, reply=replace(self.reply, outputs=()))
+
+
 class Caller:
     def __init__(self, worker: Worker, referee: Referee, timeout: float | None) -> None:
         self.worker = worker
@@ -108,9 +123,12 @@ class Caller:
         self._timings: list[tuple[dict[str, int], float]] = []
         self._warm_up: Case | None = None
         self._impatient = False
+        self._recorded: list[Called] | None = None
+        self._replayed: deque[Called] = deque()
 
     def run(self, case: Case, poison: Poison = NAN_POISON, launch: str | None = None) -> Attempt:
-        if self._name not in self.worker.served and self._warm_up is not None and self._impatient:
+        is_cold = self._name not in self.worker.served and not self._replayed
+        if is_cold and self._warm_up is not None and self._impatient:
             self._call(self._warm_up, poison)
         attempt = Attempt(self.referee, case, poison, self._call(case, poison, launch), launch)
         if attempt.returned and self._warm_up is None:
@@ -141,19 +159,49 @@ class Caller:
         finally:
             self._impatient = before
 
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[list[Called]]:
+        self._recorded = []
+        yield self._recorded
+        self._recorded = None
+
+    @contextlib.contextmanager
+    def replaying(self, calls: Iterable[Called]) -> Iterator[None]:
+        """Another worker's calls stand in for the next ones here, for as long as they are the same calls."""
+        self._replayed.extend(calls)
+        try:
+            yield
+        finally:
+            self._replayed.clear()
+
+    def learn(self, called: Called) -> Reply:
+        if called.seconds is not None:
+            work = math.prod(called.sizes.values()) or 1
+            self._slowest, self._largest = max(self._slowest, called.seconds), max(self._largest, work)
+            self._seconds_per_work = min(self._seconds_per_work or math.inf, called.seconds / work)
+            self._timings.append((called.sizes, called.seconds))
+        return self._note(called.reply)
+
     def _call(self, case: Case, poison: Poison, launch: str | None = None) -> Reply:
+        signature = self.referee.signature
+        sizes = signature.sizes(case)
+        if self._replayed:
+            called = self._replayed.popleft()
+            if (called.label, called.sizes, called.poison) == (case.label, sizes, poison):
+                return self.learn(called)
+            self._replayed.clear()
         first = self._name not in self.worker.served
-        call = replace(self.referee.signature.call(case), launch=launch, growth=growth_of(self.referee.signature, case))
+        call = replace(signature.call(case), launch=launch, growth=growth_of(signature, case))
         started = time.monotonic()
         reply = self.worker.run("call", self._name, call, case.views, poison, seconds=self._limit(case, first))
-        if reply.kind == "returned" and not (first or launch or call.growth):
-            seconds, work = time.monotonic() - started, self._work(case)
-            self._slowest, self._largest = max(self._slowest, seconds), max(self._largest, work)
-            self._seconds_per_work = min(self._seconds_per_work or math.inf, seconds / work)
-            self._timings.append((self.referee.signature.sizes(case), seconds))
+        shows_pace = reply.kind == "returned" and not (first or launch or call.growth)
+        seconds = time.monotonic() - started if shows_pace else None
         if reply.kind == "returned":
             reply = replace(reply, outputs=self.referee.without_free_padding(case, reply.outputs))
-        return self._note(reply)
+        called = Called(case.label, sizes, poison, reply, seconds)
+        if self._recorded is not None:
+            self._recorded.append(called)
+        return self.learn(called)
 
     def _limit(self, case: Case, first: bool) -> float:
         """A subject that is slow throughout, as under an interpreter, gets time in proportion."""

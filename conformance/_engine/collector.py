@@ -37,6 +37,10 @@ class StopError(Exception):
     """No further case is worth running."""
 
 
+class AmissError(Exception):
+    """A collector that only looks has seen a failure."""
+
+
 def _is_faulty(attempt: Attempt, twin: Attempt | None) -> bool:
     damage = any(call.reply.did_damage for call in (attempt, twin) if call)
     return attempt.wrong or damage or (twin is not None and (twin.broke or attempt.differs(twin)))
@@ -54,11 +58,25 @@ class Collector:
         self._effort = effort
         self._known = known
         self._tell = tell
+        self._only_looks = False
         self._broken = 0
         self._hung = False
         self._deferred: list[Attempt] = []
         self._lost_seconds = self._triage_seconds = 0.0
         self._triaged: set[tuple[str, Rank]] = set()
+
+    # Scouting
+
+    def only_look(self) -> None:
+        self._only_looks, self._tell = True, lambda _: None
+
+    def stance(self) -> object:
+        """All that the course of a sound task depends on."""
+        return self.strides_are_sound, self._referee.state()
+
+    def merge(self, tally: Tally) -> None:
+        self.tally.merge(tally)
+        self._tell(f"{self.tally.cases} cases")
 
     # One case
 
@@ -88,6 +106,8 @@ class Collector:
         """Make findings of whatever is wrong with a call, and with its `twin` under the other poison."""
         if not _is_faulty(attempt, twin):
             return
+        if self._only_looks:
+            raise AmissError
         # Its more ordinary forms come first, so that a rare value neither hides a common fault nor stands for it.
         may_lead = not any(map(self._is_ordinary_finding, self.findings))
         if may_lead or not (self._is_ordinary_finding(attempt.reply.kind) or self._can_be_passed_over(attempt)):
@@ -131,6 +151,8 @@ class Collector:
             raise StopError("The remaining cases did not run, because no call gave a result.")
 
     def add(self, failure: Failure, remark: str | None = None) -> None:
+        if self._only_looks:
+            raise AmissError
         views = failure.attempt.case.views.values()
         if {*views} - {"far", HUGE} and failure.cause.slug in ("strides-ignored", *causes.BROKEN_SLUGS):
             self.strides_are_sound = False

@@ -34,6 +34,7 @@ class Job:
     shard: Shard = field(default_factory=Shard)
     seconds: float | None = None
     saved: SavedCase | None = None
+    scouts: int = 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,7 +96,7 @@ def _examine(job: Job, schedule: Schedule, interrupts: Interrupts) -> tuple[str 
                 schedule.run_saved(job.saved)
                 return None, False
             try:
-                schedule.run(job.seconds and time.monotonic() + job.seconds)
+                schedule.run(job.seconds and time.monotonic() + job.seconds, job.scouts)
             except SweepError as error:
                 trouble = str(error)
             schedule.confirm()

@@ -17,7 +17,7 @@ from conformance._engine.interrupts import Interrupts
 from conformance._engine.jobs import Job, Outcome, blank_record, do_job
 from conformance._engine.settings import Settings
 from conformance._worker.client import ForkedWorker
-from conformance._worker.forks import ForkServer
+from conformance._worker.forks import ForkServer, end_with
 
 _TELL_SECONDS = 0.2
 _PARTING_SECONDS = 20.0
@@ -100,7 +100,7 @@ class Lanes:
         try:
             # Each end must have one owner, so that a death on either side shows on the other.
             server.release()
-            threading.Thread(target=_end_with, args=(engine,), daemon=True).start()
+            threading.Thread(target=end_with, args=(engine,), daemon=True).start()
             for connection in (ours, *(lane.connection for lane in self._lanes)):
                 connection.close()
             with contextlib.closing(ForkedWorker(clone, gpu, threads=1)) as worker:
@@ -130,10 +130,3 @@ class Lanes:
                 connection.send(do_job(job, worker, self._settings, self._interrupts, tell))
             except InputError as error:
                 connection.send(error)
-
-
-def _end_with(parent: int) -> None:
-    """A lane that waits on a hung call would not notice that the engine was killed."""
-    while os.getppid() == parent:
-        time.sleep(_TELL_SECONDS)
-    os._exit(0)

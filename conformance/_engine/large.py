@@ -2,8 +2,10 @@
 
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -13,8 +15,48 @@ from conformance._core.signature import Signature
 from conformance._core.wiring import padding_causes, read_outputs
 from conformance._engine.caller import Attempt
 from conformance._engine.collector import Collector
+from conformance._engine.scouts import Scouts
+from conformance._engine.settings import Effort
 
 _MOST_CALLS = 8
+
+
+class LargeCases:
+    """Those that are sure to end in time are started at once. Their pace may then show the same of others."""
+
+    def __init__(
+        self,
+        collector: Collector,
+        scouts: Scouts,
+        cases: Iterable[tuple[Mapping[str, int], np.random.Generator]],
+        effort: Effort,
+    ) -> None:
+        self._collector, self._scouts, self._seconds = collector, scouts, effort.large_seconds
+        seconds = effort.repeat_seconds / 2
+        self._left = [partial(check_large, sizes=sizes, rng=rng, seconds=seconds) for sizes, rng in cases]
+        self._wave = self._start()
+
+    def _start(self) -> Iterator[tuple[Any, bool]] | None:
+        caller = self._collector.caller
+        ready = [task for task in self._left if caller.can_finish(task.keywords["sizes"], self._seconds)]
+        self._left = [task for task in self._left if task not in ready]
+        return self._scouts.run(ready) if ready else None
+
+    def finish(self) -> list[str]:
+        """Gives notes."""
+        tally, dimensions = self._collector.tally, self._collector.caller.referee.signature.dimensions
+        refused = tally.refusals.total()
+        while self._wave is not None:
+            if not all(is_sound for _, is_sound in self._wave):
+                return []
+            self._wave = self._start()
+        left_out = len(self._left) + tally.refusals.total() - refused
+        return [
+            f"{left_out} of the cases of real size did not run: it is too slow for them, or refuses them. "
+            f"The largest shape was {' × '.join(each.label or each.name for each in dimensions[-len(shape) :])} = "
+            f"{' × '.join(map(str, shape))}."
+            for shape in tally.largest_shapes(min(left_out, 1))
+        ]
 
 
 def check_large(collector: Collector, sizes: Mapping[str, int], rng: np.random.Generator, seconds: float) -> bool:

@@ -5,9 +5,9 @@ from dataclasses import replace
 import numpy as np
 
 from conformance._core.case import Case
-from conformance._core.reach import Rank
+from conformance._core.reach import Rank, rank_of
+from conformance._core.signature import Signature
 from conformance._engine import causes
-from conformance._engine.caller import Attempt
 from conformance._engine.collector import Collector
 from conformance._engine.triage import Failure, is_spoilt_by_launch
 
@@ -23,12 +23,11 @@ class Launches:
     def __init__(self) -> None:
         self._cases: dict[tuple[int, ...], Case] = {}
 
-    def remember(self, attempt: Attempt) -> None:
+    def remember(self, signature: Signature, case: Case) -> None:
         """One case of each rough shape, since a kernel picks its path by the shape. They are compiled already."""
-        case, referee = attempt.case, attempt.referee
-        if attempt.can_be_launched and 0 < case.size <= _MOST_ELEMENTS:
-            key = tuple(size.bit_length() // 3 for size in referee.signature.shape(case))
-            if key not in self._cases and attempt.rank == Rank.ORDINARY:
+        if 0 < case.size <= _MOST_ELEMENTS:
+            key = tuple(size.bit_length() // 3 for size in signature.shape(case))
+            if key not in self._cases and rank_of(signature, case) == Rank.ORDINARY:
                 self._cases[key] = case
 
     def check(self, collector: Collector, count: int) -> list[str]:

@@ -21,6 +21,8 @@ from conformance._worker.forks import usable_cores
 from conformance._worker.targets import Target, picked, selected
 
 _LANES_A_DEVICE = 4
+_MOST_SCOUTS = 16
+_GPU_BYTES_A_SCOUT = 2**32
 
 
 class Progress:
@@ -110,9 +112,19 @@ class Runner:
         if settings.level == "exhaustive" and parts > 1:
             jobs = [replace(job, shard=shard) for job in jobs for shard in job.shard.split(parts)]
         lanes = min(lanes, len(jobs))
+        if (share := self._workers(cores, gpus) // len(jobs)) > 1:
+            jobs = [replace(job, scouts=share) for job in jobs]
         if settings.fuzz_seconds is not None:
             jobs = [replace(job, seconds=settings.fuzz_seconds / -(-len(jobs) // lanes)) for job in jobs]
         return jobs, lanes
+
+    def _workers(self, cores: int, gpus: int) -> int:
+        """How many may share a few subjects' cases. Without a GPU, the quick level ends before they would start."""
+        if self._settings.jobs:
+            return self._settings.jobs
+        if gpus:
+            return min(cores, _MOST_SCOUTS, self._worker.gpu_bytes // _GPU_BYTES_A_SCOUT)
+        return 1 if self._settings.level == "quick" else min(cores, _MOST_SCOUTS)
 
     def _outcomes(self, jobs: Sequence[Job], lanes: int) -> Generator[tuple[int, Outcome], None, None]:
         if lanes > 1 and isinstance(self._worker, ForkedWorker):

@@ -4,8 +4,10 @@ import itertools
 import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
-from conformance._core.case import HUGE, HUGE_POISON, NAN_POISON, Case
+from conformance._core.case import HUGE, HUGE_POISON, NAN_POISON, Case, Poison
 from conformance._core.growth import growth_of
 from conformance._core.picking import seeded
 from conformance._engine import causes
@@ -14,17 +16,19 @@ from conformance._engine.collector import Collector, StopError
 from conformance._engine.fuzzing import search
 from conformance._engine.gaps import find_gaps, unjudged_views
 from conformance._engine.impact import measure_impacts
-from conformance._engine.large import check_large
+from conformance._engine.large import LargeCases
 from conformance._engine.launching import Launches
+from conformance._engine.scouts import Scouts, Task
 from conformance._engine.settings import Settings, Shard
 from conformance._engine.sources import drawn_case, enlarged, generator, viewed_cases
 from conformance._engine.spread import edges
-from conformance._engine.triage import Failure, repeats
+from conformance._engine.tasks import check_case, look_for_a_race
 from conformance._files.saved import SavedCase
 from conformance._sweeps import obstacle, plan
 from conformance._worker.messages import Sweep
 
 _FUZZ_BATCH = 100
+_REPEATS_A_ROUND = 25
 _DAMAGING = {"out-of-bounds-write", *causes.LETHAL_SLUGS, *causes.VIEW_SLUGS}
 
 
@@ -49,11 +53,13 @@ class Schedule:
         self._shard = shard
         self._tell = tell
         self._launches = Launches()
+        self._scouts = Scouts(self.collector, 0)
         self._too_slow = 0
         self._numbers = itertools.count()
 
-    def run(self, fuzz_until: float | None = None) -> None:
+    def run(self, fuzz_until: float | None = None, scouts: int = 0) -> None:
         self.finished = False
+        self._scouts = Scouts(self.collector, scouts if fuzz_until is None else 0)
         try:
             self.start()
             for saved in self._settings.corpus:
@@ -67,6 +73,8 @@ class Schedule:
             self._note_gaps()
         except StopError as stop:
             self.gaps.append(str(stop))
+        finally:
+            self._scouts.close()
         if self._too_slow:
             limit = self._effort.case_seconds
             self.notes.append(f"{self._too_slow} large cases did not run: each would have taken over {limit:g} s.")
@@ -126,43 +134,55 @@ class Schedule:
         collector.settle_probes()
 
     def _check_level(self) -> None:
-        level, seed, referee = self._settings.level, self._settings.seed, self._referee
-        self._check_all(referee.cases.directed(generator(seed, referee, "directed")))
-        for name, tensor in self._settings.data.items():
-            cases = referee.cases.from_data(tensor, generator(seed, referee, name))
-            self._check_all(replace(case, label=f"data: {name}") for case in cases)
-        self._check_all(self._viewed(self._effort.view_rounds, "views"))
-        pick = seeded(generator(seed, referee, "drawn"))
-        self._check_all(drawn_case(referee, pick) for _ in range(referee.cases.draws[level]))
-        self._look_for_races("races")
+        referee = self._referee
+        self._scouts.begin()
+        self._finish(self._scouts.run(itertools.chain(self._tasks(self._cases()), self._races())))
+        # The scouts get on with these while this worker tries streams and graphs.
+        large, huge = self.large_cases(), self._scouts.run(self._tasks(self._huge()))
         self.notes += self._launches.check(self.collector, self._effort.launches)
-        self.check_large()
-        if self.caller.is_on_gpu and level != "quick" and referee.subject.arrays == "torch":
-            huge = (replace(case, label="huge") for case in referee.cases.huge(generator(seed, referee, "huge")))
-            self._check_all(case for case in huge if growth_of(referee.signature, case))
+        self.notes += large.finish()
+        self._finish(huge)
         if self._sweeps:
             if reason := obstacle(referee.operation):
                 self.notes.append(f"not swept: {reason}")
             for sweep in plan(referee):
                 self._sweep(sweep)
 
-    def check_large(self) -> None:
-        referee, tally, left_out = self._referee, self.collector.tally, 0
-        for index, sizes in enumerate(referee.cases.large_sizes() if self.collector.returned else ()):
-            if not self._shard.owns(next(self._numbers)):
-                continue
-            rng, refused = generator(self._settings.seed, referee, f"large {index}"), tally.refusals.total()
-            if not self.caller.can_finish(sizes, self._effort.large_seconds):
-                left_out += 1
-            elif not check_large(self.collector, sizes, rng, self._effort.repeat_seconds / 2):
-                break
-            left_out += tally.refusals.total() > refused
-        for shape in tally.largest_shapes(1) if left_out else ():
-            axes = " × ".join(each.label or each.name for each in referee.signature.dimensions[-len(shape) :])
-            self.notes.append(
-                f"{left_out} of the cases of real size did not run: it is too slow for them, or refuses them. "
-                f"The largest shape was {axes} = {' × '.join(map(str, shape))}."
-            )
+    def _cases(self) -> Iterator[Case]:
+        level, seed, referee = self._settings.level, self._settings.seed, self._referee
+        yield from referee.cases.directed(generator(seed, referee, "directed"))
+        for name, tensor in self._settings.data.items():
+            cases = referee.cases.from_data(tensor, generator(seed, referee, name))
+            yield from (replace(case, label=f"data: {name}") for case in cases)
+        yield from self._viewed(self._effort.view_rounds, "views")
+        pick = seeded(generator(seed, referee, "drawn"))
+        yield from (drawn_case(referee, pick) for _ in range(referee.cases.draws[level]))
+
+    def _huge(self) -> Iterator[Case]:
+        referee = self._referee
+        if self.caller.is_on_gpu and referee.level != "quick" and referee.subject.arrays == "torch":
+            cases = referee.cases.huge(generator(self._settings.seed, referee, "huge"))
+            labelled = (replace(case, label="huge") for case in cases)
+            yield from (case for case in labelled if growth_of(referee.signature, case))
+
+    def _races(self) -> Iterator[Task[bool | None]]:
+        rng = generator(self._settings.seed, self._referee, "races")
+        least, most = (-(-count // self._shard.count) for count in self._effort.repeats)
+        rounds = max(2, -(-least // _REPEATS_A_ROUND))
+        for number in range(rounds if self.collector.returned else 0):
+            case = replace(self._referee.cases.ordinary(rng), label="repeated calls")
+            # A race between a GPU's programs needs many of them.
+            if not number and self._effort.twin_elements and self.caller.is_on_gpu:
+                case = enlarged(self._referee, case)
+            seconds, counts = self._effort.repeat_seconds / rounds, (-(-least // rounds), -(-most // rounds))
+            yield partial(look_for_a_race, case=case, counts=counts, seconds=seconds)
+
+    def large_cases(self) -> LargeCases:
+        referee, seed = self._referee, self._settings.seed
+        sizes = referee.cases.large_sizes() if self.collector.returned else ()
+        owned = [(index, each) for index, each in enumerate(sizes) if self._shard.owns(next(self._numbers))]
+        drawn = [(each, generator(seed, referee, f"large {index}")) for index, each in owned]
+        return LargeCases(self.collector, self._scouts, drawn, self._effort)
 
     def _fuzz(self, until: float) -> None:
         seed, referee = self._settings.seed, self._referee
@@ -184,50 +204,40 @@ class Schedule:
         for view in self._referee.subject.views:
             yield from viewed_cases(self._referee, view, rounds, rng)
 
-    def _check_all(self, cases: Iterable[Case]) -> None:
+    def _tasks(self, cases: Iterable[Case]) -> Iterator[Task[bool | None]]:
         for case in cases:
-            self._check(case)
+            if poison := self._poison():
+                yield partial(check_case, case=case, poison=poison, seconds=self._effort.case_seconds)
 
-    def _check(self, case: Case) -> Attempt | None:
+    def _poison(self) -> Poison | None:
+        """For the next case, or None if that is another shard's."""
         number = next(self._numbers)
-        # A kernel that ignores strides fails a far view too, and that says nothing about its offsets.
-        is_pointless = "far" in case.views.values() and not self.collector.strides_are_sound
-        if is_pointless or not self._shard.owns(number):
-            return None
-        if self.caller.least_seconds(case) > self._effort.case_seconds:
-            self._too_slow += 1
-            self.collector.tally.leave_out(self._referee, case, f"too slow for {self._effort.case_seconds:g} s a case")
+        if not self._shard.owns(number):
             return None
         # A shard must not be left with one of the two poisons only.
-        turn = number // self._shard.count % 3 == 2
-        attempt = self.collector.check(case, HUGE_POISON if turn else NAN_POISON)
-        if HUGE not in case.views.values():
-            self._launches.remember(attempt)
-        return attempt
+        return HUGE_POISON if number // self._shard.count % 3 == 2 else NAN_POISON
 
-    def _look_for_races(self, purpose: str) -> None:
-        if not self.collector.returned or causes.NONDETERMINISTIC.slug in self.collector.findings:
-            return
-        self._tell("repeating calls")
-        rng = generator(self._settings.seed, self._referee, purpose)
-        least, most = (-(-count // self._shard.count) for count in self._effort.repeats)
-        deadline, calls = time.monotonic() + self._effort.repeat_seconds, 0
-        while calls < least or (calls < most and time.monotonic() < deadline):
-            case = replace(self._referee.cases.ordinary(rng), label="repeated calls")
-            # A race between a GPU's programs needs many of them.
-            crowded = not calls and self._effort.twin_elements and self.caller.is_on_gpu
-            first = self.collector.call(enlarged(self._referee, case) if crowded else case)
-            calls += 1 if first.returned else 25
-            for again in repeats(self.caller, first.case, NAN_POISON, min(least, 25) if first.returned else 0):
-                calls += 1
-                if again.broke:
-                    return self.collector.settle(again)
-                if again.differs(first):
-                    return self.collector.add(
-                        Failure(causes.NONDETERMINISTIC, first if first.wrong else again, flaky=True)
-                    )
-                if again.reply.did_damage:
-                    return self.collector.settle(again)
+    def _finish(self, results: Iterable[tuple[Any, bool | None]]) -> None:
+        for task, result in results:
+            if task.func is look_for_a_race:
+                if not result:
+                    return
+            elif result is None:
+                self._leave_out(task.keywords["case"])
+            elif result:
+                self._launches.remember(self._referee.signature, task.keywords["case"])
+
+    def _leave_out(self, case: Case) -> None:
+        self._too_slow += 1
+        self.collector.tally.leave_out(self._referee, case, f"too slow for {self._effort.case_seconds:g} s a case")
+
+    def _check(self, case: Case) -> Attempt | None:
+        """While fuzzing."""
+        if self.caller.least_seconds(case) > self._effort.case_seconds:
+            self._leave_out(case)
+            return None
+        is_pointless = "far" in case.views.values() and not self.collector.strides_are_sound
+        return None if is_pointless else self.collector.check(case, self._poison() or NAN_POISON)
 
     def _sweep(self, sweep: Sweep) -> None:
         chunks = [chunk for chunk in range(sweep.chunks) if self._shard.owns(chunk)]

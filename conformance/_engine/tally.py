@@ -3,8 +3,6 @@
 import heapq
 import math
 from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass
 
 from conformance._core.case import Case
 from conformance._core.judgement import Coverage
@@ -17,26 +15,6 @@ from conformance._engine.spread import badness, mark
 _MOST_FOOTPRINT = 4000
 # A larger case is there for its size, so its values are not worth counting if it does not run.
 _MOST_COVERED = 2**20
-
-
-@dataclass(frozen=True, eq=False)
-class Entry:
-    """All that a tally keeps of one call."""
-
-    kind: str
-    offer: Offer
-    shape: tuple[int, ...]
-    coverage: Coverage
-    judged_by: Mapping[str, int]
-    footprint: Mapping[str, int]
-
-    @classmethod
-    def of(cls, attempt: Attempt, judged: bool = True) -> "Entry":
-        referee, case, is_judged = attempt.referee, attempt.case, judged and attempt.ran
-        offer, coverage = _offer(referee, case, None if attempt.ran else attempt.reply.message)
-        judged_by = attempt.judgement.judged_by if is_judged and attempt.judgement else {}
-        footprint = {mark(attempt): badness(attempt)} if is_judged else {}
-        return cls(attempt.reply.kind, offer, tuple(referee.signature.shape(case)), coverage, judged_by, footprint)
 
 
 def _offer(referee: Referee, case: Case, excuse: str | None) -> tuple[Offer, Coverage]:
@@ -64,23 +42,35 @@ class Tally:
         self._shapes: dict[tuple[int, ...], None] = {}
 
     def count(self, attempt: Attempt, judged: bool = True) -> None:
-        self.add(Entry.of(attempt, judged))
-
-    def add(self, entry: Entry) -> None:
-        if entry.kind == "skipped":
+        referee, case = attempt.referee, attempt.case
+        if attempt.reply.kind == "skipped":
             self.skipped += 1
             return
-        self.offers.append(entry.offer)
-        if entry.offer.excuse is not None:
-            self.refusals[entry.offer.excuse] += 1
+        offer, coverage = _offer(referee, case, None if attempt.ran else attempt.reply.message)
+        self.offers.append(offer)
+        if not attempt.ran:
+            self.refusals[attempt.reply.message] += 1
             return
         self.cases += 1
-        self._coverage.add(entry.coverage)
-        self.judged_by.update(entry.judged_by)
-        self._views.update(entry.offer.views or ["contiguous"])
-        self._shapes[entry.shape] = None
+        self._coverage.add(coverage)
+        self._views.update(offer.views or ["contiguous"])
+        self._shapes[tuple(referee.signature.shape(case))] = None
+        if judged and attempt.judgement:
+            self.judged_by.update(attempt.judgement.judged_by)
+        if judged and len(self.footprint) < _MOST_FOOTPRINT:
+            self.footprint[mark(attempt)] = badness(attempt)
+
+    def merge(self, other: "Tally") -> None:
+        self.cases += other.cases
+        self.skipped += other.skipped
+        self.refusals += other.refusals
+        self.judged_by.update(other.judged_by)
+        self.offers += other.offers
+        self._coverage.add(other._coverage)
+        self._views += other._views
+        self._shapes |= other._shapes
         if len(self.footprint) < _MOST_FOOTPRINT:
-            self.footprint.update(entry.footprint)
+            self.footprint |= other.footprint
 
     def leave_out(self, referee: Referee, case: Case, excuse: str) -> None:
         self.offers.append(_offer(referee, case, excuse)[0])

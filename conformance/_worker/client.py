@@ -48,6 +48,7 @@ class Worker(ABC):
         self._target: Target | None = None
         self._listing: Listing | None = None
         self.environment: Mapping[str, Any] = {}
+        self.gpu_bytes = 0
         self._preloads: list[tuple[str, ...]] = []
         # The subjects that this process has called since it started.
         self.served: set[str] = set()
@@ -66,7 +67,7 @@ class Worker(ABC):
                 raise InputError(f"cannot load {target.text}: the worker {answer.message}. {last}".strip())
             if isinstance(answer, InputError):
                 raise answer
-            self._listing, self.environment = answer, answer.environment
+            self._listing, self.environment, self.gpu_bytes = answer, answer.environment, answer.gpu_bytes
             self._preloads.append(answer.preload)
         return self._listing
 
@@ -224,6 +225,20 @@ class ForkedWorker(_ProcessWorker):
         shared = set(self._preloads[0]).intersection(*self._preloads)
         self._preload = tuple(name for name in self._preloads[0] if name in shared)
         self._interpret = not self.environment["devices"]
+
+    def siblings(self, count: int) -> list["ForkedWorker"]:
+        """More workers like this one, for the same target. Each has a server of its own, and has not started."""
+        self.server.ask("preload", self._preload, self._interpret)
+        made = [ForkedWorker(self.server.clone(), *self._settings) for _ in range(count)]
+        for sibling in made:
+            sibling._target = self._target
+        return made
+
+    def prepare(self) -> None:
+        """Do now what a first call would wait for."""
+        assert self._target is not None
+        self.load(self._target)
+        self._request("prepare", (), _LOAD_SECONDS)
 
     def hand_over(self) -> ForkServer:
         """End this worker, and give its server, ready to be cloned."""

@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,13 @@ _BOOTSTRAP = (
 def usable_cores() -> int:
     """macOS has no affinity to ask for."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def end_with(parent: int) -> None:
+    """For a thread of a fork of the engine. One that waits on a hung call would not notice that it was orphaned."""
+    while os.getppid() == parent:
+        time.sleep(0.2)
+    os._exit(0)
 
 
 def python_command(entry: str, descriptor: int) -> list[str]:
@@ -80,12 +88,17 @@ class ForkServer:
         """Drop this process's copy of the handle, after a fork."""
         self._control.close()
 
+    def hang_up(self) -> None:
+        """Have the server and its worker end, without waiting for that."""
+        with contextlib.suppress(OSError):
+            self._control.shutdown(socket.SHUT_WR)
+
     def close(self) -> None:
         """End the server and its worker, and wait until they are gone."""
         if self._process is not None and not self._answered:
             self._process.kill()
+        self.hang_up()
         with contextlib.suppress(OSError):
-            self._control.shutdown(socket.SHUT_WR)
             self._control.settimeout(30)
             while self._control.recv(2**16):
                 pass

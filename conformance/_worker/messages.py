@@ -28,6 +28,7 @@ class Listing:
     environment: Mapping[str, Any]
     # Modules that the fork server may import once, to spare each later worker the time.
     preload: tuple[str, ...]
+    gpu_bytes: int = 0
 
 
 @dataclass(frozen=True, eq=False)

@@ -25,7 +25,7 @@ from conformance._worker.session import Session
 def serve(descriptor: int) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     control = socket.socket(fileno=descriptor)
-    worker = None
+    worker, clones = None, list[int]()
     try:
         while True:
             message, descriptors, _, _ = socket.recv_fds(control, 1, 2)
@@ -42,7 +42,8 @@ def serve(descriptor: int) -> None:
             elif request == "preload":
                 _preload(*args)
             elif request == "clone":
-                _fork(control, serve, *descriptors)
+                clones = [pid for pid in clones if not os.waitpid(pid, os.WNOHANG)[0]]
+                clones.append(_fork(control, serve, *descriptors))
             for received in descriptors:
                 os.close(received)
             control.send(pickle.dumps(answer))

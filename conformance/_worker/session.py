@@ -84,7 +84,8 @@ class Session:
         }
         # A target that configures Triton before importing it must go on doing both itself.
         preload = self._preloadable(target, imported) if settings == _triton_settings() else ()
-        return Listing(tuple(listed), environment, preload)
+        memory = torch.cuda.get_device_properties(self._gpu).total_memory if self._gpus else 0
+        return Listing(tuple(listed), environment, preload, memory)
 
     def _preloadable(self, target: Target, imported: set[str]) -> tuple[str, ...]:
         """The slow imports that a fork may follow. With a GPU, only what is known not to touch it."""
@@ -112,6 +113,14 @@ class Session:
         if holds_much and self._subjects[name][1] != "cpu" and reply.kind != "crash" and not reply.spoilt:
             torch.cuda.empty_cache()
         return reply
+
+    def prepare(self) -> None:
+        """Make the GPU's context, and set Triton up if the target uses it."""
+        if self._gpus:
+            torch.full((1,), 0, dtype=torch.uint8, device="cuda").cpu()
+            if triton := sys.modules.get("triton"):
+                triton.runtime.driver.active.get_current_target()
+                triton.runtime.cache.triton_key()
 
     def unguard(self, name: str) -> None:
         self._unguarded.add(name)

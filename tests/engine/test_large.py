@@ -114,7 +114,7 @@ def test_the_notes_say_how_large_a_subject_got():
 
     engine = Engine(referee_for("quantize", "mxfp8", level="quick"), small_only)
     engine.check(directed(engine.referee, "quick"))
-    engine.schedule.check_large()
+    engine.schedule.notes += engine.schedule.large_cases().finish()
     (rows, k), (note,) = *engine.collector.tally.largest_shapes(1), engine.schedule.notes
     assert note.endswith(f"The largest shape was rows × k = {rows} × {k}.")
 
