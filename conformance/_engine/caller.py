@@ -3,6 +3,7 @@
 import contextlib
 import math
 import time
+import zlib
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -95,13 +96,18 @@ def _same(first: Array, second: Array) -> bool:
         return bool(np.all((bits_of(first) == bits_of(second)) | ((first != first) & (second != second))))
 
 
+def _checksum(case: Case) -> tuple[object, ...]:
+    """Much quicker than a digest."""
+    arrays = [(array.dtype, array.shape, zlib.crc32(bits_of(array).ravel().data)) for array in case.arrays.values()]
+    return *arrays, case.params, case.views
+
+
 @dataclass(frozen=True, eq=False)
 class Called:
     """A call without its case. `seconds` is None if it says nothing of the subject's pace."""
 
-    label: str
+    key: tuple[object, ...]
     sizes: dict[str, int]
-    poison: Poison
     reply: Reply
     seconds: float | None
 
@@ -185,9 +191,10 @@ class Caller:
     def _call(self, case: Case, poison: Poison, launch: str | None = None) -> Reply:
         signature = self.referee.signature
         sizes = signature.sizes(case)
+        key = (_checksum(case), poison) if self._replayed or self._recorded is not None else ()
         if self._replayed:
             called = self._replayed.popleft()
-            if (called.label, called.sizes, called.poison) == (case.label, sizes, poison):
+            if called.key == key:
                 return self.learn(called)
             self._replayed.clear()
         first = self._name not in self.worker.served
@@ -198,7 +205,7 @@ class Caller:
         seconds = time.monotonic() - started if shows_pace else None
         if reply.kind == "returned":
             reply = replace(reply, outputs=self.referee.without_free_padding(case, reply.outputs))
-        called = Called(case.label, sizes, poison, reply, seconds)
+        called = Called(key, sizes, reply, seconds)
         if self._recorded is not None:
             self._recorded.append(called)
         return self.learn(called)

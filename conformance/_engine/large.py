@@ -32,15 +32,16 @@ class LargeCases:
         effort: Effort,
     ) -> None:
         self._collector, self._scouts, self._seconds = collector, scouts, effort.large_seconds
-        seconds = effort.repeat_seconds / 2
-        self._left = [partial(check_large, sizes=sizes, rng=rng, seconds=seconds) for sizes, rng in cases]
+        self._repeat_seconds, self._left = effort.repeat_seconds / 2, list(cases)
         self._wave = self._start()
 
     def _start(self) -> Iterator[tuple[Any, bool]] | None:
         caller = self._collector.caller
-        ready = [task for task in self._left if caller.can_finish(task.keywords["sizes"], self._seconds)]
-        self._left = [task for task in self._left if task not in ready]
-        return self._scouts.run(ready) if ready else None
+        ready = [each for each in self._left if caller.can_finish(each[0], self._seconds)]
+        self._left = [each for each in self._left if each not in ready]
+        pattern, check = caller.referee.cases.pattern, partial(_check, seconds=self._repeat_seconds)
+        tasks = [partial(check, pattern=pattern(sizes, rng), sizes=sizes, rng=rng) for sizes, rng in ready]
+        return self._scouts.run(tasks) if tasks else None
 
     def finish(self) -> list[str]:
         """Gives notes."""
@@ -61,7 +62,13 @@ class LargeCases:
 
 def check_large(collector: Collector, sizes: Mapping[str, int], rng: np.random.Generator, seconds: float) -> bool:
     """Whether the large case fared no worse than its pattern. It is repeated for about `seconds`, to show races."""
-    signature, pattern = collector.caller.referee.signature, collector.caller.referee.cases.pattern(sizes, rng)
+    return _check(collector, collector.caller.referee.cases.pattern(sizes, rng), sizes, rng, seconds)
+
+
+def _check(
+    collector: Collector, pattern: Case, sizes: Mapping[str, int], rng: np.random.Generator, seconds: float
+) -> bool:
+    signature = collector.caller.referee.signature
     small = collector.check(replace(pattern, label="large sizes"), NAN_POISON)
     if not small.returned:
         return not small.broke

@@ -100,7 +100,7 @@ class Inference:
 
     def noting_habits(self, trial: Trial, comparison: Comparison, dialect: CastDialect) -> CastDialect:
         habits = kept(dialect.habits, self._stage, trial, comparison, dialect.choices, dialect.conventions)
-        return replace(dialect, habits=habits)
+        return dialect if habits == dialect.habits else replace(dialect, habits=habits)
 
     def named(self, dialect: CastDialect) -> Choices:
         """With an order of steps that every result has kept to, if one is known: a library's, or else the plainest."""

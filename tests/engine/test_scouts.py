@@ -1,0 +1,47 @@
+"""A lone subject's cases are shared among workers, and nothing else changes."""
+
+import pytest
+
+from tests.engine.driving import causes
+
+pytestmark = pytest.mark.slow
+
+NOTES_ITS_WORKER = """
+@subject()
+def mine(x):
+    open(f"{folder}/worker-{{os.getpid()}}", "w").close()
+    {fault}
+    return quantize(x, ties_away=x.dtype == torch.half)
+"""
+# Only a worker other than the first sees this, and only once.
+RARE = """
+@subject(strided=False)
+def mine(x):
+    data, scales = quantize(x)
+    if not os.path.lexists("{folder}/first"):
+        os.symlink(str(os.getpid()), "{folder}/first")
+    if os.readlink("{folder}/first") != str(os.getpid()) and not os.path.exists("{folder}/done") and x.numel():
+        open("{folder}/done", "w").close()
+        scales += 1
+    return data, scales
+"""
+
+
+def outcome(results):
+    [record] = results["subjects"]
+    findings = [(each["cause"], each["case"], each["pattern"], each["script"]) for each in record["findings"]]
+    return findings, record["dialect"], record["coverage"]["dtypes"], record["coverage"]["codes"]
+
+
+@pytest.mark.parametrize("fault", ["x = x.unsqueeze_(0)[0] if len(x) == 5 else x", "len(x) == 5 and os.abort()"])
+def test_the_findings_are_the_same_with_any_number_of_workers(check, tmp_path, fault):
+    source = NOTES_ITS_WORKER.format(folder=tmp_path, fault=fault)
+    alone = outcome(check(source, seed=3))
+    assert len(alone[0]) == 2
+    workers = len(list(tmp_path.glob("worker-*")))
+    assert outcome(check(source, seed=3, jobs=3)) == alone
+    assert len(list(tmp_path.glob("worker-*"))) > 2 * workers
+
+
+def test_what_only_a_spare_worker_saw_is_not_lost(check, tmp_path):
+    assert causes(check(RARE.format(folder=tmp_path), jobs=2)["subjects"][0]) == ["nondeterministic"]
