@@ -53,20 +53,19 @@ class Schedule:
         self._shard = shard
         self._tell = tell
         self._launches = Launches()
-        self._scouts = Scouts(self.collector, 0)
         self._too_slow = 0
         self._numbers = itertools.count()
 
-    def run(self, fuzz_until: float | None = None, scouts: int = 0) -> None:
+    def run(self, fuzz_until: float | None = None, spare: int = 0) -> None:
         self.finished = False
-        self._scouts = Scouts(self.collector, scouts if fuzz_until is None else 0)
+        scouts = Scouts(self.collector, spare if fuzz_until is None else 0)
         try:
             self.start()
             for saved in self._settings.corpus:
                 if saved.fits(self._referee.subject) and self._shard.owns(next(self._numbers)):
                     self.collector.replay(saved)
             if fuzz_until is None:
-                self._check_level()
+                self._check_level(scouts)
             else:
                 self._fuzz(fuzz_until)
             self.finished = True
@@ -74,7 +73,7 @@ class Schedule:
         except StopError as stop:
             self.gaps.append(str(stop))
         finally:
-            self._scouts.close()
+            scouts.close()
         if self._too_slow:
             limit = self._effort.case_seconds
             self.notes.append(f"{self._too_slow} large cases did not run: each would have taken over {limit:g} s.")
@@ -133,12 +132,12 @@ class Schedule:
         collector.settle(first)
         collector.settle_probes()
 
-    def _check_level(self) -> None:
+    def _check_level(self, scouts: Scouts) -> None:
         referee = self._referee
-        self._scouts.begin()
-        self._finish(self._scouts.run(itertools.chain(self._tasks(self._cases()), self._races())))
+        scouts.begin()
+        self._finish(scouts.run(itertools.chain(self._tasks(self._cases()), self._races())))
         # The scouts get on with these while this worker tries streams and graphs.
-        large, huge = self.large_cases(), self._scouts.run(self._tasks(self._huge()))
+        large, huge = self.large_cases(scouts), scouts.run(self._tasks(self._huge()))
         self.notes += self._launches.check(self.collector, self._effort.launches)
         self.notes += large.finish()
         self._finish(huge)
@@ -177,12 +176,12 @@ class Schedule:
             seconds, counts = self._effort.repeat_seconds / rounds, (-(-least // rounds), -(-most // rounds))
             yield partial(look_for_a_race, case=case, counts=counts, seconds=seconds)
 
-    def large_cases(self) -> LargeCases:
+    def large_cases(self, scouts: Scouts) -> LargeCases:
         referee, seed = self._referee, self._settings.seed
         sizes = referee.cases.large_sizes() if self.collector.returned else ()
         owned = [(index, each) for index, each in enumerate(sizes) if self._shard.owns(next(self._numbers))]
         drawn = [(each, generator(seed, referee, f"large {index}")) for index, each in owned]
-        return LargeCases(self.collector, self._scouts, drawn, self._effort)
+        return LargeCases(self.collector, scouts, drawn, self._effort)
 
     def _fuzz(self, until: float) -> None:
         seed, referee = self._settings.seed, self._referee

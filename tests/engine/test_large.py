@@ -8,6 +8,7 @@ import mxref
 from conformance._core.case import Operand
 from conformance._core.growth import growth_of
 from conformance._engine.large import check_large
+from conformance._engine.scouts import Scouts
 from conformance._worker.copies import TooLargeError, in_copies
 from tests.gemm.harness import engine_for, plain, values
 from tests.harness import Engine, directed, referee_for
@@ -114,7 +115,7 @@ def test_the_notes_say_how_large_a_subject_got():
 
     engine = Engine(referee_for("quantize", "mxfp8", level="quick"), small_only)
     engine.check(directed(engine.referee, "quick"))
-    engine.schedule.notes += engine.schedule.large_cases().finish()
+    engine.schedule.notes += engine.schedule.large_cases(Scouts(engine.collector, 0)).finish()
     (rows, k), (note,) = *engine.collector.tally.largest_shapes(1), engine.schedule.notes
     assert note.endswith(f"The largest shape was rows × k = {rows} × {k}.")
 
