@@ -70,7 +70,7 @@ def subject(
         library: The distribution under test, whose version goes into the result.
         timeout: The seconds that one call may take.
         arrays: What the function takes and returns: "torch", "numpy" or "jax".
-        options: The operation's own keywords, such as `scale_rule` or `accumulator`.
+        options: The operation's own keywords, such as `scale_rule`, `accumulator` or `sizes`.
     """
     if callable(op):
         raise TypeError('subject needs arguments, as in @conformance.subject("quantize", "mxfp4")')

@@ -61,8 +61,10 @@ def cases(
         max_rows = max([int(max_rows), *(3 * kind.height for kind in kinds)])
     if isinstance(max_k, _Usual):
         max_k = max([int(max_k), *(3 * kind.block for kind in kinds)])
-    limits = {f"max_{each.name}": max_rows for each in signature.dimensions if each.name in ("rows", "m", "n")}
-    referee = Referee(declare(op, formats, {**limits, "max_k": max_k, **keywords}))
+    most = {"rows": max_rows, "m": max_rows, "n": max_rows, "k": max_k, "columns": max_k}
+    free = [each for each in signature.dimensions if each.name in most and not each.sizes]
+    limits = {each.keywords[1]: most[each.name] for each in free}
+    referee = Referee(declare(op, formats, {**limits, **keywords}))
     names, convert = _class_names(classes, referee.cases.classes), _converter(device)
 
     def inputs(pick: Pick) -> tuple[Any, ...]:

@@ -2,10 +2,16 @@
 
 import re
 from collections.abc import Callable, Iterable, Mapping
+from itertools import islice
 from typing import Any, TypeAlias
+
+import numpy as np
 
 Check: TypeAlias = Callable[[str, Any], Any]
 Keywords: TypeAlias = Mapping[str, Check]
+
+# Each of them gets a case.
+_MOST_SIZES = 256
 
 VARIES = "varies"
 
@@ -33,6 +39,21 @@ def positive(keyword: str, value: object) -> int:
     if type(value) is not int or value < 1:
         raise ValueError(f"{keyword}: expected a positive integer, got {value!r}")
     return value
+
+
+def listed_sizes(keyword: str, value: object) -> dict[str, list[int]] | None:
+    """For each dimension, one size or several, as a rising list."""
+    if not isinstance(value, Mapping):
+        raise TypeError(f'{keyword}: expected a dict such as {{"k": [2880, 4096]}}, got {value!r}')
+    lists = {}
+    for name, given in value.items():
+        sizes = list(islice(given, _MOST_SIZES + 1)) if isinstance(given, Iterable) else [given]
+        if not sizes or not all(np.issubdtype(type(size), np.integer) and size > 0 for size in sizes):
+            raise ValueError(f"{keyword}: expected positive integers for {name}, got {given!r}")
+        if len(sizes) > _MOST_SIZES:
+            raise ValueError(f"{keyword}: {name} has over {_MOST_SIZES} sizes; declare its multiple and limit instead")
+        lists[str(name)] = sorted(set(map(int, sizes)))
+    return lists or None
 
 
 def one_of(keyword: str, value: object, known: Iterable[str]) -> str:

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, TypeAlias, TypeVar
+from typing import Any, Literal, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -22,9 +22,9 @@ class Cases(ABC):
     """The inputs that put a stage to the test, at one level and in the sizes that the subject admits."""
 
     # How many cases a run draws at each level.
-    draws: ClassVar[Mapping[Level, int]] = {"quick": 2, "standard": 60, "exhaustive": 400}
+    draws: Mapping[Level, int] = {"quick": 2, "standard": 60, "exhaustive": 400}
     # False where a zero in the input would hide what went wrong.
-    shrinks_to_zeros: ClassVar[bool] = True
+    shrinks_to_zeros = True
     # The classes of values that `drawn` can mix.
     classes: tuple[str, ...] = ()
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -15,6 +15,8 @@ from conformance._core.numbers import FLOATS
 from conformance._core.tensor import Tensor
 
 UNLIMITED = 1 << 40
+# No shape that a user asks for may have more elements in its inputs.
+MOST_INPUT_SIZE = 1 << 32
 # The keyword through which a wrapper in the worker learns the sizes. It never reaches the subject.
 SIZES_KEYWORD = "_shape"
 # A case with this parameter keeps its layouts' own padding, even for a subject that declares any.
@@ -31,10 +33,17 @@ class Dimension:
     label: str = ""
     # Those that declare its multiple and its limit, if there are any.
     keywords: tuple[str, ...] = ()
+    # If there are any, it admits no others. They rise.
+    sizes: tuple[int, ...] = ()
 
     def fit(self, size: int) -> int:
         """The nearest admitted size: rounded up, within the limit."""
+        if self.sizes:
+            return next((listed for listed in self.sizes if listed >= size), self.sizes[-1])
         return int(max(1, min(-(-size // self.multiple), self.limit // self.multiple)) * self.multiple)
+
+    def only(self, sizes: Sequence[int]) -> "Dimension":
+        return replace(self, limit=sizes[-1], sizes=tuple(sizes))
 
 
 @dataclass(frozen=True)
@@ -45,6 +54,8 @@ class Axis:
     label: str
     size: int
     step: int
+    # The only sizes that it may have, if the subject lists them.
+    listed: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -170,9 +181,9 @@ class Signature:
     def axes(self, case: Case) -> list[Axis]:
         sizes = self.sizes(case)
         return [
-            Axis(dimension.name, dimension.label or dimension.name, sizes[dimension.name], self.steps[dimension.name])
-            for dimension in self.dimensions
-            if dimension.name in sizes
+            Axis(each.name, each.label or each.name, sizes[each.name], self.steps[each.name], each.sizes)
+            for each in self.dimensions
+            if each.name in sizes
         ]
 
     def shape(self, case: Case) -> list[int]:
@@ -182,6 +193,17 @@ class Signature:
         """How many values the first output stands for, and at least one."""
         sizes = self.sizes(case)
         return max(1, math.prod(sizes[name] for name in self.outputs[0].dims or sizes))
+
+    def input_size(self, sizes: Mapping[str, int]) -> int:
+        """How many elements the inputs have. A dimension without a size counts as 1."""
+        return sum(math.prod(sizes.get(dim, 1) for dim in parameter.dims or ()) for parameter in self.inputs)
+
+    @cached_property
+    def row_dimensions(self) -> list[str]:
+        """Those of every output along which no row of an input runs, so that each position's result is its own."""
+        along_rows = {parameter.dims[-1] for parameter in self.inputs if parameter.dims and len(parameter.dims) > 1}
+        names = (dimension.name for dimension in self.dimensions if dimension.name not in along_rows)
+        return [name for name in names if all(output.axis(name) for output in self.outputs)]
 
     @cached_property
     def steps(self) -> dict[str, int]:

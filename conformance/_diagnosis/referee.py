@@ -13,6 +13,7 @@ from conformance._core.judgement import Changes, Coverage, Evidence, Expected, J
 from conformance._core.numbers import quietly
 from conformance._core.operation import Level, Operation
 from conformance._core.signature import PLAIN_PADDING
+from conformance._core.sized import cases_of
 from conformance._core.subject import Subject
 from conformance._core.tensor import Tensor
 from conformance._diagnosis.casts.judge import CastJudge
@@ -35,7 +36,7 @@ class Referee:
         self._judge = _judge_of(self.operation)
         self._memory = Memory(self._judge.declared())
         self._diagnosis = self._judge.diagnosis(self._memory)
-        self.cases = self.operation.cases(self.dialect, level)
+        self.cases = cases_of(self.operation, self.dialect, level)
         # For each dtype, the kinds of case that failed and that passed.
         self.kinds_of_case: defaultdict[tuple[str, bool], set[object]] = defaultdict(set)
 
@@ -70,7 +71,7 @@ class Referee:
 
     def _adopt(self, dialect: Any) -> None:
         self._memory.dialect = dialect
-        self.cases = self.operation.cases(dialect, self.level)
+        self.cases = cases_of(self.operation, dialect, self.level)
 
     # Judging
 

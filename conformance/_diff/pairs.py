@@ -86,6 +86,11 @@ def common_subject(*subjects: Subject) -> Subject:
         elif keyword.startswith("max_"):
             options[keyword] = min(value, options.get(keyword, value))
     options |= {flag: False for flag in ("batched", "empty") if flag in options and not second.options.get(flag)}
+    options["sizes"] = {
+        ours.name: [size for size in ours.sizes or theirs.sizes if ours.fit(size) == theirs.fit(size) == size]
+        for ours, theirs in zip(*(operation_of(each).signature.dimensions for each in subjects), strict=True)
+        if ours.sizes or theirs.sizes
+    }
     common = replace(
         first,
         dtypes=dtypes,

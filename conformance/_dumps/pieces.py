@@ -47,11 +47,9 @@ class Pieces:
     def _can_cut(self, dim: str) -> bool:
         """Rows of a result are made apart from each other. Along a row, only a plain cast's blocks are."""
         signature, stages = self._signature, self._recording.operation.stages
-        if not all(output.axis(dim) for output in signature.outputs):
-            return False
-        if any(parameter.axis(dim) == -1 and len(parameter.dims or ()) > 1 for parameter in signature.inputs):
-            return all(isinstance(stage, Cast | Round) for stage in stages) and not self._shares_a_scale(dim)
-        return len(signature.inputs) == 1 or not self._shares_a_scale(dim)
+        if dim in signature.row_dimensions:
+            return len(signature.inputs) == 1 or not self._shares_a_scale(dim)
+        return all(isinstance(stage, Cast | Round) for stage in stages) and not self._shares_a_scale(dim)
 
     def _shares_a_scale(self, dim: str) -> bool:
         """Whether the subject made one scale from all positions of the dimension."""

@@ -136,6 +136,8 @@ def _record(job: Job, schedule: Schedule, settings: Settings, trouble: str | Non
         notes += schedule.gaps
     if refusal and tally.cases:
         notes.append(f"{tally.refusals.total()} cases were unsupported, as in: {refusal}")
+    elif refusal:
+        notes.append('If it takes only some sizes, list them, as in sizes={"k": [2880, 4096]}.')
     for finding in findings:
         saved = finding.saved(caller, job.target, tally.footprint)
         record.findings.append(finding.record(saved, job.target, job.listed, settings.out))

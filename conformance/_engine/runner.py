@@ -14,6 +14,7 @@ from conformance._engine.interrupts import Interrupts
 from conformance._engine.jobs import Job, Outcome, blank_record, do_job
 from conformance._engine.lanes import Lanes
 from conformance._engine.settings import Settings, Shard
+from conformance._engine.shapes import require_takers
 from conformance._files.runs import merge_subjects, write_results
 from conformance._version import VERSION
 from conformance._worker.client import ForkedWorker, LocalWorker, Worker
@@ -83,6 +84,7 @@ class Runner:
                 jobs = find_jobs(self._worker, targets, self._settings)
         except KeyboardInterrupt:
             return self._write([], {}, complete=False)
+        require_takers(self._settings.shapes, [job.listed.subject for job in jobs])
         self._worker.expect_no_other_target()
         return self.of_jobs(jobs)
 

@@ -10,7 +10,7 @@ from typing import Any
 from conformance._core.case import HUGE, HUGE_POISON, NAN_POISON, Case, Poison
 from conformance._core.growth import growth_of
 from conformance._core.picking import seeded
-from conformance._engine import causes
+from conformance._engine import causes, shapes
 from conformance._engine.caller import Attempt, Caller
 from conformance._engine.collector import Collector, StopError
 from conformance._engine.fuzzing import search
@@ -141,6 +141,8 @@ class Schedule:
         self.notes += self._launches.check(self.collector, self._effort.launches)
         self.notes += large.finish()
         self._finish(huge)
+        for shape in self._settings.shapes:
+            self.check_shape(shape)
         if self._sweeps:
             if reason := obstacle(referee.operation):
                 self.notes.append(f"not swept: {reason}")
@@ -182,6 +184,14 @@ class Schedule:
         owned = [(index, each) for index, each in enumerate(sizes) if self._shard.owns(next(self._numbers))]
         drawn = [(each, generator(seed, referee, f"large {index}")) for index, each in owned]
         return LargeCases(self.collector, scouts, drawn, self._effort)
+
+    def check_shape(self, shape: shapes.Shape) -> None:
+        text = shapes.shape_text(shape)
+        if reason := shapes.misfit(self._referee.signature, shape):
+            self.notes.append(f"{text} was not tried: {reason}.")
+        elif self._shard.owns(next(self._numbers)):
+            rng = generator(self._settings.seed, self._referee, text)
+            self.gaps += shapes.check_shape(self.collector, shape, rng, self._effort.repeat_seconds / 2)
 
     def _fuzz(self, until: float) -> None:
         seed, referee = self._settings.seed, self._referee

@@ -69,6 +69,7 @@ class Settings:
     command: str = ""
     data: Mapping[str, Array] = field(default_factory=dict)
     data_notes: tuple[str, ...] = ()
+    shapes: tuple[Mapping[str, int], ...] = ()
     known: tuple[Known, ...] = ()
     corpus: tuple[SavedCase, ...] = ()
     # Set when fuzzing: how long the whole run lasts, and the folder that keeps what it finds.

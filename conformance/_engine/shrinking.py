@@ -1,5 +1,6 @@
 """Cut a failing case down: to one block for a fault in the values, to the smallest shape for a fault in the shape."""
 
+import bisect
 import time
 from collections.abc import Callable, Iterator
 
@@ -12,6 +13,7 @@ from conformance._diagnosis.referee import Referee
 
 _MOST_ATTEMPTS = 1500
 _SMALL_SIZES = 8
+_MOST_WINDOWS = 64
 
 
 class Shrinker:
@@ -93,6 +95,12 @@ class Shrinker:
 
 def _windows(axis: Axis) -> Iterator[tuple[int, int]]:
     """Runs to keep, the most promising first."""
+    if axis.listed:
+        for size in (size for size in axis.listed if size < axis.size):
+            stride = -(-size // axis.step) * axis.step
+            starts = [*range(0, axis.size - size, stride)[:_MOST_WINDOWS], (axis.size - size) // axis.step * axis.step]
+            yield from ((start, start + size) for start in dict.fromkeys(starts))
+        return
     units = -(-axis.size // axis.step)
     half = -(-units // 2)
     powers = [1 << bit for bit in range(units.bit_length())]
@@ -114,6 +122,7 @@ def neighbours(referee: Referee, case: Case) -> Iterator[Case]:
         below = (axis.size - 1) // axis.step * axis.step
         above = (axis.size // axis.step + 1) * axis.step
         whole_tiles = -(-(1 << above.bit_length()) // axis.step) * axis.step
-        for size in (below, above, whole_tiles):
+        place = bisect.bisect_left(axis.listed, axis.size)
+        for size in axis.listed[max(place - 1, 0) : place + 2] or (below, above, whole_tiles):
             if size and axis.size and (other := referee.signature.take(case, axis.name, np.arange(size) % axis.size)):
                 yield other

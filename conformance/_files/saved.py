@@ -211,7 +211,7 @@ def _from_header(header: Mapping[str, Any], arrays: Mapping[str, Array]) -> Save
 
 def _described(value: Any) -> Any:
     """A user's own layout, format or element is saved as its fields."""
-    if not isinstance(value, dict):
+    if not isinstance(value, dict) or "name" not in value:
         return value
     return msgspec.convert(
         value, mxref.Layout if "holds" in value else mxref.Format if "element" in value else mxref.Element

@@ -11,10 +11,10 @@ import numpy as np
 
 import mxref
 from conformance._core.causes import RULES
-from conformance._core.keywords import Check, Keywords, named, positive, some_of
+from conformance._core.keywords import Check, Keywords, listed_sizes, named, positive, some_of
 from conformance._core.kind import Kind, part_held
 from conformance._core.operation import Operation, Stage
-from conformance._core.signature import UNLIMITED, Dimension, Signature
+from conformance._core.signature import MOST_INPUT_SIZE, UNLIMITED, Dimension, Signature
 from conformance._core.subject import Described, Subject
 
 _COMMON_KEYWORDS = ("name", "device", "dtypes", "k_multiple", "strided", "finite", "library", "timeout")
@@ -30,6 +30,7 @@ class Declaration:
         self._formats: list[Described] = []
         self._keywords: list[str] = []
         self._k_multiple = 1
+        self._sizes: Mapping[str, list[int]] = self.get("sizes", listed_sizes, {})
 
     # Formats
 
@@ -75,6 +76,7 @@ class Declaration:
         return self._limited(Dimension(name, self.get(multiple, positive, 1), label=label), multiple, limit)
 
     def last_dimension(self, name: str, default: int, label: str = "", even: bool = False) -> Dimension:
+        default = math.gcd(default, *self._sizes.get(name, ()))
         self._k_multiple = math.lcm(positive("k_multiple", self.subject.k_multiple or default), 2 if even else 1)
         return self._limited(Dimension(name, self._k_multiple, label=label), "k_multiple", "max_k")
 
@@ -98,12 +100,28 @@ class Declaration:
         if allowable:
             self.get("allow", some_of(*allowable))
         signature = replace(signature, any_padding=self.get("padding", named("zero", "any")) == "any")
+        signature = self._with_sizes(signature)
         for keyword in self.subject.options:
             if keyword not in self._keywords:
                 known = ", ".join((*_COMMON_KEYWORDS, *self._keywords))
                 raise TypeError(f"{keyword}: not a keyword of {self.subject.op} subjects; expected one of {known}")
         subject = replace(self.subject, formats=tuple(self._formats), k_multiple=self._k_multiple, options=self.options)
         return Operation(subject, signature, stages, allowable)
+
+    def _with_sizes(self, signature: Signature) -> Signature:
+        names = [dimension.name for dimension in signature.dimensions]
+        if unknown := [name for name in self._sizes if name not in names]:
+            raise ValueError(f"sizes: unknown dimension {unknown[0]!r}; expected one of {', '.join(names)}")
+        dimensions = []
+        for dimension in signature.dimensions:
+            listed = self._sizes.get(dimension.name, [])
+            for size in (size for size in listed if dimension.fit(size) != size):
+                rule = f"at most {dimension.limit}" if size > dimension.limit else f"a multiple of {dimension.multiple}"
+                raise ValueError(f"sizes: expected {dimension.name} to be {rule}, got {size}")
+            dimensions.append(dimension.only(listed) if listed else dimension)
+        if signature.input_size({name: sizes[-1] for name, sizes in self._sizes.items()}) > MOST_INPUT_SIZE:
+            raise ValueError(f"sizes: the inputs would have more than the limit of {MOST_INPUT_SIZE:,} elements")
+        return replace(signature, dimensions=tuple(dimensions))
 
 
 def require_row_blocks(kind: Kind) -> None:

@@ -8,7 +8,7 @@ import mxref
 from conformance._core.keywords import flag
 from conformance._core.kind import Kind
 from conformance._core.operation import Operation
-from conformance._core.signature import Dimension, Parameter, Signature
+from conformance._core.signature import UNLIMITED, Dimension, Parameter, Signature
 from conformance._operations.declaration import Declaration
 from conformance._stages.layout import Rearrange
 
@@ -25,7 +25,7 @@ def swizzle(declared: Declaration) -> Operation:
     rows, columns = declared.dimension("rows", "row_multiple", "max_rows"), declared.last_dimension("columns", 1)
     kind = Kind.of_numbers("uint8") if layout.item_bits else None
     signature = Signature(
-        (Dimension("batch"), rows, columns),
+        (Dimension("batch", limit=UNLIMITED if declared.options.get("batched") else 1), rows, columns),
         (Parameter("data", ("batch", "rows", "columns"), kind, batched=True),),
         (Parameter("swizzled bytes" if kind else "swizzled scales", None, kind),),
     )

@@ -34,6 +34,8 @@ def obstacle(operation: Operation) -> str | None:
         return "its result is swizzled"
     if result.returns_tensor_scale:
         return "it picks its own tensor scale, so no block's scale can be pinned"
+    if rows.sizes or k.sizes:
+        return "it takes only listed sizes"
     if rows.limit * min(k.limit, 4096) < _LEAST_ELEMENTS_A_CALL:
         return "it takes too few elements a call"
     return None

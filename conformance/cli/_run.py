@@ -18,6 +18,9 @@ def run(
     data: Annotated[
         list[Path] | None, typer.Option(metavar="FILE", help="Add real tensors from a safetensors or .npy file.")
     ] = None,
+    shape: Annotated[
+        list[str] | None, typer.Option(metavar="DIM=SIZE,...", help="Also try this shape, as in m=64,n=4096,k=4096.")
+    ] = None,
     known: shared.KnownFile = None,
     fail_stale: Annotated[
         bool, typer.Option("--fail-stale", help="Exit 1 if a known finding no longer fails.")
@@ -36,6 +39,7 @@ def run(
     Exit 0: nothing new was found. Exit 1: findings. Exit 2: it could not run, or too little ran.
     """
     from conformance._engine.settings import Settings, parse_level, parse_shard
+    from conformance._engine.shapes import parse_shape
     from conformance._files.known import load_known
     from conformance._files.saved import load_corpus
     from conformance.cli._data import load_data
@@ -54,6 +58,7 @@ def run(
         timeout=timeout,
         data=tensors,
         data_notes=tuple(data_notes),
+        shapes=tuple(map(parse_shape, shape or ())),
         known=load_known(known),
         corpus=load_corpus(corpus or shared.DEFAULT_CORPUS, required=corpus is not None),
         command=shared.command_line(),

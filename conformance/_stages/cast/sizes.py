@@ -37,7 +37,7 @@ class Sizes:
     def arrangements(self, count: int, width: int) -> Iterator[Array]:
         """For `count` blocks of `width`, matrices of block numbers. The last is filled up with repeats."""
         step = math.lcm(width, self.k.multiple)
-        across = max(1, replace(self.k, multiple=step).fit(256) // width)
+        across = -(-replace(self.k, multiple=step).fit(256) // width)
         rows = self.fit(-(-count // (32 * across)) * 32, 1)[0]
         pieces = -(-count // (rows * across))
         order = np.random.default_rng(0).permutation(count) if pieces > _MOST_PIECES else np.arange(count)

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
@@ -32,7 +32,7 @@ class ProductCases(Cases):
     `modelled` are the shapes at which the subject is held to all bits of an identified accumulator.
     """
 
-    draws: ClassVar[Mapping[Level, int]] = {"quick": 1, "standard": 60, "exhaustive": 500}
+    draws: Mapping[Level, int] = {"quick": 1, "standard": 60, "exhaustive": 500}
 
     def __init__(
         self, operation: Operation, inputs: Inputs, level: Level, grain: int, modelled: Sequence[Shape]
@@ -80,11 +80,20 @@ class ProductCases(Cases):
         ]
         return np.diff([0, *np.sort(cuts), m])
 
+    def _in_listed_sizes(self, sizes: Array) -> Array:
+        """With more rows in the largest group, and with empty groups, where only some sizes are admitted."""
+        sizes = np.array(sizes)
+        if self._m.sizes and sizes.any():
+            sizes[sizes.argmax()] += self._m.fit(sizes.sum()) - sizes.sum()
+        if not (empty := self._signature.dimension("groups").fit(len(sizes)) - len(sizes)):
+            return sizes
+        return np.insert(sizes, self._rng.integers(len(sizes) == 1, len(sizes) + 1, empty), 0)
+
     def repeated(self, problem: Problem, groups: int = 3) -> Problem:
         """For a grouped subject, each group's weight is the same rows in another order."""
         if not self.grouped:
             return problem
-        sizes, n = self._split(problem.shape.m, groups), problem.shape.n
+        sizes, n = self._in_listed_sizes(self._split(problem.shape.m, groups)), problem.shape.n
         order = (np.arange(n) + np.arange(len(sizes))[:, None]).ravel() % n
         return Problem(problem.a, problem.b.rows(order).stacked(len(sizes)), offsets_of(sizes))
 
@@ -93,6 +102,7 @@ class ProductCases(Cases):
         if not self.grouped:
             return make(shape)
         sizes = self._split(shape.m, int(self._rng.integers(2, 4))) if groups is None else groups
+        sizes = self._in_listed_sizes(sizes)
         problem = make(Shape(int(sizes.sum()), shape.n * len(sizes), shape.k))
         b = problem.b.stacked(len(sizes))
         if b.tensor_scale is not None:
