@@ -52,6 +52,15 @@ ADAPTERS: Mapping[str, Adapter] = {
             ("compressed_tensors",),
             "pip install compressed-tensors",
         ),
+        Adapter(
+            "modelopt", "MXFP4, MXFP8 and NVFP4 quantize and dequantize", ("modelopt",), "pip install nvidia-modelopt"
+        ),
+        Adapter(
+            "mlx",
+            "mxfp4, mxfp8 and nvfp4 quantize and dequantize",
+            ("mlx.core",),
+            'pip install mlx, or "mlx[cpu]" on Linux',
+        ),
         Adapter("transformers", "the gpt-oss MXFP4 dequantize", ("transformers",), "pip install transformers"),
         Adapter("ml_dtypes", "FP4, FP6, FP8 and e8m0 casts", ("ml_dtypes",), "pip install ml_dtypes"),
         Adapter("humming", "bf16 × mxfp4 GEMM", ("humming",), "pip install humming-kernels", needs_gpu=True),

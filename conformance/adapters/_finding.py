@@ -6,7 +6,8 @@ from pathlib import Path
 
 def is_installed(package: str) -> bool:
     """A bare folder of that name, such as a checkout or a folder of models, does not count."""
-    spec = importlib.util.find_spec(package)
+    parent = package.rpartition(".")[0]
+    spec = importlib.util.find_spec(package) if not parent or importlib.util.find_spec(parent) else None
     return spec is not None and spec.origin is not None
 
 
