@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from conformance._core.signature import Dimension
 from conformance._diagnosis.referee import Referee
+from conformance._worker.interpreter import INTERPRETER_LIMIT
 
 _NON_FINITE = {"NaN", "Inf"}
 # A class of values is missed if less than this share of the cases that hold it was judged.
@@ -31,6 +32,9 @@ def unjudged_views(offers: Sequence[Offer]) -> set[str]:
 
 def find_gaps(referee: Referee, offers: Sequence[Offer]) -> list[str]:
     """A sentence for each reason not to call it a pass. A case that one of them explains counts for no later one."""
+    # However few these are, a path of the kernel went unjudged, and that is no limit for its author to declare.
+    if beyond := [offer for offer in offers if (offer.excuse or "").startswith(INTERPRETER_LIMIT)]:
+        return [_sentence(f"{len(beyond)} of {len(offers)} cases were not judged", beyond, [])]
     gaps = []
     refused_views = unjudged_views(offers)
     offers = [offer for offer in offers if not offer.views & refused_views]

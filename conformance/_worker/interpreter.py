@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+INTERPRETER_LIMIT = "Triton's interpreter cannot run"
 _MODULE = "triton.runtime.interpreter"
 _REPAIRS = "conformance._worker.repairs"
 _TESTED_VERSIONS = ("3.6.", "3.7.", "3.8.")
@@ -21,7 +22,7 @@ class InterpreterLimitError(Exception):
     """The call says nothing about the kernel, for better or worse."""
 
     def __init__(self, what: str) -> None:
-        super().__init__(f"Triton's interpreter cannot run {what}; check this subject on a GPU")
+        super().__init__(f"{INTERPRETER_LIMIT} {what}; check this subject on a GPU")
 
 
 def is_interpreting() -> bool:

@@ -55,6 +55,7 @@ def test_a_kernel_is_blamed_for_its_own_fault_alone(subjects, name, cause):
     ("name", "verdict", "lack"),
     [
         ("assembly", "unsupported", "inline assembly"),
+        ("assembly_for_few", "inconclusive", "inline assembly"),
         ("libdevice", "unsupported", "libdevice.copysign"),
         ("in_gluon", "unsupported", "Gluon"),
         ("dot_scaled", "unsupported", "tl.dot_scaled"),
