@@ -95,7 +95,7 @@ def test_a_product(seen, right, tmp_path):
 def test_the_page_shows_a_confirmed_finding_and_only_counts_another(tmp_path, request):
     def finding(cause, code):
         rows = [row("[0, 0]", True, single(1.97), None, code_cell(code, "e4m3"))]
-        return {"cause": cause, "shape": [1, 1], "tables": [table("", rows)]}
+        return {"cause": cause, "reach": "ordinary", "shape": [1, 1], "tables": [table("", rows)]}
 
     subject = {
         "name": "to|e4m3", "target": "torch", "op": "encode", "formats": ["e4m3"], "verdict": "fail", "cases": 3,
@@ -112,7 +112,7 @@ def test_the_page_shows_a_confirmed_finding_and_only_counts_another(tmp_path, re
 
     assert "not confirmed: false-alarm" in generate().stderr
     page = (tmp_path / "page.md").read_text(encoding="utf-8")
-    assert "| `carry-lost` | `to\\|e4m3` | CPU | float32 1.97 | 2 | 1 |" in page
+    assert "| ordinary | `carry-lost` | `to\\|e4m3` | CPU | float32 1.97 | 2 | 1 |" in page
     assert "## torch 9.9" in page and "false-alarm" not in page and "did not confirm them: 1." in page
     run["complete"], subject["verdict"] = False, "error"
     generate()

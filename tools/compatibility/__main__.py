@@ -6,6 +6,10 @@ from pathlib import Path
 from tools.compatibility.page import Checked, write_page
 
 
+def _needs_a_gpu(record: dict) -> bool:
+    return (record.get("reason") or "").startswith("it needs cuda")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         prog="python -m tools.compatibility", description="Write the compatibility page from finished runs."
@@ -25,10 +29,14 @@ def main() -> None:
         reached = (
             record for record in results["subjects"] if results["run"]["complete"] or record["verdict"] != "error"
         )
-        subjects += [Checked(record, results, folder) for record in reached]
+        subjects += [Checked(record, results, folder) for record in reached if not _needs_a_gpu(record)]
+    if old := next(
+        (each for each in subjects for finding in each.record["findings"] if not finding.get("reach")), None
+    ):
+        parser.error(f"{old.folder} gives its findings no reach: run it again")
     arguments.out.write_text(write_page(subjects), encoding="utf-8")
     for subject in subjects:
-        for cause, witness in subject.findings:
+        for cause, _, witness in subject.findings:
             if witness is None:
                 print(f"not confirmed: {cause} in {subject.record['name']} of {subject.folder}", file=sys.stderr)
 

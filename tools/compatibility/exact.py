@@ -25,6 +25,11 @@ class Witness:
     seen: str
 
 
+def is_known(subject: dict) -> bool:
+    """Whether the oracle has its formats. It has none that is spelled out, as those with float scales are."""
+    return not any(":" in format for format in subject["formats"])
+
+
 def witness(subject: dict, finding: dict, folder: Path) -> Witness | None:
     """None if the result on the minimal input is lawful after all, or is not a number that can be checked."""
     if not finding["tables"]:

@@ -5,14 +5,15 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from conformance._core.results import REACHES
+from conformance._operations import OPERATIONS
 from conformance.adapters import ADAPTERS
-from tools.compatibility.exact import Witness, witness
+from tools.compatibility.exact import Witness, is_known, witness
 
-OPERATIONS = ("encode", "decode", "quantize", "dequantize", "swizzle", "gemm", "grouped_gemm")
 # These are not about a number, so there is nothing to recompute.
 _OBSERVED = (
     "crash", "exception", "timeout", "nondeterministic", "input-changed", "misaligned",
-    "out-of-bounds-read", "out-of-bounds-write", "unwritten-output",
+    "out-of-bounds-read", "out-of-bounds-write", "unwritten-output", "wrong-dtype", "wrong-stream", "graph-replay",
 )  # fmt: skip
 
 _INTRODUCTION = """\
@@ -20,10 +21,12 @@ _INTRODUCTION = """\
 
 What `mxcheck run` found in other libraries. This page is generated: [adapters.md](adapters.md#the-compatibility-page)
 has the command. A finding is a difference from the [number rules](numbers.md), and [causes.md](causes.md) explains each
-cause. Most lie at the ends of the range or on NaN, so read the input before you judge whether one matters to you.
+cause. Its reach is the least that it needs: `ordinary` input, a `view`, `extreme` values or `non-finite` ones. An
+ordinary finding may still be rare, as when it needs a tie, so read the input before you judge whether it matters.
 
 Each "Right" was computed again from the minimal input in exact fractions, by code that shares nothing with `mxref`.
-Elements that are not shown are zero, and "byte" is a block's scale byte.
+The input is that of a row's first subject. Elements that are not shown are zero, and "byte" is a block's
+scale byte.
 """
 
 
@@ -57,12 +60,12 @@ class Checked:
         return "interpreter" if ran_on.get("kind") == "interpreter" else "CPU"
 
     @property
-    def findings(self) -> list[tuple[str, Witness | None]]:
-        return [(finding["cause"], self._witness(finding)) for finding in self.record["findings"]]
+    def findings(self) -> list[tuple[str, str, Witness | None]]:
+        return [(each["cause"], each["reach"], self._witness(each)) for each in self.record["findings"]]
 
     def _witness(self, finding: dict) -> Witness | None:
         shape = " × ".join(map(str, finding["shape"]))
-        if finding["cause"] in _OBSERVED:
+        if finding["cause"] in _OBSERVED or not is_known(self.record):
             return Witness(f"shape {shape}", "(observed, not computed)", finding["summary"])
         return witness(self.record, finding, self.folder)
 
@@ -86,6 +89,10 @@ def _joined(texts: Iterable[str]) -> str:
     return ", ".join(dict.fromkeys(texts))
 
 
+def _quoted(names: Iterable[str]) -> str:
+    return _joined(f"`{name}`" for name in names)
+
+
 def _table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     def line(cells: Iterable[object]) -> str:
         return "| " + " | ".join(" ".join(str(cell).split()).replace("|", "\\|") for cell in cells) + " |\n"
@@ -98,21 +105,23 @@ def _overview(libraries: dict[str, list[Checked]]) -> str:
         verdicts = Counter(subject.record["verdict"] for subject in subjects if subject.record["op"] == op)
         return ", ".join(f"{count} {verdict}" for verdict, count in sorted(verdicts.items()))
 
+    ran = {subject.record["op"] for own in libraries.values() for subject in own}
+    operations = [op for op in OPERATIONS if op in ran]
     rows = [
-        (library, machine, *(cell(subjects, op) for op in OPERATIONS))
+        (library, machine, *(cell(subjects, op) for op in operations))
         for library, own in libraries.items()
         for machine, subjects in _grouped(own, lambda subject: subject.machine).items()
     ]
-    return _table(("Library", "Machine", *OPERATIONS), rows)
+    return _table(("Library", "Machine", *operations), rows)
 
 
-def _by_subjects(entries: Iterable[tuple[tuple, Checked]]) -> Iterator[tuple[tuple, str, str]]:
+def _by_subjects(entries: Iterable[tuple[tuple, Checked]]) -> Iterator[tuple[tuple, list[str], str]]:
     """Equal entries on one line: the entry, its subjects' names, and the places where all of those gave it."""
     places = defaultdict(list)
     for entry, subject in entries:
         places[entry, subject.record["name"]].append(subject.place)
     for (entry, where), keys in _grouped(places, lambda key: (key[0], _joined(sorted(places[key])))).items():
-        yield entry, _joined(f"`{name}`" for _, name in keys), where
+        yield entry, [name for _, name in keys], where
 
 
 def _section(subjects: list[Checked]) -> Iterator[str]:
@@ -121,20 +130,19 @@ def _section(subjects: list[Checked]) -> Iterator[str]:
         return record["op"], record["verdict"], dialect if record["cases"] else record.get("reason") or ""
 
     outcomes = _by_subjects((outcome(subject.record), subject) for subject in subjects)
-    rows = [(op, names, where, verdict, dialect) for (op, verdict, dialect), names, where in outcomes]
-    rows.sort(key=lambda row: OPERATIONS.index(row[0]))
+    rows = [(op, _quoted(names), where, verdict, dialect) for (op, verdict, dialect), names, where in outcomes]
+    rows.sort(key=lambda row: list(OPERATIONS).index(row[0]))
     yield _table(("Operation", "Subjects", "On", "Verdict", "Dialect, or why it did not run"), rows)
 
-    findings = [(finding, subject) for subject in subjects for finding in subject.findings]
-    confirmed = [(finding, subject) for finding, subject in findings if finding[1]]
-    rows = [
-        (f"`{cause}`", names, where, shown.given, shown.right, shown.seen)
-        for (cause, shown), names, where in _by_subjects(confirmed)
-    ]
+    findings = [(*finding, subject) for subject in subjects for finding in subject.findings]
+    confirmed = sorted((each for each in findings if each[2]), key=lambda each: (REACHES.index(each[1]), each[0]))
+    rows = []
+    for (cause, reach), own in _grouped(confirmed, lambda each: each[:2]).items():
+        for _, names, where in _by_subjects(((), subject) for *_, subject in own):
+            first = next(witness for *_, witness, subject in own if subject.record["name"] == names[0])
+            rows.append((reach, f"`{cause}`", _quoted(names), where, first.given, first.right, first.seen))
     if rows:
-        yield _table(
-            ("Cause", "Subjects", "On", "Minimal input", "Right", "Seen"), sorted(rows, key=lambda row: row[0])
-        )
+        yield _table(("Reach", "Cause", "Subjects", "On", "Minimal input", "Right", "Seen"), rows)
     if left_out := len(findings) - len(confirmed):
         yield f"Findings left out because exact arithmetic did not confirm them: {left_out}.\n"
 
