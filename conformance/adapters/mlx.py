@@ -21,7 +21,7 @@ def _to_mlx(array: Array | None) -> Any:
 def _declare(name: str, format: str, mode: str, **keywords: Any) -> None:
     @_subject("quantize", format, name=f"quantize_{name}", **keywords)
     def quantize(x: Array, tensor_scale: Array | None = None) -> tuple[Array, Array]:
-        words, scales = mx.quantize(_to_mlx(x), mode=mode, global_scale=_to_mlx(tensor_scale))
+        words, scales, *_ = mx.quantize(_to_mlx(x), mode=mode, global_scale=_to_mlx(tensor_scale))
         return np.array(words).view(np.uint8), np.array(scales)
 
     @_subject("dequantize", format, name=f"dequantize_{name}", **keywords)
