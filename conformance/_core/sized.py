@@ -73,11 +73,11 @@ class SizedCases(Cases):
         return self._grown(case, index, pick_generator(pick))
 
     def from_data(self, tensor: Array, rng: np.random.Generator) -> Iterator[Case]:
-        def distance(index: int) -> int:
-            return min(abs(size - int(tensor.shape[1])) for size in self._points[index].values())
-
-        index = min(range(self._listed), key=distance)
-        return (self._grown(case, index, rng) for case in self._small(index, self._level).from_data(tensor, rng))
+        """At the listed length that is nearest to its rows', which repeat if they are shorter."""
+        last, width = self._signature.dimensions[-1].name, int(tensor.shape[1])
+        index = min(range(self._listed), key=lambda index: abs(self._points[index].get(last, width) - width))
+        filled = tensor[:, np.arange(max(self._points[index].get(last, width), width)) % width]
+        return (self._grown(case, index, rng) for case in self._small(index, self._level).from_data(filled, rng))
 
     def large_sizes(self) -> Iterable[Mapping[str, int]]:
         """A listed size may be far above the one that was wanted, and the rows then give way."""

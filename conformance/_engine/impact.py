@@ -41,7 +41,8 @@ def measure_impacts(collector: Collector, data: Mapping[str, Array], case_second
     if not collector.findings:
         return
     referee = collector.caller.referee
-    model_like = attempts(model_like_cases(referee))
+    widths = dict.fromkeys(_width(referee, finding) for finding in collector.findings.values())
+    model_like = attempts(case for width in widths for case in model_like_cases(referee, width))
     is_miswired = any(finding.failure.wiring for finding in collector.findings.values())
     if not is_miswired and any(finding.rank > Rank.ORDINARY for finding in collector.findings.values()):
         with contextlib.suppress(StopError):
@@ -57,11 +58,17 @@ def measure_impacts(collector: Collector, data: Mapping[str, Array], case_second
         finding.impacts = [*worst, _impact(collector, finding, "data", own)] if own else worst
 
 
-def model_like_cases(referee: Referee) -> Iterator[Case]:
+def _width(referee: Referee, finding: Finding) -> int:
+    """A subject that lists the lengths of its rows may be wrong at one of them only."""
+    last = referee.signature.axes(finding.failure.attempt.case)[-1]
+    return last.size if last.listed and last.size else _K
+
+
+def model_like_cases(referee: Referee, width: int = _K) -> Iterator[Case]:
     """The same matrix in each dtype that the subject takes, and the same in every run."""
     kinds = (each.kind for each in (*referee.signature.inputs, *referee.signature.outputs) if each.kind)
     rows = max([_ROWS, *(_TILES * kind.height for kind in kinds)])
-    matrix = np.random.default_rng(0).standard_normal((rows, _K))
+    matrix = np.random.default_rng(0).standard_normal((rows, width))
     matrix *= np.random.default_rng(1).permutation(np.geomspace(*_SIZES, len(matrix)))[:, None]
     for dtype in referee.subject.dtypes:
         for case in _first_case(referee, cast(matrix, FLOATS[dtype])):

@@ -139,10 +139,10 @@ class Schedule:
         # The scouts get on with these while this worker tries streams and graphs.
         large, huge = self.large_cases(scouts), scouts.run(self._tasks(self._huge()))
         self.notes += self._launches.check(self.collector, self._effort.launches)
-        self.notes += large.finish()
-        self._finish(huge)
         for shape in self._settings.shapes:
             self.check_shape(shape)
+        self.notes += large.finish()
+        self._finish(huge)
         if self._sweeps:
             if reason := obstacle(referee.operation):
                 self.notes.append(f"not swept: {reason}")

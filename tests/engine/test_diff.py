@@ -123,6 +123,13 @@ def test_gemms():
     assert "output=bfloat16" in compare("gemm bf16 mxfp4", gemm(), gemm(BF16))[2]
 
 
+def test_listed_sizes_are_those_that_both_take():
+    first, second = (SOUND, {"sizes": {"k": [64, 96, 128]}}), (TIES_AWAY, {"sizes": {"k": [96, 128]}})
+    comparison, titles, _ = compare(FP4, first, second)
+    assert titles == ["B is wrong: ties-away (ordinary)"]
+    assert comparison.differences[0].pair.case.arrays["x"].shape == (1, 96)
+
+
 def test_subjects_that_have_nothing_in_common():
     with pytest.raises(InputError, match="no dtype in common"):
         compare(FP4, SOUND, (SOUND, {"dtypes": ["float32"]}))

@@ -87,6 +87,15 @@ def test_a_fault_in_the_values_is_named_and_shrunk_within_the_sizes(function, ca
 
 
 @pytest.mark.slow
+def test_the_impact_is_measured_at_the_size_that_fails():
+    ties_away = quantizer("mxfp4", encode=rounding("nearest_away"))
+    engine = run("quantize mxfp4", at(2048, ties_away), sizes={"k": [64, 2048]}, finite=True)
+    engine.schedule.confirm()
+    (impact,) = engine.findings["ties-away"].impacts
+    assert 0.005 < impact.share < 0.01
+
+
+@pytest.mark.slow
 def test_a_gemm_that_drops_the_tail_of_one_listed_size():
     def whole_tiles(a, _, b, b_scales):
         return gemm(changed(a, np.s_[:, a.shape[1] // 128 * 128 :], 0), None, b, b_scales)
