@@ -1,8 +1,11 @@
 """Checks of the decorator's keywords. Each gives the canonical value, or raises an error that names the keyword."""
 
+import contextlib
+import math
 import re
 from collections.abc import Callable, Iterable, Mapping
 from itertools import islice
+from numbers import Real
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -54,6 +57,14 @@ def listed_sizes(keyword: str, value: object) -> dict[str, list[int]] | None:
             raise ValueError(f"{keyword}: {name} has over {_MOST_SIZES} sizes; declare its multiple and limit instead")
         lists[str(name)] = sorted(set(map(int, sizes)))
     return lists or None
+
+
+def number(keyword: str, value: object) -> float:
+    """A finite number from zero up, or its text as a dialect prints it."""
+    with contextlib.suppress(ValueError):
+        if isinstance(value, str | Real) and not isinstance(value, bool) and 0 <= float(value) < math.inf:
+            return float(value)
+    raise ValueError(f"{keyword}: expected a finite number that is not negative, got {value!r}")
 
 
 def one_of(keyword: str, value: object, known: Iterable[str]) -> str:

@@ -167,6 +167,11 @@ class Kind:
         return self.element.max * self.unit
 
     @property
+    def range(self) -> float:
+        """The largest magnitude of a tensor whose tensor scale is 1. Wider scales count only as far as e4m3 goes."""
+        return self.max * min(self.scale.max, mxref.ELEMENTS["e4m3"].max) if self.scaled else self.max
+
+    @property
     def least(self) -> float:
         return self.element.least * self.unit
 

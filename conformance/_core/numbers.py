@@ -95,6 +95,12 @@ def is_power_of_two(values: Array | float) -> Array:
     return np.asarray(np.frexp(values)[0] == 0.5)
 
 
+def power_above(values: Array) -> Array:
+    """The least power of two that is no less than each positive value."""
+    half, exponent = np.frexp(widen(values))
+    return np.where(half > 0.5, np.ldexp(1.0, exponent), values)
+
+
 def finite_amax(values: Array) -> float:
     return float(np.abs(values).max(where=np.isfinite(values), initial=0))
 

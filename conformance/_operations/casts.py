@@ -4,7 +4,7 @@ from conformance._core.keywords import flag, named, only_if
 from conformance._core.kind import Kind
 from conformance._core.operation import Operation
 from conformance._core.signature import Dimension, Parameter, Signature
-from conformance._operations.declaration import Declaration, require_row_blocks
+from conformance._operations.declaration import Declaration
 from conformance._stages.dequantize.stage import Dequantize
 from conformance._stages.quantize.stage import Quantize
 from conformance._stages.rounding import Round
@@ -18,7 +18,6 @@ _GIVEN, _RETURNED = ("multiplier", "divisor", "amax"), ("returned", "returned_di
 def encode(declared: Declaration) -> Operation:
     """`f(x) -> codes`: floats to the codes of a bare element, one per byte."""
     stage = Quantize(codes := _codes(declared))
-    require_row_blocks(stage.kind)
     declared.accept(stage.keywords())
     signature = Signature(_dimensions(declared, stage.kind), (_FLOATS_IN,), (codes,))
     return declared.operation(signature, stage, allowable=stage.observed_causes())
@@ -35,7 +34,6 @@ def decode(declared: Declaration) -> Operation:
 def quantize(declared: Declaration) -> Operation:
     """`f(x) -> (data, scales)`: floats to a block format."""
     stage = Quantize(blocks := _blocks(declared, (*_GIVEN, *_RETURNED)))
-    require_row_blocks(stage.kind)
     declared.accept(stage.keywords())
     signature = Signature(_dimensions(declared, stage.kind), (_FLOATS_IN,), (blocks,))
     return declared.operation(signature, stage, allowable=stage.observed_causes())

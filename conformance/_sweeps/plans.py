@@ -30,6 +30,14 @@ def obstacle(operation: Operation) -> str | None:
     (result,), (rows, k) = operation.signature.outputs, operation.signature.dimensions
     if "float32" not in operation.subject.dtypes:
         return "it takes no float32"
+    kind = operation.stages_of(Quantize)[0].kind
+    if (
+        kind.has_wide_scales
+        or kind.has_zero_point
+        or not kind.runs_are_blocks
+        or (kind.scaled and not kind.element.signed)
+    ):
+        return "sweeps take only signed elements, in short blocks of one row with one scale byte each"
     if any(result.layouts):
         return "its result is swizzled"
     if result.returns_tensor_scale:

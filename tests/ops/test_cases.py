@@ -13,7 +13,7 @@ from conformance._core.judgement import Coverage
 from tests.catalogue.answers import ANSWERS
 from tests.gemm import test_diagnosis
 from tests.harness import directed, examine, referee_for
-from tests.ops import test_causes, test_formats, test_hidden_causes, test_wiring
+from tests.ops import test_causes, test_float_scales, test_formats, test_hidden_causes, test_wiring
 from tests.ops.kernels import BF16, F16, dequantizer, quantizer, rounding
 
 
@@ -135,6 +135,7 @@ def test_every_cause_is_documented_and_has_a_broken_subject():
     pages = "".join((docs / f"{name}.md").read_text(encoding="utf-8") for name in ("causes", "gemm", "checking"))
     assert [slug for slug in RULES if f"`{slug}`" not in pages] == []
     tested = {slug for entry in test_causes.BROKEN for slug in entry.values[4]}
+    tested |= {slug for _, slug, _ in test_float_scales.BROKEN}
     tested |= {slug for hint in test_wiring.HINTS for slug in hint[4].split()}
     tested |= {slug for entry in test_diagnosis.FAULTS for slug in entry.values[4]}
     tested |= {slug for entry in test_hidden_causes.SUBJECTS.values() for slug in entry[4]}

@@ -74,10 +74,16 @@ def _table(trial: Trial, comparison: Comparison, r: int, b: int, returned: bool)
     if kind.format:
         stored, right = (scale_cell(scales[r, b, 0], kind) for scales in (trial.scales, comparison.scales))
         cells = (None, right, stored if returned else None) if trial.narrows else (stored, None, None)
-        rows.append(row("scale", returned and comparison.wrong_scales[r, b, 0], *cells))
+        rows.append(row("scale", returned and comparison.scales[r, b, 0] != trial.scales[r, b, 0], *cells))
     if trial.zero_points is not None:
         cell = code_cell(trial.zero_points[r, b, 0], kind.element)
-        rows.append(row("zero point", False, *((None, None, cell) if trial.narrows else (cell, None, None))))
+        if comparison.zero_points is None:
+            rows.append(row("zero point", False, cell, None, None))
+        else:
+            right = code_cell(comparison.zero_points[r, b, 0], kind.element)
+            rows.append(row("zero point", returned and right != cell, None, right, cell if returned else None))
+    if trial.narrows and not kind.runs_are_blocks:
+        rows.append(row("largest magnitude of the whole block", False, value(trial.amax, 0), None, None))
     source, result = (value, code) if trial.narrows else (code, value)
     for lane in range(min(kind.width, trial.length - b * kind.width)):
         differs = not trial.narrows or comparison.values[r, b, lane] != trial.actual[r, b, lane]
@@ -193,10 +199,13 @@ def _kinds_of_input(inputs: Array, wrong: Array) -> list[str]:
 
 def _kinds_of_error(trial: Trial, comparison: Comparison, wrong: Array) -> list[str]:
     scales = wrong.any(axis=-1, keepdims=True) & comparison.wrong_scales
+    if scales.any() and (trial.kind.has_wide_scales or trial.kind.has_zero_point):
+        count = np.count_nonzero(trial.kind.per_block(scales[..., 0], np.maximum))
+        return [f"The scale{' or zero point' if trial.kind.has_zero_point else ''} is wrong in {count:,} blocks."]
     if scales.any():
         steps = np.unique(trial.scales[scales].astype(np.int64) - comparison.scales[scales])
         by = f", by {' or '.join(f'{step:+}' for step in steps)}" if len(steps) <= 3 else ""
-        count = np.count_nonzero(scales)
+        count = np.count_nonzero(trial.kind.per_block(scales[..., 0], np.maximum))
         return [f"{count:,} scale byte{' is' if count == 1 else 's are'} wrong{by}."]
     sentences = ["The scales are right."] if trial.kind.scaled else []
     grid = grid_of(trial.kind.element)

@@ -17,6 +17,8 @@ from conformance._stages.cast.trial import Choices, Comparison, Trial
 # For fields of `Choices`, the values that every result so far has kept to.
 Habits: TypeAlias = Mapping[str, Sequence[Any]]
 
+_MOST_RUNS = 512
+
 
 def kept(
     habits: Habits, stage: Cast, trial: Trial, comparison: Comparison, choices: Choices, conventions: Sequence[Bug] = ()
@@ -27,7 +29,10 @@ def kept(
     def fitting(name: str, values: Sequence[Any], telling: Array | None) -> list[Any]:
         if not values or telling is None or not telling.any():
             return list(values)
-        sample = trial.sample(*np.nonzero(telling.any(axis=-1)))
+        rows, runs = np.nonzero(telling.any(axis=-1))
+        # Every float32 scale tells something, so a part of them will do.
+        step = -(-len(rows) // _MOST_RUNS) if name == "scale_step" and trial.kind.has_wide_scales else 1
+        sample = trial.sample(rows[::step], runs[::step])
         is_right = ~stage.model(sample, choices, bugs).wrong if comparison.count else True
         return [
             v for v in values if not (stage.model(sample, replace(choices, **{name: v}), bugs).wrong & is_right).any()
@@ -45,7 +50,7 @@ def kept(
 
 
 def _zero_block_scales(values: Sequence[int], trial: Trial) -> Sequence[int]:
-    seen = set(np.unique(trial.scales[~trial.given.any(axis=-1)]).tolist()) if values else set()
+    seen = set(np.unique(trial.scales[trial.amax == 0]).tolist()) if values else set()
     return [byte for byte in values if seen <= {byte}]
 
 

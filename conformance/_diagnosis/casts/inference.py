@@ -1,5 +1,6 @@
 """Infers the lawful choices that a cast subject left undeclared."""
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -14,6 +15,7 @@ from conformance._core.subject import Subject
 from conformance._diagnosis.casts.habits import Habits, kept
 from conformance._stages.cast.stage import Cast
 from conformance._stages.cast.trial import Answer, Choices, Comparison, Questions, Trial
+from conformance._stages.scalings import floors
 from conformance._stages.scalings.thresholds import best_threshold, bumps_of, named_thresholds
 
 # Quantizes one block for each of these largest magnitudes.
@@ -26,8 +28,8 @@ _CUSTOMARY_THRESHOLDS = (1.75, 1.875)
 _MOST_TIE_BREAKS = 40
 _SMALL_TRIAL = 1 << 15
 _BISECTION_BLOCKS = 256
-# The fields of `Choices` that a scaling's `shown` sets.
-SHOWN = ("exact_scale_ties", "exact_tensor_scale")
+# The fields of `Choices` that are read off the results, not chosen from a list.
+SHOWN = ("exact_scale_ties", "exact_tensor_scale", "exact_element_ties", *floors.FIELDS.values())
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,7 +76,7 @@ class Inference:
         def is_lawful(name: str, value: object) -> bool:
             is_own_threshold = name == "threshold" and isinstance(value, float) and 1 < value <= 2
             if name in SHOWN:
-                return isinstance(value, bool)
+                return name not in self.declared and type(value) is type(getattr(self.start.choices, name))
             return name in self.start.open and (is_own_threshold or {name: value} in self.start.open[name])
 
         return self.start.answered({name: value for name, value in state.items() if is_lawful(name, value)})
@@ -88,10 +90,16 @@ class Inference:
             dialect = dialect.keeping("threshold", [{"threshold": value} for value in self._thresholds(trials, bisect)])
         if self._stage.narrows:
             dialect = dialect.answered(self._stage.scaling.shown(trials))
+        has_floors = self._stage.narrows and self._stage.scaling.has_floors
+        firm = self._plainest(trials, dialect) if has_floors else {}
+        dialect = replace(dialect, choices=replace(dialect.choices, **firm))
+        if has_floors:
+            dialect = dialect.answered(self._floor(trials, dialect.choices))
         for name, answers in dialect.open.items():
             if name != "threshold":
                 counts = [self.wrong(trials, dialect.choices, answer) for answer in answers]
-                dialect = dialect.keeping(name, [a for a, n in zip(answers, counts, strict=True) if n == min(counts)])
+                best = counts[answers.index({name: firm[name]})] if name in firm else min(counts)
+                dialect = dialect.keeping(name, [a for a, n in zip(answers, counts, strict=True) if n == best])
         for trial in trials:
             dialect = self.noting_habits(trial, self._stage.model(trial, dialect.choices), dialect)
         if len(seen := dialect.habits.get("zero_block_scale", ())) == 1:
@@ -118,6 +126,8 @@ class Inference:
         return {name: preset for name, preset in presets.items() if self.is_undeclared(preset)}
 
     def is_undeclared(self, answer: Answer) -> bool:
+        if "least_amax" in answer:
+            return self._infers_floor
         is_open = bool(answer) and answer.keys() <= self.start.open.keys()
         return is_open and ("threshold" in answer or all(answer in self.start.open[name] for name in answer))
 
@@ -149,6 +159,7 @@ class Inference:
         hidden = {*scaling.questions(self._stage.narrows), *scaling.habits(self._stage.narrows)}
         is_told = bool(hidden.intersection((*names, *seen, *self.declared)))
         described = scaling.described(self.named(dialect), self._stage.narrows) if is_told else {}
+        described |= floors.described(choices)
         if "nvfp4_order" in options:
             described["nvfp4_order"] = options["nvfp4_order"]
         if not choices.subnormals_up:
@@ -165,6 +176,28 @@ class Inference:
 
     def wrong(self, trials: Sequence[Trial], choices: Choices, answer: Answer | None = None) -> int:
         return sum(self._stage.model(trial, replace(choices, **answer or {})).count for trial in trials)
+
+    @property
+    def _infers_floor(self) -> bool:
+        return not self.declared.keys() & floors.FIELDS.values()
+
+    def _plainest(self, trials: Sequence[Trial], dialect: CastDialect) -> Answer:
+        """The first answers on how scales are made that do half as well as any. Under a bug, some fit by chance."""
+        names = [name for name in self._stage.scaling.questions(narrows=True) if name != "threshold"]
+        groups = itertools.product(*(dialect.open[name] for name in names if name in dialect.open))
+        answers = [{name: value for answer in group for name, value in answer.items()} for group in groups]
+        large = _samples(trials, lambda trial: ~floors.may_hold(trial) & np.isfinite(trial.amax)) or trials
+        counts = [self.wrong(large, dialect.choices, answer) if answer else 0 for answer in answers]
+        return next(answer for answer, count in zip(answers, counts, strict=True) if count <= 2 * min(counts))
+
+    def _floor(self, trials: Sequence[Trial], choices: Choices) -> Answer:
+        """The guard that explains the least scales, if they need one."""
+        if not self._infers_floor:
+            return {}
+        top = self._stage.scaling.top(choices)
+        small = _samples(trials, floors.may_hold)
+        guesses = floors.guesses(small, float(top)) if small else ()
+        return min([{}, *guesses], key=lambda answer: self.wrong(small, choices, answer))
 
     def _thresholds(self, trials: Sequence[Trial], bisect: Bisect | None) -> list[float]:
         f, bumps = bumps_of(trials)
@@ -195,6 +228,11 @@ class Inference:
             if not (below <= lower < upper <= above) or upper - lower >= above - below:
                 return above
             below, above = lower, upper
+
+
+def _samples(trials: Sequence[Trial], is_wanted: Callable[[Trial], Array]) -> list[Trial]:
+    samples = (trial.sample(*np.nonzero(is_wanted(trial)[..., 0])) for trial in trials)
+    return [sample for sample in samples if sample.given.size]
 
 
 def choice_text(value: object) -> str:

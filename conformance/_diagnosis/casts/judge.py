@@ -88,13 +88,17 @@ class CastJudge(Judge[CastDialect]):
             assert isinstance(cases, FloatCases)
             return self.probed(cases.with_significands(dtypes[0], f), probe)
 
-        if not self.declared().open:
+        chooses_scales = self.stage.narrows and self.stage.kind.scaled and not self.declared().choices.exact
+        if not (self.declared().open or chooses_scales):
             return self.declared()
         cases = self.stage.cases(self.operation, self.declared(), level)
         # A scale rule's last bit shows in the finest dtype, and overflow in float16.
         dtypes = [finest(self.subject.dtypes)]
         if "float16" in self.subject.dtypes and not self.stage.narrows:
             dtypes.append("float16")
+        # A least scale may lie below all that float16 holds.
+        if dtypes == ["float16"] and "bfloat16" in self.subject.dtypes and self.stage.scaling.has_floors:
+            dtypes.append("bfloat16")
         surveys = {dtype: self.probed(cases.survey(dtype), probe) for dtype in dict.fromkeys(dtypes)}
         trials = [trial for survey in surveys.values() for trial in survey]
         trials += [trial for dtype in dtypes for trial in self.probed(cases.calibration(dtype), probe)]

@@ -77,7 +77,7 @@ class Parts:
             if not trial.narrows:
                 size = np.abs(kind.table[trial.given] * kind.scale_values(trial.scales) * trial.multiplier)
             elif kind.scaled:
-                size = np.abs(trial.given).max(axis=-1, keepdims=True)
+                size = trial.amax
             else:
                 size = np.abs(trial.given)
             tests = [

@@ -66,7 +66,7 @@ def _floor_byte(trial: Trial) -> Array:
     """For a quantizer's power-of-two scales; 255 stands for empty and non-finite blocks, and for all else."""
     if not (trial.narrows and trial.kind.scaled and scaling_of(trial.kind).is_exact):
         return np.full(trial.scales.shape, 255)
-    amax = np.abs(trial.given).max(axis=-1, keepdims=True)
+    amax = trial.amax
     return np.where(np.isfinite(amax) & (amax > 0), np.clip(significands(trial.kind, amax)[1], 0, 254), 255)
 
 

@@ -152,7 +152,7 @@ class CastCases(Cases):
             return 1.0
         exponent = rng.uniform(-50, 60) if wide and dtype != "float16" else rng.uniform(3, 14)
         amax = float(cast(np.array(2.0**exponent), FLOATS[dtype]))
-        return float(np.float32(amax / self.scaling.range))
+        return float(np.float32(amax / self.kind.range))
 
     def _holding(self, blocks: Blocks, dtype: str, g: float, label: str) -> list[Case]:
         width = self.kind.width
@@ -165,7 +165,7 @@ class CastCases(Cases):
         if not self.parameter.given_tensor_scale:
             return {}
         if self.parameter.from_amax:
-            return {"tensor_scale": np.array(min(g * self.scaling.range, largest(FLOAT32)), np.float32)}
+            return {"tensor_scale": np.array(min(g * self.kind.range, largest(FLOAT32)), np.float32)}
         return {"tensor_scale": np.array(1 / g if self.parameter.divides else g, np.float32)}
 
     def _wiring_blocks(self) -> tuple[Array, Array, Array, int]:

@@ -7,7 +7,6 @@ import numpy as np
 from conformance._core.case import Array, Case, bits_of
 from conformance._core.kind import Kind
 from conformance._core.numbers import cast, finite_amax, rounded
-from conformance._stages.scalings import scaling_of
 
 _FEW_VALUES = 4
 _SMALL_CASE = 1 << 14
@@ -54,7 +53,7 @@ def _without_one(matrix: Array, used: Array) -> list[Array]:
 def _plainer_floats(x: Array, used: Array, kind: Kind) -> Iterator[Array]:
     wide = x.astype(np.float64)
     amax = finite_amax(wide)
-    if kind.scaled and scaling_of(kind).is_exact and amax:
+    if kind.scaled and not kind.has_tensor_scale and amax:
         shifted = np.ldexp(wide, kind.emax + 1 - np.frexp(amax)[1])
         if np.array_equal(cast(shifted, x.dtype).astype(np.float64), shifted, equal_nan=True):
             yield np.where(np.isnan(wide), x, cast(shifted, x.dtype))

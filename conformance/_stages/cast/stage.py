@@ -19,7 +19,7 @@ from conformance._core.signature import Parameter, Signature
 from conformance._core.tensor import Tensor
 from conformance._stages.cast.cases import CastCases
 from conformance._stages.cast.trial import Answer, Choices, Comparison, Questions, Trial
-from conformance._stages.scalings import Scaling, scaling_of
+from conformance._stages.scalings import Scaling, floors, scaling_of
 
 # These keywords set the field of `Choices` that has their name.
 _SAME_NAME = (
@@ -56,14 +56,19 @@ class Cast(Stage, ABC):
         """The fields of `Choices` that a subject's keywords fix. `exact` fixes them all."""
         choices: dict[str, Any] = {}
         if options.get("exact"):
-            choices = {**vars(self.reference_choices), "signed_zero": True, "zero_block_scale": 0}
+            choices = {
+                **vars(self.reference_choices),
+                "signed_zero": True,
+                "zero_block_scale": self.scaling.zero_block_scale,
+            }
         choices |= self.scaling.declared_choices(options, self.parameter, self.narrows)
+        choices |= floors.declared(options)
         return choices | {keyword: options[keyword] for keyword in _SAME_NAME if keyword in options}
 
     def habits(self) -> dict[str, Sequence[Any]]:
         """For the fields of `Choices` in which a subject is free, the values that it could declare."""
         habits = dict(self.scaling.habits(self.narrows))
-        if self.narrows and self.kind.scaled:
+        if self.narrows and self.kind.scaled and not self.kind.has_wide_scales:
             habits["zero_block_scale"] = range(self.kind.scale.max_code + 1)
         return {**habits, "signed_zero": (True, False)} if self.kind.has_negative_zero else habits
 

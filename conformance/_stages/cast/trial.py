@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from conformance._core.case import Array
 from conformance._core.causes import cause
 from conformance._core.errors import InputError
 from conformance._core.kind import Kind
-from conformance._core.numbers import in_blocks, in_rows, quietly
+from conformance._core.numbers import in_blocks, in_rows, quietly, values_of
 from conformance._core.signature import Parameter
 from conformance._core.tensor import Tensor
 
@@ -33,7 +34,13 @@ class Choices:
     threshold: float = 2.0
     inf_blocks: str = "nan"
     overflow: str = "inf"
-    # The float32 steps of NVFP4, as keys of the tables in `scalings.orders`.
+    # For float scales: a largest magnitude over `scale_to`, which is the largest element if None, or that rounded up.
+    scale_rule: str = "ratio"
+    scale_to: float | None = None
+    least_amax: float = 0.0
+    least_scale_value: float = 0.0
+    zero_point_added: str = "after"
+    # The float32 steps, as keys of the scaling's tables.
     scale_step: str = ANY
     least_scale: str = "may be 0"
     element_step: str = ANY
@@ -41,6 +48,7 @@ class Choices:
     # Which further ties are exact for this subject, as `scalings.ties` has found.
     exact_scale_ties: bool = False
     exact_tensor_scale: bool = True
+    exact_element_ties: bool = True
     signed_zero: bool | None = None
     zero_block_scale: int | None = None
     # What the subject was seen to give such blocks. It binds only where a bug makes a block look empty.
@@ -73,6 +81,10 @@ class Trial:
     zero_points: Array | None = None
     # The subject had the tensor's largest magnitude, and `factor` is the exact multiplier that this stands for.
     from_amax: bool = False
+    # Where a narrowing cast's input is known only to lie between these. If an end is infinite, anything is lawful.
+    bounds: tuple[Array, Array] | None = None
+    # For a sample of runs from larger blocks: the `extremes` and `keeps_nan` that they had there.
+    picked: tuple[Sequence[Array], Array] | None = None
 
     @staticmethod
     def of(parameter: Parameter, coded: Tensor, floats: Array, narrows: bool) -> "Trial":
@@ -81,7 +93,7 @@ class Trial:
         if parameter.from_amax:
             if parameter.given_tensor_scale and factor < 0:
                 raise InputError(f"tensor_scale: expected a largest magnitude, got {factor}")
-            factor /= kind.max * kind.scale.max
+            factor /= kind.range
         elif parameter.given_tensor_scale and not 0 < factor < np.inf:
             raise InputError(f"tensor_scale: expected a positive, finite number, got {factor}")
         with np.errstate(invalid="ignore"):
@@ -103,15 +115,75 @@ class Trial:
         with np.errstate(all="ignore"):
             return 1 / np.float64(self.factor) if self.divides else np.float64(self.factor)
 
+    @cached_property
+    def extremes(self) -> Sequence[Array]:
+        return self.picked[0] if self.picked else extremes_of(self.kind, self.bounds or (self.given,))
+
+    @property
+    def block_values(self) -> Array:
+        """For each run of a narrowing cast, some values that have the extremes of its whole block, and any NaN."""
+        return self.given if self.kind.runs_are_blocks else self.extremes[-1]
+
+    @property
+    def amax(self) -> Array:
+        return np.asarray(np.abs(self.block_values).max(axis=-1, keepdims=True))
+
+    @cached_property
+    def keeps_nan(self) -> Array:
+        """The blocks that hold NaN and keep each one in its element, under a scale that is a number."""
+        if self.picked:
+            return self.picked[1]
+        is_lost = np.isnan(self.given) & ~np.isnan(values_of(self.kind.element))[self.actual]
+        is_kept = np.isnan(self.amax) & ~over_blocks(self.kind, is_lost.any(axis=-1, keepdims=True))
+        return np.asarray(is_kept & np.isfinite(self.kind.scale_values(self.scales)))
+
+    def returned(self) -> Array:
+        """The values that a narrowing cast's result stands for, without the tensor scale."""
+        elements = values_of(self.kind.element)
+        zero_points = 0 if self.zero_points is None else elements[self.zero_points]
+        return np.asarray((elements[self.actual] - zero_points) * self.kind.unit * self.kind.scale_values(self.scales))
+
     def matrix(self, blocks: Array) -> Array:
         """A value for each element or each block, as (rows, columns)."""
         return in_rows(np.broadcast_to(blocks, self.given.shape), self.length)
 
     def sample(self, rows: Array, blocks: Array) -> "Trial":
-        given, scales, actual = (array[rows, blocks][:, None] for array in (self.given, self.scales, self.actual))
-        zero_points = None if self.zero_points is None else self.zero_points[rows, blocks][:, None]
-        picked = replace(self, given=given, scales=scales, actual=actual, zero_points=zero_points)
-        return replace(picked, length=self.kind.width, is_sample=True)
+        def taken(array: Array) -> Array:
+            return np.asarray(array[rows, blocks][:, None])
+
+        is_cut_off = self.narrows and not self.kind.runs_are_blocks
+        return replace(
+            self,
+            given=taken(self.given),
+            scales=taken(self.scales),
+            actual=taken(self.actual),
+            zero_points=None if self.zero_points is None else taken(self.zero_points),
+            bounds=self.bounds and (taken(self.bounds[0]), taken(self.bounds[1])),
+            picked=([*map(taken, self.extremes)], taken(self.keeps_nan)) if is_cut_off else None,
+            length=self.kind.width,
+            is_sample=True,
+        )
+
+
+def over_blocks(kind: Kind, per_run: Any) -> Array:
+    """Each entry raised to the largest of its block."""
+    return kind.per_run(kind.per_block(per_run[..., 0], np.maximum), *per_run.shape[:2])[..., None]
+
+
+@quietly
+def extremes_of(kind: Kind, inputs: Sequence[Array]) -> Sequence[Array]:
+    """The values from which each run's scale is chosen. Bounds give two such sets: the narrowest and the widest."""
+    if len(inputs) == 2:
+        inputs = np.clip(0, *inputs), np.concatenate(inputs, axis=-1)
+    if kind.runs_are_blocks:
+        return inputs
+
+    def extremes(x: Array) -> Array:
+        above, below = (over_blocks(kind, np.fmax.reduce(side, -1, keepdims=True, initial=0)) for side in (x, -x))
+        has_nan = over_blocks(kind, np.isnan(x).any(axis=-1, keepdims=True))
+        return np.concatenate([above, -below, np.where(has_nan, np.nan, 0)], axis=-1, dtype=x.dtype)
+
+    return [extremes(x) for x in inputs]
 
 
 @dataclass(frozen=True, eq=False)
@@ -124,6 +196,8 @@ class Comparison:
     wrong_scales: Array
     # For some fields of `Choices`, where their lawful values may give different results.
     telling: Mapping[str, Array] = field(default_factory=dict)
+    # A wrong one counts among the `wrong_scales`.
+    zero_points: Array | None = None
 
     @property
     def count(self) -> int:
@@ -160,26 +234,42 @@ class CastSteps(Steps):
     def _bent(self, bug: Bug, right: Any, wrong: Any) -> Any:
         return np.where(bug.region(self.trial), wrong, right) if bug.region else wrong
 
-    def nearest(self, name: str, ends: Sequence[Array], actual: Array) -> Array:
-        """Of the codes at the two ends of the bound on a step, the one that the subject gave. One end is no bound."""
-        if len(ends) == 1:
-            return ends[0]
-        self.telling[name] = ends[0] != ends[1]
-        return np.where(ends[1] == actual, actual, ends[0])
+    def keep(self, name: str, value: Array) -> Array:
+        """A step that no bug bends."""
+        self._values[name] = value
+        return value
 
-    def comparison(self, values: Array, scales: Array, wrong: Array) -> Comparison:
+    def unconfined(self) -> "CastSteps":
+        """Another pass, under only those bugs that act everywhere."""
+        return CastSteps(self.trial, self.choices, [bug for bug in self._bugs if not bug.region])
+
+    def comparison(self, values: Array, scales: Array, wrong: Array, zero_points: Array | None = None) -> Comparison:
         wrong_scales = scales != self.trial.scales
+        if zero_points is not None:
+            wrong_scales |= zero_points != self.trial.zero_points
         wrong = wrong | wrong_scales
         if self.trial.length % self.kind.width:
             wrong[:, -1, self.trial.length % self.kind.width :] = False
-        return Comparison(values, scales, wrong, wrong_scales, self.telling)
+        return Comparison(values, scales, wrong, wrong_scales, self.telling, zero_points)
+
+
+def between(ends: Sequence[Array], actual: Array, table: Array | None = None) -> Array:
+    """The subject's code where it is one of `ends` or lies between them, and elsewhere the first of them.
+
+    Codes are ordered by their values in `table`, or else as they stand.
+    """
+    is_lawful = np.logical_or.reduce([end == actual for end in ends])
+    sizes, size = (ends, actual) if table is None else ([table[end] for end in ends], table[actual])
+    is_lawful |= (np.minimum.reduce(sizes) < size) & (size < np.maximum.reduce(sizes))
+    return np.where(is_lawful, actual, ends[0])
 
 
 @quietly
 def quotients(trial: Trial, scales: Array) -> Array:
-    """A narrowing cast's inputs in units of the bare element under these scale bytes, in float64."""
+    """A narrowing cast's inputs in units of the bare element under these scales, with any zero point, in float64."""
     kind = trial.kind
-    return np.asarray(trial.given / (kind.scale_values(scales) * kind.unit * trial.multiplier))
+    exact: Array = trial.given / (kind.scale_values(scales) * kind.unit * trial.multiplier)
+    return exact if trial.zero_points is None else exact + values_of(kind.element)[trial.zero_points]
 
 
 # Values for some fields of `Choices`, and the lawful ones for each question that a subject may answer its own way.

@@ -11,7 +11,7 @@ import numpy as np
 from conformance._core.bug import Bug
 from conformance._core.case import Case
 from conformance._core.judgement import Coverage, Expected
-from conformance._core.keywords import Keywords, flag, named, only_if, or_varies
+from conformance._core.keywords import Keywords, flag, named, or_varies
 from conformance._core.numbers import FLOATS
 from conformance._core.operation import Level, Operation
 from conformance._core.signature import Parameter, Signature
@@ -22,7 +22,6 @@ from conformance._stages.cast.trial import Answer, Choices, Comparison, Question
 from conformance._stages.dequantize import bugs, zero_points
 from conformance._stages.dequantize.cases import CodeCases
 from conformance._stages.dequantize.model import to_floats
-from conformance._stages.scalings import orders
 
 
 @cache
@@ -46,10 +45,7 @@ class Dequantize(Cast):
 
     def keywords(self) -> Keywords:
         keywords = {"overflow": named("inf", "saturate"), "exact": flag, "signed_zero": or_varies(flag)}
-        order = only_if(self.kind.has_tensor_scale, orders.dequantize_order, self.kind.name, "nvfp4")
-        return (
-            {**keywords, "nvfp4_order": order, **self.scaling.keywords(narrows=False)} if self.kind.scaled else keywords
-        )
+        return {**keywords, **self.scaling.keywords(narrows=False)}
 
     def questions(self) -> Questions:
         return question("overflow", ("inf", "saturate")) | self.scaling.questions(narrows=False)

@@ -182,7 +182,7 @@ def _flushes(kind: Kind) -> Iterator[Bug]:
         normal, exponent = 2.0**element.emin, np.uint8((1 << element.bits - 1) - (1 << element.mantissa_bits))
 
         def after(codes: Array, steps: CastSteps) -> Array:
-            return np.where(codes & exponent, codes, codes & np.uint8(kind.sign_bit))
+            return np.where(codes & exponent, codes, codes & np.uint8(kind.sign_bit if kind.has_negative_zero else 0))
 
         def to_normal(q: Array, steps: CastSteps) -> Array:
             return np.where(np.abs(q) < normal, np.rint(q / normal) * normal, q)
@@ -217,7 +217,8 @@ def _ranges(kind: Kind) -> Iterator[Bug]:
 
     def beyond(trial: Trial) -> Array:
         q = quotients(trial, trial.scales)
-        return np.asarray(((np.abs(q) > element.max) | (q < 0) & (element.name == "uint4")) & np.isfinite(trial.given))
+        is_below = (q < 0) & element.is_integer & (not element.signed)
+        return np.asarray(((np.abs(q) > element.max) | is_below) & np.isfinite(trial.given))
 
     def unsaturated(trial: Trial) -> Array:
         returned = values_of(element)[trial.actual] * np.sign(trial.given)
@@ -271,11 +272,26 @@ def _other_elements(kind: Kind) -> Iterator[Bug]:
 
         return bend
 
-    twins = {"e4m3": ("e5m2", "e4m3fnuz"), "e5m2": ("e4m3", "e5m2fnuz"), "e2m3": ("e3m2",), "e3m2": ("e2m3",)}
+    twins: dict[str, tuple[str, ...]] = {
+        "e4m3": ("e5m2", "e4m3fnuz"),
+        "e5m2": ("e4m3", "e5m2fnuz"),
+        "e2m3": ("e3m2",),
+        "e3m2": ("e2m3",),
+    }
+    twins |= {"e4m3fnuz": ("e4m3",), "e5m2fnuz": ("e5m2",)}
     for other in twins.get(element.name, ()):
         bug = bending("wrong-element", f"The codes are {other}, not {element.name}.", codes=encoding(other))
         yield bug
         yield replace(bug, choices={"saturate": False}) if element.nan_code else bug
+        if kind.has_wide_scales:
+            tops = (mxref.get_element(other).max, *([224.0] if other == "e4m3fnuz" else []))
+            yield from (replace(bug, choices={"scale_to": top}) for top in tops)
+    if element.is_integer and element.signed:
+        half = np.uint8(1 << element.bits - 1)
+        summary = f"The codes are the values plus {half}, not two's complement."
+        yield bending("wrong-element", summary, placed=lambda codes, _: codes ^ half)
+        summary = "The codes are a sign and a magnitude, not two's complement."
+        yield bending("wrong-element", summary, placed=lambda c, _: np.where(c & half, -c & (half - 1) | half, c))
 
 
 def _single_ties(trial: Trial, comparison: Comparison, wrong: Array) -> Iterator[Bug]:

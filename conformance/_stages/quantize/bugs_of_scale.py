@@ -1,14 +1,15 @@
 """Ways for a quantizer to go wrong in storing a scale and in dividing by it, however it is chosen."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from functools import cache, partial
 
 import numpy as np
 
-from conformance._core.bug import Bug, bending, fitted
+from conformance._core.bug import Bug, across_blocks, bending, fitted
 from conformance._core.case import Array
 from conformance._core.kind import Kind
-from conformance._core.numbers import commonest, values_of
+from conformance._core.numbers import commonest
 from conformance._core.text import number_text
 from conformance._stages.cast.trial import CastSteps, Comparison, Trial, loosely
 from conformance._stages.scalings import scaling_of
@@ -39,15 +40,24 @@ def _uses(kind: Kind) -> Iterator[Bug]:
         "scale-misapplied", "Elements are multiplied by their scale, not divided.", divisor=lambda d, _: 1 / d
     )
 
+    def neighbours(divisor: Array, steps: CastSteps, by: int, axis: int) -> Array:
+        moved = np.roll(kind.per_block(divisor[..., 0]), -by, axis)
+        return kind.per_run(moved, *divisor.shape[:2])[..., None]
+
+    for (by, side), (axis, noun) in itertools.product(((-1, "previous"), (1, "next")), enumerate(("row", "block"))):
+        summary = f"The stored scales are right, but a block's elements are divided by the scale of the {side} {noun}."
+        yield across_blocks(bending("scales-misplaced", summary, divisor=partial(neighbours, by=by, axis=axis)))
+
     summary = "Elements are divided by the scale as it was before rounding, not by the one that is stored."
     yield bending("scale-unrounded", summary, divisor=lambda _, steps: scaling_of(kind).unrounded(steps))
 
     def is_empty(trial: Trial) -> Array:
-        return np.asarray(~trial.given.any(axis=-1, keepdims=True))
+        """Or too small for any scale but zero."""
+        is_tiny = trial.amax < kind.max * kind.scale.least * trial.multiplier
+        return np.asarray((trial.amax == 0) | (is_tiny & (kind.scale_values(trial.scales) == 0)))
 
     def not_zeros(trial: Trial) -> Array:
-        values = values_of(kind.element)[trial.actual] * kind.scale_table[trial.scales]
-        return np.asarray(values.any(axis=-1, keepdims=True))
+        return np.asarray(trial.returned().any(axis=-1, keepdims=True))
 
     summary = "An all-zero block comes out as NaN or as other numbers, as 0/0 would make it."
     yield loosely("zero-block-nan", summary, is_empty, not_zeros, "scale", "codes")
@@ -56,7 +66,7 @@ def _uses(kind: Kind) -> Iterator[Bug]:
 def _misread_bytes(trial: Trial, comparison: Comparison) -> Iterator[Bug]:
     kind, wrong = trial.kind, comparison.wrong & ~comparison.wrong_scales
     bytes_ = np.unique(comparison.scales[wrong.any(axis=-1)])
-    for byte in bytes_.tolist() if len(bytes_) <= 3 else ():
+    for byte in bytes_.tolist() if len(bytes_) <= 3 and not kind.has_wide_scales else ():
         value = kind.scale_table[byte]
         for misread in (2 * value, value / 2, 4 * value, value / 4, 1.0, 0.0, np.inf):
             summary = (
@@ -73,7 +83,7 @@ def _stored_bytes(trial: Trial, comparison: Comparison) -> Iterator[Bug]:
         ("above", commonest(actual[actual < right]), np.minimum),
     ):
         if limit is not None and limit <= kind.scale.max_code:
-            summary = f"The scale never goes {side} byte {limit}."
+            summary = f"The scale never goes {side} {_scale_text(kind, limit)}."
             bend = partial(_clamped, clamp=clamp, limit=limit)
             yield fitted(bending("scale-clamped", summary, scale=bend))
             yield fitted(
@@ -81,13 +91,17 @@ def _stored_bytes(trial: Trial, comparison: Comparison) -> Iterator[Bug]:
             )
 
     shift = commonest(actual.astype(np.int64) - right) or 0
-    if abs(shift) <= 16 or abs(shift) - kind.scale.bias in (0, 1):
+    if not kind.has_wide_scales and (abs(shift) <= 16 or abs(shift) - kind.scale.bias in (0, 1)):
         summary = f"The elements are right, but the stored scale byte is off by {shift:+}."
         yield fitted(bending("scale-bias", summary, stored=partial(_shifted, by=shift)))
 
 
+def _scale_text(kind: Kind, code: int) -> str:
+    return f"{float(kind.scale_values(code)):.6g}" if kind.has_wide_scales else f"byte {code}"
+
+
 def _clamped(scales: Array, steps: CastSteps, clamp: Callable[..., Array], limit: int) -> Array:
-    return np.where(np.isfinite(steps["amax"]) & (steps["amax"] > 0), clamp(scales, np.uint8(limit)), scales)
+    return np.where(np.isfinite(steps["amax"]) & (steps["amax"] > 0), clamp(scales, scales.dtype.type(limit)), scales)
 
 
 def _shifted(scales: Array, steps: CastSteps, by: int) -> Array:

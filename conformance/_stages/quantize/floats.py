@@ -7,7 +7,7 @@ import numpy as np
 
 from conformance._core.case import Array
 from conformance._core.kind import Kind
-from conformance._core.numbers import FLOATS, cast, grid_of, is_power_of_two, largest, nudge
+from conformance._core.numbers import FLOATS, cast, grid_of, is_power_of_two, largest, nudge, rounded
 from conformance._stages.scalings import scaling_of
 
 FINITE_CLASSES = (
@@ -23,19 +23,25 @@ _ORDINARY_EXAMPLES = (
 )  # fmt: skip
 _EXTREME_EXAMPLES = ((2**-120,), (2**-125,), (2**-126,), (2**-127,), (2**-149,), (0.0,), (-0.0,))
 _NONFINITE_EXAMPLES = ((np.nan, 1), (np.nan, 1, -3), (np.inf, 1), (-np.inf, 1), (np.inf, np.nan), (np.inf, -np.inf))
+# A narrower run takes the first lanes of a block of this width.
+_LEAST_WIDTH = 2
+# The exponents of largest magnitudes on both sides of every guard against a zero scale.
+_SMALL_EXPONENTS = (-6, -10, -14, -18, -23, -28, -35, -45, -70, -110, -130)
 
 
 class Floats:
     """Makes arrays of shape (blocks, width). A *scale* here is the number that a block's elements are multiplied by."""
 
-    def __init__(self, kind: Kind, dtype: str, rng: np.random.Generator, tensor_scale: float = 1.0) -> None:
+    def __init__(
+        self, kind: Kind, dtype: str, rng: np.random.Generator, tensor_scale: float = 1.0, pin: float | None = None
+    ) -> None:
         self.kind, self.dtype, self.rng, self.tensor_scale = kind, FLOATS[dtype], rng, tensor_scale
-        self.width = kind.width
+        self.width = max(kind.width, _LEAST_WIDTH)
         self.limits = ml_dtypes.finfo(self.dtype)
         self.grid = grid_of(kind.element) * kind.unit
         self.midpoints = (self.grid[:-1] + self.grid[1:]) / 2
         self.scaling = scaling_of(kind)
-        self.pin = self.scaling.pin
+        self.pin = pin or self.scaling.pin
 
     # Value classes
 
@@ -118,8 +124,11 @@ class Floats:
 
     def survey(self) -> Array:
         """Few finite blocks that tell dialects and bugs apart: first ordinary values, then the ends of the range."""
+        if not self.kind.runs_are_blocks:
+            return self._short_survey()
         per_scale = len(self.every_tie(np.ones(1)))
         parts = [self._examples(_ORDINARY_EXAMPLES), self.every_tie(self._some_scales(max(2, 96 // per_scale))[:, 0])]
+        parts += self._for_float_scales()
         parts += [self.near_ties(48), self.normal(32), self.one_sign(16)]
         if self.kind.format:
             parts += [self.every_lane(), self._survey_thresholds()]
@@ -129,11 +138,38 @@ class Floats:
             parts.append(self.at_scales(np.concatenate([scales, np.repeat(scales[[0, 1, -2, -1]], 3)])))
         return np.concatenate(parts)
 
+    def _short_survey(self) -> Array:
+        """The same in few distinct scales, for blocks that are large."""
+        scales = self._some_scales(3)
+        ulps = (1 << self.rng.integers(0, self.limits.nmant // 2 + 3, (8, self.width))) * self._signs(8)
+        parts = [self.every_tie(scales[:, 0]), self._pinned(self._drawn(self.midpoints, 8), scales[:1], ulps)]
+        parts += [*self._for_float_scales(), self.normal(6), self.one_sign(4), self.every_threshold(scales[0])]
+        small = cast(np.ldexp(1.3, _SMALL_EXPONENTS), self.dtype)
+        return np.concatenate([*parts, self.with_amax(small), self.zeros(2), self.tiny(2), self.huge(2), self.wide(2)])
+
+    def _for_float_scales(self) -> list[Array]:
+        if self.kind.has_zero_point:
+            # The zero point is a tie here, and the element of one end may be rounded out of range.
+            return [self._examples(((1, -1), (7.5, -7.5), (3.5, -11.5), (127.5, -127.5)))]
+        if self.dtype.itemsize < 4 or not self.kind.has_wide_scales or self.kind.scale.bits < 32:
+            return []
+        # Ties whose largest magnitude is a little off, so that even an approximate division meets a power of two.
+        blocks = self._pinned(self._drawn(self.midpoints, 4), self._some_scales(1))
+        is_peak = np.abs(blocks) == np.abs(blocks).max()
+        return [nudge(blocks, is_peak * ulps) for ulps in (-2, -1, 1, 2)]
+
+    def short_ties(self, count: int) -> Array:
+        """Exact ties under scales of few bits that are no powers of two."""
+        scales = self._some_scales(1) * self.rng.choice(np.arange(17, 32) / 32, (count, 1))
+        scales = scales if self.dtype.itemsize == 4 else rounded(scales, 2)
+        return self._pinned(self._drawn(self.midpoints, count), scales)
+
     def nonfinite(self, turns: int = 1) -> Array:
         """Inf and NaN in every lane."""
-        parts = [self.inf(turns * self.width)]
+        count = turns * (self.width if self.kind.runs_are_blocks else 4)
+        parts = [self.inf(count)]
         if self.has_nan:
-            parts = [self._examples(_NONFINITE_EXAMPLES), self.nan(turns * self.width), *parts]
+            parts = [self._examples(_NONFINITE_EXAMPLES), self.nan(count), *parts]
         return np.concatenate(parts)
 
     def near_order_ties(self) -> Array:
@@ -219,27 +255,33 @@ class Floats:
             return np.asarray((filler * amax.astype(np.float32)[:, None]).astype(self.dtype))
 
     def all_scales(self) -> Array:
-        """Every scale at which the dtype holds a block's largest value, the least first."""
+        """Every scale at which the dtype holds a block's largest value, the least first; of wide ones, each binade."""
         if not self.kind.format:
             return np.ones(1)
-        scales = self.kind.scale_table[: self.kind.scale.max_code + 1] * self.tensor_scale
+        scale = self.kind.scale
+        if self.kind.has_wide_scales:
+            scales = np.ldexp(self.tensor_scale, np.arange(scale.emin - scale.fraction_bits, scale.emax + 1))
+        else:
+            scales = self.kind.scale_table[: scale.max_code + 1] * self.tensor_scale
         held = (scales * self.pin >= float(self.limits.smallest_subnormal)) & (scales * self.pin <= largest(self.dtype))
         return np.asarray(scales[held])
 
     # Parts
 
     def _some_scales(self, count: int) -> Array:
-        """A column of scales far from every limit. Under a power of two they are such too, so that ties are exact."""
+        """A column of scales far from every limit. The first is a power of two, if that makes ties exact."""
         scales = self.scaling.ordinary_scales(self.rng, count)
-        if is_power_of_two(self.tensor_scale):
-            scales = np.ldexp(0.5, np.frexp(scales)[1])
+        if not self.kind.has_tensor_scale:
+            scales[0::3], scales[1::3] = (rounded(scales[bits // 2 :: 3], bits, to_integer=np.trunc) for bits in (0, 2))
+        elif is_power_of_two(self.tensor_scale):
+            scales = rounded(scales, 0, to_integer=np.trunc)
         return scales * self.tensor_scale
 
     def _thresholds_at(self, scales: Array) -> Array:
         return np.asarray(scales * self.rng.choice(self.scaling.thresholds, len(scales)))
 
     def _survey_thresholds(self) -> Array:
-        if not self.scaling.is_exact:
+        if self.kind.scale.name == "e4m3":
             grid = grid_of(self.kind.scale)
             amax = cast((grid[:-1] + grid[1:]) / 2 * self.pin * self.tensor_scale, self.dtype)
             return self.with_amax(nudge(amax[:, None], np.arange(-1, 2)).ravel())
@@ -250,9 +292,27 @@ class Floats:
 
     def _pinned(self, values: Array, scales: Array, ulps: Array | int = 0) -> Array:
         """Values times scales, then nudged; one lane makes way for the magnitude that fixes the scale."""
+        if self.kind.has_zero_point:
+            return self._spanned(values, scales, ulps)
         blocks = nudge(cast(values * scales, self.dtype), ulps)
         if self.kind.format:
-            blocks[:, :1] = cast(self.pin * scales * self._signs(len(blocks))[:, :1], self.dtype)
+            blocks[:, :1] = pins = cast(self.pin * scales * self._signs(len(blocks))[:, :1], self.dtype)
+        if self.kind.has_wide_scales:
+            # Anything beyond the pin would move such a scale.
+            blocks = np.where(np.abs(blocks) > np.abs(pins), pins, blocks)
+        return self._shuffled(blocks)
+
+    def _spanned(self, values: Array, scales: Array, ulps: Array | int) -> Array:
+        """The same about a zero point that follows from the scale; two lanes hold the ends of the range."""
+        element, count = self.kind.element, len(values)
+        span = (element.max - element.min) * self.kind.unit
+        fractions, exponents = np.frexp(scales)
+        zero = np.rint((0.3 * exponents + fractions) % 1 * span)
+        steps = np.abs(values) if element.min == 0 else values - element.min * self.kind.unit
+        low, high = (np.broadcast_to(cast((end - zero) * scales, self.dtype), (count, 1)) for end in (0, span))
+        blocks = nudge(cast((steps - zero) * scales, self.dtype), ulps)
+        blocks = np.where(blocks < low, low, np.where(blocks > high, high, blocks))
+        blocks[:, :2] = np.concatenate([low, high], axis=1)
         return self._shuffled(blocks)
 
     def _planted(self, specials: Array, count: int) -> Array:
@@ -263,7 +323,7 @@ class Floats:
         return blocks
 
     def _examples(self, examples: Sequence[Sequence[float]]) -> Array:
-        return cast(np.array([[*block, *[0.0] * (self.width - len(block))] for block in examples]), self.dtype)
+        return cast(np.array([[*block, *[0.0] * self.width][: self.width] for block in examples]), self.dtype)
 
     def _drawn(self, points: Array, count: int) -> Array:
         points = points[points <= self.kind.max]

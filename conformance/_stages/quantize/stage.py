@@ -9,10 +9,10 @@ import numpy as np
 
 import mxref
 from conformance._core.bug import Bug
-from conformance._core.case import Array, Case, Outputs
+from conformance._core.case import Array, Case, Outputs, bits_of
 from conformance._core.causes import Cause, cause
 from conformance._core.judgement import Coverage, Expected
-from conformance._core.keywords import Keywords, flag, named, only_if, or_varies
+from conformance._core.keywords import Keywords, flag, named, number, one_of, only_if, or_varies
 from conformance._core.numbers import finite_amax, through, widen
 from conformance._core.operation import Level, Operation
 from conformance._core.signature import Signature
@@ -23,8 +23,8 @@ from conformance._stages.cast.stage import Cast, cover_codes, nearness_to_ties
 from conformance._stages.cast.trial import Answer, Choices, Comparison, Questions, Trial, question, quotients
 from conformance._stages.quantize import bugs_of_amax, bugs_of_rounding, bugs_of_scale
 from conformance._stages.quantize.cases import FloatCases
-from conformance._stages.quantize.model import narrow
-from conformance._stages.scalings import orders
+from conformance._stages.quantize.model import SCALE_SLACK, narrow
+from conformance._stages.scalings import floors, orders
 
 # Below this largest magnitude, the float32 steps to and from a tensor scale underflow.
 _LEAST_AMAX = 2.0**-100
@@ -43,7 +43,7 @@ class Quantize(Cast):
 
     def keywords(self) -> Keywords:
         kind, name, has_nan = self.kind, self.kind.name, self.kind.element.nan_code is not None
-        is_signed_integer = kind.element.is_integer and kind.element.signed
+        is_signed_integer = kind.element.is_integer and kind.element.signed and not kind.has_zero_point
         keywords = {
             "rounding": named(*mxref.ROUNDINGS),
             "symmetric": only_if(is_signed_integer, flag, name, "signed integer elements"),
@@ -57,9 +57,11 @@ class Quantize(Cast):
         return {
             **keywords,
             "scale_rule": self._scale_rule,
-            "nvfp4_order": only_if(kind.has_tensor_scale, orders.quantize_order, name, "nvfp4"),
-            "zero_block_scale": or_varies(self._scale_byte),
+            "nvfp4_order": only_if(False, flag, name, "nvfp4"),
+            "zero_block_scale": only_if(not kind.has_wide_scales, or_varies(self._scale_byte), name, "one-byte scales"),
             "inf_blocks": named("nan", "saturate"),
+            **dict.fromkeys(floors.FIELDS if self.scaling.has_floors else (), number),
+            **self.scaling.keywords(narrows=True),
         }
 
     def _saturate(self, keyword: str, value: object) -> bool:
@@ -78,7 +80,9 @@ class Quantize(Cast):
         if str(value).lower() == "floor":
             # As in `mxref.quantize`, the default rule may be passed for every format.
             return None
-        meant_for = "formats with e8m0 scales; nvfp4 takes nvfp4_order"
+        if answers := self.questions().get(keyword):
+            return one_of(keyword, "round_up" if value == "rceil" else value, [answer[keyword] for answer in answers])
+        meant_for = "formats with e8m0 or float scales; nvfp4 takes nvfp4_order"
         raise ValueError(f"{keyword}: {self.kind.name} has no such choice; it is for {meant_for}")
 
     def _scale_byte(self, keyword: str, value: object) -> int:
@@ -90,7 +94,11 @@ class Quantize(Cast):
 
     def questions(self) -> Questions:
         element = self.kind.element
-        questions = question("symmetric", (True, False)) if element.is_integer and element.signed else {}
+        questions = (
+            question("symmetric", (True, False))
+            if element.is_integer and element.signed and not self.kind.has_zero_point
+            else {}
+        )
         if self.kind.scaled:
             return questions | self.scaling.questions(narrows=True) | question("inf_blocks", ("nan", "saturate"))
         if not element.has_zero:
@@ -100,7 +108,7 @@ class Quantize(Cast):
         return questions
 
     def cases(self, operation: Operation, dialect: Any, level: Level) -> FloatCases:
-        return FloatCases(operation, self.parameter, level)
+        return FloatCases(operation, self.parameter, level, dialect.choices.scale_to)
 
     def trial(self, signature: Signature, case: Case, result: Tensor | None) -> Trial:
         x = signature.inputs[0].tensor(case).array
@@ -113,8 +121,8 @@ class Quantize(Cast):
 
     def admitted(self, trial: Trial, outputs: Outputs, choices: Choices) -> tuple[Trial, list[Cause]]:
         causes = []
-        if self.kind.is_packed and trial.length % 2 and not self.parameter.layouts[0]:
-            last, is_scaled = outputs[0].view(np.uint8)[:, -1], self.kind.scale_table[trial.scales[:, -1, 0]] > 0
+        if self.kind.is_packed and trial.length % 2 and not (self.parameter.layouts[0] or self.kind.has_zero_point):
+            last, is_scaled = outputs[0].view(np.uint8)[:, -1], self.kind.scale_values(trial.scales[:, -1, 0]) > 0
             if ((last > 0x0F) if choices.exact else (last & 0x70 > 0) & is_scaled).any():
                 causes.append(cause("padding-nonzero", "The spare nibble after a row of odd length is not zero."))
         is_returned = self.parameter.returns_tensor_scale
@@ -133,7 +141,7 @@ class Quantize(Cast):
 
     def _own_tensor_scale(self, x: Array) -> float:
         """In the form that the subject returns."""
-        amax, top = finite_amax(x), self.scaling.range
+        amax, top = finite_amax(x), self.kind.range
         if self.parameter.from_amax:
             return amax
         factor = (top / amax if self.parameter.divides else amax / top) if amax else 1
@@ -142,7 +150,7 @@ class Quantize(Cast):
     def _wrong_tensor_scale(self, trial: Trial) -> list[Cause]:
         factor, wanted = trial.factor, self._own_tensor_scale(trial.given)
         if trial.from_amax:
-            factor = float(np.float32(factor * self.scaling.range))
+            factor = float(np.float32(factor * self.kind.range))
         if not trial.given.any():
             # Zeros times anything finite are zeros.
             lawful = (factor > 0) if trial.divides else np.isfinite(factor)
@@ -167,22 +175,33 @@ class Quantize(Cast):
             yield from bugs_of_scale.observed(trial, comparison)
 
     def expected(self, trial: Trial, comparison: Comparison, choices: Choices) -> list[Expected | None]:
-        def stored(codes: Array, scales: Array) -> list[Array]:
-            tensor = Tensor(self.kind, trial.matrix(codes).astype(np.uint8), scales[..., 0].astype(np.uint8))
+        kind = self.kind
+
+        def stored(codes: Array, scales: Array, zero_points: Array | None) -> list[Array]:
+            tensor = Tensor(kind, trial.matrix(codes).astype(np.uint8)).with_scales(kind.per_block(scales[..., 0]))
+            tensor = tensor if zero_points is None else tensor.with_zero_points(kind.per_block(zero_points[..., 0]))
             return tensor.to_arguments(self.parameter.layouts)
 
         # A code or a scale is free if the model follows a changed result there.
         free_codes, free_scales = np.zeros(trial.actual.shape, bool), np.zeros(trial.scales.shape, bool)
-        for step in np.array([1, -1]).astype(np.uint8):
-            codes = (comparison.values + step) & np.uint8((1 << self.kind.element.bits) - 1)
-            free_codes |= narrow(replace(trial, actual=codes, scales=comparison.scales), choices).values == codes
-            other = replace(trial, actual=comparison.values, scales=comparison.scales + step)
-            free_scales |= narrow(other, choices).scales == other.scales
+        # A float32 scale is as good as fixed if it may move only in its last bits.
+        is_fine = kind.scaled and kind.scale.bits == 32
+        mended = replace(trial, actual=comparison.values, scales=comparison.scales, zero_points=comparison.zero_points)
+        for step in np.array([1, -1]):
+            codes = (mended.actual + step.astype(np.uint8)) & np.uint8((1 << kind.element.bits) - 1)
+            free_codes |= narrow(replace(mended, actual=codes), choices).values == codes
+            scales = mended.scales + (step * (16 * SCALE_SLACK if is_fine else 1)).astype(mended.scales.dtype)
+            free_scales |= narrow(replace(mended, scales=scales), choices).scales == scales
+            if mended.zero_points is not None:
+                moved = mended.zero_points + step.astype(np.uint8)
+                free_scales |= narrow(replace(mended, zero_points=moved), choices).zero_points == moved
         # The codes follow the scale, unless they are zero under any.
-        free = stored(free_codes | (free_scales & (trial.given != 0) & self.kind.scaled), free_scales)
-        right = stored(comparison.values & 0x0F if self.kind.is_packed else comparison.values, comparison.scales)
+        free_codes |= free_scales & ((trial.given != 0) | kind.has_zero_point) & kind.scaled
+        free = map(bits_of, stored(free_codes, free_scales, free_scales))
+        right = stored(mended.actual & 0x0F if kind.is_packed else mended.actual, mended.scales, mended.zero_points)
         expected: list[Expected | None] = [
-            Expected(values, mask == 0 if mask.any() else None) for values, mask in zip(right, free, strict=True)
+            Expected(values, mask == 0 if mask.any() else None, _slack(values))
+            for values, mask in zip(right, free, strict=True)
         ]
         if self.parameter.returns_tensor_scale:
             own = np.array([self._own_tensor_scale(trial.given)], np.float32)
@@ -199,10 +218,16 @@ class Quantize(Cast):
         scaled = x = trial.matrix(trial.given)
         if kind.format:
             keywords = self.scaling.reference_keywords(dialect.choices, float(trial.multiplier))
-            scales = mxref.quantize(x, kind.format, **keywords).scales
-            coverage.add_scale_bytes(scales)
-            divisors = (kind.scale_table[scales] * np.float32(trial.multiplier)).astype(np.float32)[..., None]
-            scaled = trial.matrix(trial.given / divisors / np.float32(kind.unit))
+            mx = mxref.quantize(x if kind.element.signed or kind.has_zero_point else np.abs(x), kind.format, **keywords)
+            right = Tensor(kind, mx.codes, bits_of(mx.scales))
+            coverage.add_scale_bytes(kind.scale_bytes(right.scales))
+            divisors = (right.factors() * np.float32(trial.multiplier)).astype(np.float32)[..., None]
+            offsets = (
+                np.float32(0)
+                if mx.zero_points is None
+                else mxref.decode(right.per_run(mx.zero_points), kind.element)[..., None]
+            )
+            scaled = trial.matrix(trial.given / divisors / np.float32(kind.unit) + offsets)
         scaled = scaled if np.isfinite(scaled).all() else scaled[np.isfinite(scaled)]
         codes = mxref.encode(scaled, kind.element, rounding="nearest_away")
         ties = codes != mxref.encode(scaled, kind.element, rounding="nearest_toward_zero")
@@ -210,3 +235,8 @@ class Quantize(Cast):
         classes["beyond the range"] = np.abs(scaled) > kind.element.max
         coverage.add_classes({name: np.count_nonzero(mask) for name, mask in classes.items()})
         cover_codes(kind, codes, coverage)
+
+
+def _slack(part: Array) -> Array | None:
+    """How far the order of steps may move each float32 scale."""
+    return np.nan_to_num(np.abs(part), posinf=0) * orders.RADIUS if part.dtype == np.float32 else None

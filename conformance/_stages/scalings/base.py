@@ -1,6 +1,6 @@
 """What depends on how a format's scales are made: choosing one, dividing by it, multiplying by it, and their bugs."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -10,9 +10,9 @@ from conformance._core.bug import Bend, Bug
 from conformance._core.case import Array
 from conformance._core.keywords import Keywords
 from conformance._core.kind import Kind
-from conformance._core.numbers import grid_of, through
+from conformance._core.numbers import FLOAT32_NORMAL, grid_of, through
 from conformance._core.signature import Parameter
-from conformance._stages.cast.trial import Answer, CastSteps, Choices, Comparison, Questions, Trial
+from conformance._stages.cast.trial import Answer, CastSteps, Choices, Comparison, Questions, Trial, between
 
 
 class Scaling:
@@ -20,8 +20,6 @@ class Scaling:
 
     # Whether dividing by a scale is exact in float32, so that a tie stays a tie in any order of steps.
     is_exact = True
-    # The scale byte that stands in for an all-zero block's.
-    zero_block_scale = 0
 
     def __init__(self, kind: Kind) -> None:
         self.kind = kind
@@ -32,9 +30,14 @@ class Scaling:
         return 2.0**self.kind.emax
 
     @property
-    def range(self) -> float:
-        """The largest magnitude of a tensor whose tensor scale is 1."""
-        return self.kind.max * min(self.kind.scale.max, 448) if self.kind.scaled else self.kind.max
+    def zero_block_scale(self) -> int:
+        """The scale that the reference gives an all-zero block."""
+        return 0 if self.is_exact else self.kind.unit_scale
+
+    @property
+    def has_floors(self) -> bool:
+        """Whether a least amax or a least scale is a dialect. For MX and NVFP4 the least scales are laid down."""
+        return False
 
     @property
     def least_inf_scale(self) -> int:
@@ -43,8 +46,20 @@ class Scaling:
 
     # The model
 
+    def top(self, choices: Choices) -> np.float32:
+        """What the scale takes a block's `measure` to."""
+        return np.float32(self.kind.max)
+
+    def measure(self, values: Array) -> Array:
+        """What a block's scale is chosen from."""
+        return np.asarray(np.abs(values).max(axis=-1, keepdims=True))
+
     def choose(self, steps: CastSteps, amax: Array) -> tuple[Array, Array]:
-        """The scale bytes of finite blocks, and which blocks count as empty."""
+        """The scale codes of finite blocks, and which blocks count as empty."""
+        raise NotImplementedError
+
+    def zero_points(self, steps: CastSteps, scales: Array, extremes: Sequence[Array]) -> Array:
+        """The values of the zero points under these scales."""
         raise NotImplementedError
 
     def unrounded(self, steps: CastSteps) -> Array:
@@ -141,6 +156,36 @@ class Scaling:
 
     def misread_slug(self, byte: int) -> str:
         return "scale-byte-misread"
+
+
+def around(exact: Array, radius: Array | float) -> list[Array]:
+    return [exact * (1 - radius), exact * (1 + radius)]
+
+
+def bounded_scales(steps: CastSteps, wanted: Sequence[Array], store: Callable[[Array], Array]) -> Array:
+    """The subject's scale if it lies among those of the `wanted` values. The first of them is the likeliest."""
+    kind, actual, least = steps.kind, steps.trial.scales, np.float32(steps.choices.least_scale_value)
+    ends = [store(steps.step("wanted", np.maximum(end, least))) for end in reversed(wanted)][::-1]
+    if len(ends) > 1:
+        steps.telling["scale_step"] = ends[1] != ends[-1]
+    # A 16-bit scale that cannot hold its value may as well say so.
+    overflows = (steps["wanted"] > kind.scale.max) & (kind.scale_values(actual) == np.inf) & (not steps.choices.exact)
+    return np.where(overflows, actual, between(ends, actual))
+
+
+def bounded_quotients(steps: CastSteps, x: Array, divisor: Array, radius: Array) -> list[Array]:
+    ends = around(x / (divisor * steps.trial.multiplier), radius)
+    if steps.choices.rounding.startswith("nearest"):
+        return [end.astype(np.float32) for end in ends]
+    # Only the other roundings notice that a step has underflowed.
+    least = np.abs(x) / np.maximum(divisor, 1) / max(float(steps.trial.multiplier), 1)
+    return [np.where(least < FLOAT32_NORMAL, np.copysign(0, x), ends[0]), ends[1]]
+
+
+def without_zero_divisions(ends: Sequence[Array], x: Array, divisor: Array) -> list[Array]:
+    """Zeros stay zeros, and so does everything under a zero scale."""
+    is_zero = (x == 0) | (divisor == 0)
+    return [np.where(is_zero, np.copysign(0, x), end) for end in ends]
 
 
 def dividing_by(byte: int, value: float) -> Bend:

@@ -27,10 +27,15 @@ class PowerOfTwo(Scaling):
     def least_inf_scale(self) -> int:
         return self.kind.scale.max_code - self.kind.emax
 
+    @property
+    def has_floors(self) -> bool:
+        return self.kind.block_shape != (1, 32)
+
     def choose(self, steps: CastSteps, amax: Array) -> tuple[Array, Array]:
         significand, exponent = significands(self.kind, amax)
         exponent = steps.step("exponent", exponent + (significand >= steps.choices.threshold))
-        return np.clip(exponent, 0, self.kind.scale.max_code).astype(np.uint8), amax == 0
+        least = self.kind.scale_codes(floor) if (floor := steps.choices.least_scale_value) else 0
+        return np.clip(exponent, least, self.kind.scale.max_code).astype(np.uint8), amax == 0
 
     def reference_keywords(self, choices: Choices, multiplier: float) -> dict[str, Any]:
         return {"scale_rule": choices.threshold}
@@ -213,14 +218,11 @@ def _exponents(kind: Kind) -> Iterator[Bug]:
 
 
 def _dtype_ends(kind: Kind) -> Iterator[Bug]:
-    def amax(trial: Trial) -> Array:
-        return np.asarray(np.abs(trial.given).max(axis=-1, keepdims=True))
-
     def in_top_binade(trial: Trial) -> Array:
-        return np.asarray(np.isfinite(amax(trial)) & (amax(trial) > largest(trial.dtype) * 0.75))
+        return np.asarray(np.isfinite(trial.amax) & (trial.amax > largest(trial.dtype) * 0.75))
 
     def is_far_off(trial: Trial) -> Array:
-        return np.asarray(np.abs(trial.scales - significands(kind, amax(trial))[1] - 0.5) > 1)
+        return np.asarray(np.abs(trial.scales - significands(kind, trial.amax)[1] - 0.5) > 1)
 
     summary = (
         "A block near the top of the input dtype gets a scale that is far off, as when its rounded amax overflows."
@@ -228,10 +230,10 @@ def _dtype_ends(kind: Kind) -> Iterator[Bug]:
     yield loosely("amax-overflows", summary, in_top_binade, is_far_off, "scale", "codes")
 
     def is_subnormal(trial: Trial) -> Array:
-        return np.asarray((amax(trial) > 0) & (amax(trial) < 2.0**-14) & (trial.dtype == np.float16))
+        return np.asarray((trial.amax > 0) & (trial.amax < 2.0**-14) & (trial.dtype == np.float16))
 
     def is_not_floor(trial: Trial) -> Array:
-        return np.asarray(trial.scales != significands(kind, amax(trial))[1])
+        return np.asarray(trial.scales != significands(kind, trial.amax)[1])
 
     summary = "A block whose largest magnitude is a float16 subnormal gets the wrong scale."
     yield loosely("subnormal-misread", summary, is_subnormal, is_not_floor, "scale", "codes")

@@ -9,6 +9,7 @@ from conformance._core.case import Array
 from conformance._core.kind import Kind
 from conformance._core.numbers import quietly
 from conformance._stages.cast.trial import Trial
+from conformance._stages.scalings.floors import MOST_AMAX, MOST_SCALE
 
 
 def significands(kind: Kind, amax: Array) -> tuple[Array, Array]:
@@ -29,10 +30,12 @@ def rule_text(kind: Kind, threshold: float) -> str:
 @quietly
 def bumps_of(trials: Sequence[Trial]) -> tuple[Array, Array]:
     """For blocks away from the ends of the range: the significand of amax, and the scale byte less the floor rule's."""
-    amax = np.concatenate([np.abs(trial.given).max(axis=-1).ravel() for trial in trials])
+    amax = np.concatenate([trial.amax.ravel() for trial in trials])
     scales = np.concatenate([trial.scales.ravel() for trial in trials])
     f, floor = significands(trials[0].kind, amax)
     middle = np.isfinite(amax) & (floor > 40) & (amax < 2.0**100)
+    if trials[0].kind.block_shape != (1, 32):
+        middle &= (amax > MOST_AMAX) & (np.ldexp(1.0, floor - trials[0].kind.scale.bias) > MOST_SCALE)
     return f[middle], scales[middle].astype(np.int64) - floor[middle]
 
 

@@ -1,4 +1,4 @@
-"""Block scales in a small float under one float32 scale for the tensor, as in NVFP4."""
+"""Block scales under one float32 scale for the tensor, as in NVFP4. Without that, e4m3 scales take it to be 1."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -10,12 +10,20 @@ import numpy as np
 import mxref
 from conformance._core.bug import Bend, Bug, bending, fitted, stored_in
 from conformance._core.case import Array
+from conformance._core.keywords import Keywords
 from conformance._core.kind import Kind
-from conformance._core.numbers import FLOAT32_NORMAL, flushed, is_power_of_two, through, widen
+from conformance._core.numbers import FLOAT32_NORMAL, flushed, is_power_of_two, through, values_of, widen
 from conformance._core.signature import Parameter
 from conformance._stages.cast.trial import ANY, Answer, CastSteps, Choices, Comparison, Questions, Trial, question
-from conformance._stages.scalings import orders, ties
-from conformance._stages.scalings.base import Scaling, if_adjacent
+from conformance._stages.scalings import float_bugs, orders, ties
+from conformance._stages.scalings.base import (
+    Scaling,
+    around,
+    bounded_quotients,
+    bounded_scales,
+    if_adjacent,
+    without_zero_divisions,
+)
 from conformance._stages.scalings.float_scales import misread_scales, ordinary_codes
 
 # A block below this may reach float32's subnormals on its way, if the tensor scale is that small too.
@@ -37,27 +45,42 @@ _MISUSED_TENSOR_SCALES = (
 
 class TwoLevel(Scaling):
     is_exact = False
-    zero_block_scale = orders.ZERO_BLOCK_SCALES["modelopt"]
+
+    @property
+    def _is_e4m3(self) -> bool:
+        return self.kind.scale.name == "e4m3"
+
+    @property
+    def has_floors(self) -> bool:
+        return not self._is_e4m3
+
+    @property
+    def least_inf_scale(self) -> int:
+        return int(self.kind.scale_codes(self.kind.range / self.kind.max))
 
     @property
     def pin(self) -> float:
         return self.kind.max
 
     def choose(self, steps: CastSteps, amax: Array) -> tuple[Array, Array]:
-        choices, scale = steps.choices, self.kind.scale
+        choices, kind = steps.choices, self.kind
         if choices.scale_step == ANY:
             exact = orders.SCALE_STEPS["exact"](amax, _factors(steps))
             is_forced = choices.exact_scale_ties and _has_exact_tensor_scale(steps)
-            wanted = _ends(exact, np.where(is_forced & (exact == exact.astype(np.float32)), 0, orders.RADIUS))
+            wanted = [
+                exact,
+                *around(exact, np.where(is_forced & (exact == exact.astype(np.float32)), 0, orders.RADIUS)),
+            ]
         else:
             wanted = [orders.SCALE_STEPS[choices.scale_step](amax, _factors(steps))]
-        rounded = [mxref.encode(steps.step("wanted", end), scale) for end in wanted]
-        steps.telling["least_scale"] = (rounded[0] < orders.LEAST_NORMAL_BYTE) & (amax > 0)
-        ends = [orders.LEAST_SCALES[choices.least_scale](end) for end in rounded]
+        guard = orders.LEAST_SCALES[choices.least_scale if self._is_e4m3 else "may be 0"]
+        scales = bounded_scales(steps, wanted, lambda values: guard(kind.scale_codes(values)))
+        rounded = kind.scale_codes(steps["wanted"])
+        steps.telling["least_scale"] = (rounded < orders.LEAST_NORMAL_BYTE) & (amax > 0)
         # Where a step underflows float32, a library cannot tell the block from one of zeros.
         is_tiny = (amax < self.kind.max * FLOAT32_NORMAL) | (steps["wanted"] < FLOAT32_NORMAL)
-        looks_empty = is_tiny & (rounded[0] == 0) & (not choices.exact)
-        return steps.nearest("scale_step", ends, steps.trial.scales), (amax == 0) | looks_empty
+        looks_empty = is_tiny & (rounded == 0) & (not choices.exact)
+        return scales, (amax == 0) | looks_empty
 
     def unrounded(self, steps: CastSteps) -> Array:
         step = "exact" if steps.choices.scale_step == ANY else steps.choices.scale_step
@@ -67,40 +90,41 @@ class TwoLevel(Scaling):
         if (step := steps.choices.element_step) != ANY:
             ends = [orders.ELEMENT_STEPS[step](x, divisor.astype(np.float32), _factors(steps))]
         else:
-            ends = _ends(x / (divisor * steps.trial.multiplier), _radius(steps, divisor))
-            if steps.choices.rounding.startswith("nearest"):
-                ends = [end.astype(np.float32) for end in ends]
-            else:
-                # Only the directed roundings notice that a step has underflowed.
-                least = np.abs(x) / np.maximum(divisor, 1) / max(float(steps.trial.multiplier), 1)
-                ends[0] = np.where(least < FLOAT32_NORMAL, np.copysign(0, x), ends[0])
-        is_zero = (x == 0) | (divisor == 0)
-        return [np.where(is_zero, np.copysign(0, x), end) for end in ends]
+            ends = bounded_quotients(steps, x, divisor, _radius(steps, divisor))
+        return without_zero_divisions(ends, x, divisor)
 
     def multiply(self, steps: CastSteps, element: Array, factor: Array) -> list[Array]:
         if (step := steps.choices.product_step) != ANY:
             parts = element.astype(np.float32), factor.astype(np.float32)
             return [widen(orders.PRODUCT_STEPS[step](*parts, _factors(steps)))]
         exact = element * (factor * steps.trial.multiplier)
-        low, high = _ends(exact, _radius(steps, factor))
+        low, high = around(exact, _radius(steps, factor))
         if self._may_underflow(steps.trial):
             slack = np.copysign(np.where(exact == 0, 0, _UNDERFLOW), exact)
             return [low - slack, high + slack]
         return [low, high]
 
     def unbounded(self, steps: CastSteps) -> Array | None:
-        if steps.choices.element_step != ANY or not self._may_underflow(steps.trial):
+        if self._is_e4m3 and (steps.choices.element_step != ANY or not self._may_underflow(steps.trial)):
             return None
-        return np.asarray((steps["amax"] > 0) & (steps["amax"] < _TINY_BLOCK))
+        is_beyond = ((steps["wanted"] < _TINY_BLOCK) | (steps["wanted"] > 1 / _TINY_BLOCK)) & (not self._is_e4m3)
+        return np.asarray(
+            (steps["amax"] > 0) & np.isfinite(steps["amax"]) & ((steps["amax"] < _TINY_BLOCK) | is_beyond)
+        )
 
     def _may_underflow(self, trial: Trial) -> bool:
         return bool(0 < trial.multiplier * self.kind.scale.least * self.kind.least / 2 < FLOAT32_NORMAL)
 
     def reference_keywords(self, choices: Choices, multiplier: float) -> dict[str, Any]:
-        return {"tensor_scale": np.clip(np.float32(multiplier), 2.0**-126, 2.0**126)}
+        return (
+            {"tensor_scale": np.clip(np.float32(multiplier), 2.0**-126, 2.0**126)} if self.kind.has_tensor_scale else {}
+        )
+
+    def keywords(self, narrows: bool) -> Keywords:
+        return {"nvfp4_order": orders.quantize_order if narrows else orders.dequantize_order}
 
     def questions(self, narrows: bool) -> Questions:
-        return question("least_scale", orders.LEAST_SCALES) if narrows else {}
+        return question("least_scale", orders.LEAST_SCALES) if narrows and self._is_e4m3 else {}
 
     def habits(self, narrows: bool) -> Mapping[str, Sequence[Any]]:
         if not narrows:
@@ -124,7 +148,8 @@ class TwoLevel(Scaling):
         order = order or _usual_order(parameter.divides)
         steps = orders.quantize_steps(order)
         if is_exact:
-            return {**steps, "zero_block_scale": orders.ZERO_BLOCK_SCALES.get(order, 0)}
+            value = values_of(mxref.ELEMENTS["e4m3"])[orders.ZERO_BLOCK_SCALES.get(order, 0)]
+            return {**steps, "zero_block_scale": int(self.kind.scale_codes(value))}
         if order in orders.APPROXIMATE_ORDERS:
             return {**steps, "scale_step": ANY, "element_step": ANY}
         if order == "modelopt":
@@ -138,7 +163,8 @@ class TwoLevel(Scaling):
         return {"nvfp4_order": orders.order_text(choices) if narrows else choices.product_step}
 
     def ordinary_scales(self, rng: np.random.Generator, count: int) -> Array:
-        return np.asarray(self.kind.scale_table[rng.integers(0x08, 0x7F, (count, 1))])
+        scales = values_of(mxref.ELEMENTS["e4m3"])[rng.integers(0x08, 0x7F, (count, 1))]
+        return self.kind.scale_values(self.kind.scale_codes(scales))
 
     def ordinary_bytes(self, rng: np.random.Generator, count: int) -> Array:
         if self.kind.scale.name != "e4m3":
@@ -156,8 +182,8 @@ class TwoLevel(Scaling):
     def choosing_bugs(self, trial: Trial, comparison: Comparison, choices: Choices, declared: Answer) -> Iterator[Bug]:
         yield from self.fixed_choosing_bugs
         kind, wrong = self.kind, comparison.wrong_scales[..., 0]
-        scales = kind.scale_table[trial.scales[wrong][:, 0]] * trial.multiplier
-        top = np.float32(np.round(np.median(np.nan_to_num(np.abs(trial.given[wrong]).max(axis=-1) / scales))))
+        scales = kind.scale_values(trial.scales[wrong][:, 0]) * trial.multiplier
+        top = np.float32(np.round(np.median(np.nan_to_num(trial.amax[wrong][:, 0] / scales))))
         if 0 < top < 1e4 and top != kind.max:
             summary = f"A block scale takes the largest magnitude to {top:g}, not to {kind.max:g}."
             for step in (lambda a, g: a / (top * g), lambda a, g: a / top / g):
@@ -166,7 +192,10 @@ class TwoLevel(Scaling):
 
     @cached_property
     def fixed_choosing_bugs(self) -> list[Bug]:
-        return list(_e4m3_scales(self.kind))
+        return [
+            *(_e4m3_scales(self.kind) if self._is_e4m3 else float_bugs.of_storing(self.kind)),
+            *_misplaced_factors(),
+        ]
 
     def dividing_bugs(self) -> Iterable[Bug]:
         return *_MISUSED_TENSOR_SCALES, *_roughly(_MISUSED_TENSOR_SCALES, codes=_if_near_tie), *_quotients()
@@ -198,10 +227,6 @@ def _radius(steps: CastSteps, scales: Array) -> Array:
     # An amax is no power of two, and a dequantizer has no ties by which to show what it makes of one.
     is_exact = _has_exact_tensor_scale(steps) and (steps.trial.narrows or not steps.trial.from_amax)
     return np.where(is_power_of_two(scales) & is_exact, 0, orders.RADIUS)
-
-
-def _ends(exact: Array, radius: Array) -> list[Array]:
-    return [exact * (1 - radius), exact * (1 + radius)]
 
 
 def _roughly(bugs: Iterable[Bug], **bends: Bend) -> list[Bug]:
@@ -236,6 +261,9 @@ def _e4m3_scales(kind: Kind) -> Iterator[Bug]:
         yield bending("scale-rounding", summary, wanted=stored_in(dtype))
         summary = f"A block's largest magnitude over 6 is rounded to {dtype} before the tensor scale is applied."
         yield bending("narrow-intermediate", summary, wanted=partial(_narrow_sixth, dtype=dtype))
+
+
+def _misplaced_factors() -> Iterator[Bug]:
     summary = "The tensor scale is left out of the block scales."
     yield bending("tensor-scale-ignored", summary, wanted=lambda _, steps: steps["amax"] / _factors(steps).top)
     summary = "The tensor scale is applied twice in the block scales."
