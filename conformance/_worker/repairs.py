@@ -48,6 +48,8 @@ def repair() -> contextlib.ExitStack:
             stack.enter_context(mock.patch.object(owner, name, _around(getattr(owner, name), wrapper)))
         stack.enter_context(mock.patch.object(interpreter.InterpretedFunction, "rewritten_fn", _REWRITTEN))
         stack.enter_context(mock.patch.object(builder, "get_bf16", _bf16_constant, create=True))
+        for name in ("mod", "pow", "lshift", "rshift", "and", "or", "xor"):
+            stack.enter_context(mock.patch.object(tl.constexpr, f"__r{name}__", _reflected(name), create=True))
         # The interpreter lends its own globals to each kernel that it rewrites.
         stack.enter_context(mock.patch.object(interpreter, "_as_compiled", _AsCompiled, create=True))
         stack.enter_context(np.errstate(all="ignore"))
@@ -180,6 +182,11 @@ def _argument(original: Any, value: Any) -> Any:
     if isinstance(value, bool | float):
         return _scalar(value, tl.int1 if isinstance(value, bool) else tl.float32)
     return original(value)
+
+
+def _reflected(name: str) -> Callable[[Any, Any], Any]:
+    """The interpreter leaves a constexpr argument bare, so it may meet a global constexpr from the left."""
+    return lambda right, left: getattr(tl.constexpr(left), f"__{name}__")(right)
 
 
 def _scalar(value: float, dtype: Any) -> Any:

@@ -254,6 +254,20 @@ def test_a_loop_counts_in_tensors(device):
     assert out.item() == (10 << 32) - 1
 
 
+THREE = tl.constexpr(3)
+
+
+@triton.jit
+def _constants(out, N: tl.constexpr):
+    tl.store(out, (N % THREE) + (N >> THREE) + (N << THREE) + (N & THREE) + (N | THREE) + (N ^ THREE))
+
+
+def test_a_constexpr_argument_meets_a_global_one(device):
+    out = torch.zeros(1, dtype=torch.int32, device=device)
+    _constants[(1,)](out, 13)
+    assert out.item() == 1 + 1 + 104 + 1 + 15 + 14
+
+
 @triton.jit
 def _products(a, b, out, sums, SIDE: tl.constexpr):
     rows = tl.arange(0, SIDE)
