@@ -152,6 +152,7 @@ BROKEN = [
     bent(TILE, "scale-mantissa-lost", "up", scale=lambda s: np.exp2(np.ceil(np.log2(s.astype(float)))).astype("f4")),
     bent(ROW, "narrow-scale", "bfloat16", scale=lambda s: mxref.round_to(s, "bfloat16").astype(np.float32)),
     bent("e4m3:tensor:float32", "scale-misapplied", "divided", scale=lambda s: 1 / s.astype(float)),
+    bent("e4m3:tensor:float32", "scale-misapplied", "1.87 times", element=lambda e: e.astype(float) * 448 / 240),
     (GROUP, dequantizer("e4m3fnuz:1x128:float32"), "wrong-element", "e4m3fnuz"),
     ("e4m3fnuz:row:float32", dequantizer(ROW), "wrong-element", "as e4m3."),
     ("int4:1x32:float16", dequantizer("uint4:1x32:float16"), "wrong-element", "unsigned"),

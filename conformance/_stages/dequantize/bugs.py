@@ -28,11 +28,12 @@ from conformance._core.numbers import (
 )
 from conformance._core.text import number_text
 from conformance._stages.cast.clamping import low_clamps
-from conformance._stages.cast.trial import Comparison, Trial, loosely
+from conformance._stages.cast.trial import CastSteps, Comparison, Trial, loosely
 from conformance._stages.scalings import scaling_of
 from conformance._stages.scalings.base import byte_as, zero_times_inf
 
 _MOST_MISREAD = 4
+_LEAST_RATIOS, _FACTOR_BLUR = 32, 2.0**-9
 SCALES_IGNORED = bending("scale-misapplied", "The block scales are ignored.", factor=lambda s, _: np.ones_like(s))
 _FLOAT16_SCALE = bending(
     "narrow-scale",
@@ -220,6 +221,21 @@ def _nonfinite(kind: Kind) -> Iterator[Bug]:
         )
 
 
+def _constant_factor(ratios: Array) -> Iterator[Bug]:
+    """Such as 448 / 240, between two FP8 types' largest values. The results tell it only to within their rounding."""
+
+    def if_near(result: Array, steps: CastSteps) -> Array:
+        actual, product = steps.trial.actual, steps["product"] * ratio
+        low, high = (through(product * (1 + side * _FACTOR_BLUR), steps.dtype) for side in (-1, 1))
+        is_near = (np.minimum(low, high) <= actual) & (actual <= np.maximum(low, high))
+        return np.where(is_near, actual, through(product, steps.dtype))
+
+    ratios = ratios[np.isfinite(ratios) & (ratios > 0)]
+    ratio = float(np.median(ratios)) if ratios.size >= _LEAST_RATIOS else 1.0
+    if abs(ratio / rounded(np.array(ratio), 0) - 1) > 4 * _FACTOR_BLUR:
+        yield fitted(bending("scale-misapplied", f"Every value is {ratio:.3g} times the right one.", result=if_near))
+
+
 def _fitted(trial: Trial, comparison: Comparison) -> Iterator[Bug]:
     kind, wrong = trial.kind, comparison.wrong
     codes, scale_bytes = trial.given[wrong], np.broadcast_to(trial.scales, wrong.shape)[wrong]
@@ -246,6 +262,8 @@ def _fitted(trial: Trial, comparison: Comparison) -> Iterator[Bug]:
                 (steps["factor"] >= FLOAT32_NORMAL) & (steps["factor"] < 2.0**128), result, steps.trial.actual
             )
             yield fitted(replace(bias, bends={**bias.bends, "result": ends}))
+    if kind.scaled:
+        yield from _constant_factor(actual / (elements * scales))
     yield from low_clamps(kind.element, rounded(actual / scales / kind.unit, 7), "element", kind.unit)
     distinct = np.unique(codes)
     for code in distinct.tolist() if len(distinct) <= _MOST_MISREAD else ():
