@@ -53,9 +53,10 @@ class Tensor:
     @staticmethod
     def quantized(kind: Kind, x: Array) -> "Tensor":
         """Data under scales from that data. Plain integers are stretched to their range."""
+        x = x if kind.element.signed or kind.has_zero_point else np.abs(x)
         if kind.format is None:
             stretch = kind.max / np.abs(x).max(initial=1e-30) if kind.element.is_integer else 1.0
-            return Tensor(kind, kind.encode((x if kind.element.signed else np.abs(x)) * stretch))
+            return Tensor(kind, kind.encode(x * stretch))
         mx = mxref.quantize(x.astype(np.float32), kind.format)
         factor = np.asarray(mx.tensor_scale) if kind.has_tensor_scale else None
         return Tensor(kind, mx.codes, bits_of(mx.scales), factor, mx.zero_points)

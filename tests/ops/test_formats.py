@@ -17,7 +17,7 @@ FORMATS = (
     "e4m3:1x128:float32", "e4m3:128x128:float32", "e4m3:128x128:e8m0", "e4m3:row:float32", "e5m2:tensor:float32",
     "int8:row:bfloat16", "uint4:1x128:float16:zero_point", "int8:4x24:float32:zero_point", "e2m1:1x16:e4m3",
     "e2m1:16x16:e4m3:tensor_scale", "e5m2:64x64:bfloat16", "e4m3fnuz:1x128:float32", "e2m3:1x512:float16:tensor_scale",
-    "int4:3x5:e8m0:zero_point",
+    "int4:3x5:e8m0:zero_point", "uint4:1x32:float16",
 )  # fmt: skip
 
 

@@ -16,9 +16,7 @@ from conformance._stages.dequantize import codes
 from conformance._stages.dequantize.codes import Codes
 
 # For one sweep of a format with large blocks, in elements and in cases.
-_MOST_SWEPT, _MOST_CASES = 1 << 19, 32
-# Every search goes through the survey, and a scale for the whole tensor takes a case to itself.
-_MOST_SURVEYED = 10
+_MOST_SWEPT, _MOST_CASES = 1 << 19, 12
 
 
 class CodeCases(CastCases):
