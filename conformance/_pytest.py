@@ -121,6 +121,8 @@ def _describe(record: SubjectRecord, out: Path) -> str:
         if finding.known is None:
             lines += [f"{finding.cause}: {finding.summary}", f"  Reach: {finding.reach}."]
             lines += [f"  {text}" for text in finding.pattern]
+            for verb, variants in (("Fails", finding.failing_variants), ("Passes", finding.passing_variants)):
+                lines += [f"  {verb} with: {'; '.join(variants[:12])}"] if variants else []
             for table in finding.tables[:1]:
                 for row in [row for row in table.rows if row.wrong][:4]:
                     cells = zip(table.columns, row.cells, strict=False)

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from conformance._core.case import VIEWS
 from conformance._core.keywords import flag, positive
 from conformance._core.subject import ARRAYS, DTYPES, Described, Subject, dtype_name
+from conformance._core.variants import labelled
 from conformance._operations import operation_of
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -23,6 +24,7 @@ class Registration:
     function: Callable[..., Any]
     instrumented: Callable[..., Any]
     modules: tuple[str, ...]
+    variants: Mapping[str, Mapping[str, Any]]
 
 
 _collectors: list[list[Registration]] = []
@@ -54,6 +56,7 @@ def subject(
     library: str | None = None,
     timeout: float | None = None,
     arrays: str = "torch",
+    variants: Mapping[str, Iterable[Any]] | None = None,
     **options: Any,
 ) -> Callable[[_Function], _Function]:
     """Mark a function as an implementation of `op` on `formats`, for `mxcheck run`. The function is returned unchanged.
@@ -70,6 +73,7 @@ def subject(
         library: The distribution under test, whose version goes into the result.
         timeout: The seconds that one call may take.
         arrays: What the function takes and returns: "torch", "numpy" or "jax".
+        variants: Keyword arguments of the function and their values, as in {"tactic": range(8)}. Each is checked.
         options: The operation's own keywords, such as `scale_rule`, `accumulator` or `sizes`.
     """
     if callable(op):
@@ -80,6 +84,7 @@ def subject(
     if timeout is not None and not (isinstance(timeout, int | float) and 0 < timeout < 1e6):
         raise ValueError(f"timeout: expected a positive number of seconds, got {timeout!r}")
     arrays = _arrays(arrays, _device(device))
+    values = labelled({} if variants is None else variants)
     operation = operation_of(
         Subject(
             op,
@@ -94,6 +99,7 @@ def subject(
             timeout=timeout,
             options=options,
             arrays=arrays,
+            variants={keyword: list(by_label) for keyword, by_label in values.items()},
         )
     )
 
@@ -102,7 +108,7 @@ def subject(
             raise TypeError(f"subject: expected a function to decorate, got {function!r}")
         named = replace(operation.subject, name=name or getattr(function, "__name__", type(function).__name__))
         if _collectors:
-            _collectors[-1].append(Registration(named, function, operation.wrap(function), _running_modules()))
+            _collectors[-1].append(Registration(named, function, operation.wrap(function), _running_modules(), values))
         return function
 
     return register

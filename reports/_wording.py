@@ -9,6 +9,7 @@ from conformance._core.results import FindingRecord, Place, Results, SubjectReco
 
 from . import _reach
 
+_MOST_VARIANTS = 12
 VERDICTS = get_args(Verdict)
 GLYPHS = {"pass": "✓", "fail": "✗", "known": "≈", "unsupported": "–", "error": "!", "inconclusive": "?", "ok": "○"}
 # The verdicts that neither fail a subject nor clear it, each with its heading.
@@ -165,8 +166,15 @@ def facts(finding: FindingRecord) -> list[tuple[str, str]]:
         ("Rate", f"{rate.failed:,} of {count(rate.runs, 'call')}" if rate and rate.failed < rate.runs else ""),
         ("Fails at", times(finding.shape) + axes),
         ("Passes at", ", ".join(times(shape) for shape in finding.passing_shapes[:8])),
+        ("Fails with", _some(finding.failing_variants) or finding.variant),
+        ("Passes with", _some(finding.passing_variants)),
     ]
     return [(label, text) for label, text in stated if text]
+
+
+def _some(variants: Sequence[str]) -> str:
+    rest = len(variants) - _MOST_VARIANTS
+    return "; ".join([*variants[:_MOST_VARIANTS], *([f"and {rest:,} more"] if rest > 0 else [])])
 
 
 def pattern(finding: FindingRecord) -> list[str]:

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from conformance._core.variants import Variant
+
 Array: TypeAlias = NDArray[Any]
 
 # What a subject returned, one array per tensor; a lone tensor is a tuple of one. Each keeps its shape and dtype, with
@@ -79,6 +81,7 @@ class Call:
     args: tuple[Argument, ...]
     kwargs: Mapping[str, Argument] = field(default_factory=dict)
     launch: str | None = None
+    variant: Variant = field(default_factory=Variant)
     # For the worker's `in_copies`, if an operand is huge.
     growth: Mapping[int | str, int | None] = field(default_factory=dict)
 

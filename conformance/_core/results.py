@@ -122,6 +122,9 @@ class FindingRecord(Struct):
     shape: list[Count] = []
     axes: list[str] = []
     passing_shapes: list[list[Count]] = []
+    variant: str = ""
+    failing_variants: list[str] = []
+    passing_variants: list[str] = []
     log: str | None = None
     tables: list[Table] = []
     pictures: list[Picture] = []
@@ -148,6 +151,7 @@ class CoverageRecord(Struct):
     value_classes: dict[str, Count] = {}
     dtypes: dict[str, Count] = {}
     views: dict[str, Count] = {}
+    variants: dict[str, Count] = {}
     shapes: list[list[Count]] = []
 
 

@@ -1,6 +1,6 @@
 """The record of what a subject declares."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -36,6 +36,8 @@ class Subject:
     # The operation's own keywords: dialect choices, accumulator, layouts, size limits. Absent means undeclared.
     options: Mapping[str, Any] = field(default_factory=dict)
     arrays: str = "torch"
+    # For each keyword of its variants, the labels of its values.
+    variants: Mapping[str, Sequence[str]] = field(default_factory=dict)
 
     @property
     def format_names(self) -> tuple[str, ...]:

@@ -54,6 +54,12 @@ class Referee:
     def calibrate_on(self, results: Calls) -> None:
         self._adopt(self._judge.inferred_from(results))
 
+    def lent(self) -> "Referee":
+        """Another, for a variant of the subject, that starts from this one's dialect."""
+        other = Referee(self.subject, self.level)
+        other._adopt(self.dialect)
+        return other
+
     def restore(self, state: Mapping[str, Any]) -> None:
         self._adopt(self._judge.restored(state))
 

@@ -59,5 +59,5 @@ def _saved(found: Difference, callers: Sequence[Caller], jobs: Sequence[Job], se
     else:
         side = 0
         failure = Failure(cause("dialect-differs", "Another subject gives other bits."), found.pair.attempts[0])
-    path = Finding(failure, failure).saved(callers[side], jobs[side].target, {}).save(settings.out / "cases")
+    path = Finding(failure, failure).saved(jobs[side].target, {}).save(settings.out / "cases")
     return replay_command(path) if isinstance(found.reason, Fault) else f"Saved as {path}"

@@ -6,7 +6,7 @@ import time
 import zlib
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -16,6 +16,7 @@ from conformance._core.case import HUGE, NAN_POISON, Array, Case, Outputs, Poiso
 from conformance._core.growth import growth_of
 from conformance._core.judgement import Judgement, Mismatch
 from conformance._core.reach import Rank, rank_of
+from conformance._core.variants import Tuning, Variant, declared_variants
 from conformance._diagnosis.referee import Referee
 from conformance._worker.client import Worker
 from conformance._worker.messages import Reply, Sweep
@@ -43,6 +44,14 @@ class Attempt:
     poison: Poison
     reply: Reply
     launch: str | None = None
+    variant: Variant = field(default_factory=Variant)
+
+    @property
+    def pinned(self) -> Variant:
+        """The variant that was asked for, with the configuration that it came to."""
+        if self.variant.kernel or not self.reply.tunings:
+            return self.variant
+        return replace(self.variant, kernel=self.reply.tunings[0].kernel, config=self.reply.tunings[0].used)
 
     @property
     def returned(self) -> bool:
@@ -119,6 +128,9 @@ class Caller:
     def __init__(self, worker: Worker, referee: Referee, timeout: float | None) -> None:
         self.worker = worker
         self.referee = referee
+        self.variant = declared_variants(referee.subject.variants)[0]
+        self._tunings: dict[Tuning, None] = {}
+        self._was_refused = False
         self.ran_on: Mapping[str, str] | None = None
         self.notes: dict[str, None] = {}
         self._name = referee.subject.name
@@ -136,10 +148,26 @@ class Caller:
         is_cold = self._name not in self.worker.served and not self._replayed
         if is_cold and self._warm_up is not None and self._impatient:
             self._call(self._warm_up, poison)
-        attempt = Attempt(self.referee, case, poison, self._call(case, poison, launch), launch)
+        attempt = Attempt(self.referee, case, poison, self._call(case, poison, launch), launch, self.variant)
         if attempt.returned and self._warm_up is None:
             self._warm_up = case
         return attempt
+
+    def of_variant(self, variant: Variant) -> "Caller":
+        """A variant has a pace of its own, and may have a dialect of its own."""
+        other = Caller(self.worker, self.referee.lent(), self._timeout)
+        other.variant, other.ran_on, other.notes = variant, self.ran_on, self.notes
+        if not self.is_on_gpu and self._warm_up is not None:
+            # Under an interpreter a small tile can be a thousand times as slow, which must not be taken for a hang.
+            other.run(self._warm_up)
+            other.take_news()
+        return other
+
+    def take_news(self) -> tuple[list[Tuning], bool]:
+        """Since the last time: what was done with autotuned kernels, and whether a call was refused."""
+        news = list(self._tunings), self._was_refused
+        self._tunings, self._was_refused = {}, False
+        return news
 
     @property
     def has_returned(self) -> bool:
@@ -154,7 +182,7 @@ class Caller:
         return attempt.reply.outputs if attempt.returned else None
 
     def sweep(self, sweep: Sweep, chunk: int) -> Reply:
-        return self._note(self.worker.run("sweep", self._name, sweep, chunk, seconds=_SWEEP_SECONDS))
+        return self._note(self.worker.run("sweep", self._name, sweep, chunk, self.variant, seconds=_SWEEP_SECONDS))
 
     @contextlib.contextmanager
     def impatient(self, wanted: bool = True) -> Iterator[None]:
@@ -186,6 +214,8 @@ class Caller:
             self._slowest, self._largest = max(self._slowest, called.seconds), max(self._largest, work)
             self._seconds_per_work = min(self._seconds_per_work or math.inf, called.seconds / work)
             self._timings.append((called.sizes, called.seconds))
+        self._tunings |= dict.fromkeys(called.reply.tunings)
+        self._was_refused |= called.reply.kind == "unsupported"
         return self._note(called.reply)
 
     def _call(self, case: Case, poison: Poison, launch: str | None = None) -> Reply:
@@ -198,7 +228,7 @@ class Caller:
                 return self.learn(called)
             self._replayed.clear()
         first = self._name not in self.worker.served
-        call = replace(signature.call(case), launch=launch, growth=growth_of(signature, case))
+        call = replace(signature.call(case), launch=launch, variant=self.variant, growth=growth_of(signature, case))
         started = time.monotonic()
         reply = self.worker.run("call", self._name, call, case.views, poison, seconds=self._limit(case, first))
         shows_pace = reply.kind == "returned" and not (first or launch or call.growth)

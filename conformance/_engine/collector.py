@@ -1,12 +1,14 @@
 """What happens to each case of one subject: it is called and counted, and its failures become findings."""
 
+import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from conformance._core.case import HUGE, NAN_POISON, Case, Outputs, Poison
 from conformance._core.causes import OF_CALLS, UNEXPLAINED, Cause
 from conformance._core.reach import Rank, tamer_cases
+from conformance._core.variants import Variant
 from conformance._engine import causes, spread
 from conformance._engine.caller import Attempt, Caller
 from conformance._engine.findings import Finding
@@ -24,6 +26,7 @@ from conformance._engine.triage import (
 )
 from conformance._files.known import Known
 from conformance._files.saved import SavedCase, output_digest
+from conformance._worker.client import Worker
 
 _MOST_FINDINGS = 12
 _HOPELESS_CASES = 8
@@ -48,13 +51,15 @@ def _is_faulty(attempt: Attempt, twin: Attempt | None) -> bool:
 
 class Collector:
     def __init__(self, caller: Caller, effort: Effort, known: list[Known], tell: Callable[[str], None]) -> None:
-        self.caller = caller
+        # The caller of the variant whose turn it is, and that of the first variant.
+        self.caller = self.base = caller
+        self._callers: dict[Variant, Caller] = {}
+        self._calibrated: set[Variant] = set()
         self.tally = Tally()
         self.findings: dict[str, Finding] = {}
         self.stale: list[Known] = []
         self.returned = 0
         self.strides_are_sound = True
-        self._referee = caller.referee
         self._effort = effort
         self._known = known
         self._tell = tell
@@ -65,14 +70,42 @@ class Collector:
         self._lost_seconds = self._triage_seconds = 0.0
         self._triaged: set[tuple[str, Rank]] = set()
 
+    # Variants
+
+    def caller_of(self, variant: Variant | None) -> Caller:
+        if variant is None or variant == self.base.variant:
+            return self.base
+        if variant not in self._callers:
+            self._callers[variant] = self.base.of_variant(variant)
+        return self._callers[variant]
+
+    @contextlib.contextmanager
+    def under(self, variant: Variant | None) -> Iterator[Caller]:
+        before, self.caller = self.caller, self.caller_of(variant)
+        try:
+            yield self.caller
+        finally:
+            self.caller = before
+
+    def _has_lent_dialect(self) -> bool:
+        return self.caller is not self.base and self.caller.variant not in self._calibrated
+
+    def _infer_own_dialect(self) -> None:
+        started = time.monotonic()
+        self._calibrated.add(self.caller.variant)
+        self.caller.referee.calibrate(self.probe)
+        self._triage_seconds += time.monotonic() - started
+
     # Scouting
 
-    def only_look(self) -> None:
+    def only_look(self, worker: Worker) -> None:
+        for caller in (self.base, *self._callers.values()):
+            caller.worker = worker
         self._only_looks, self._tell = True, lambda _: None
 
     def stance(self) -> object:
         """All that the course of a sound task depends on."""
-        return self.strides_are_sound, self._referee.state()
+        return self.strides_are_sound, self.caller.referee.state()
 
     def merge(self, tally: Tally) -> None:
         self.tally.merge(tally)
@@ -99,7 +132,7 @@ class Collector:
         return attempt
 
     def count(self, attempt: Attempt, judged: bool = True) -> None:
-        self.tally.count(attempt, judged)
+        self.tally.count(attempt, judged, is_extra=judged and self.caller is not self.base)
         self._tell(f"{self.tally.cases} cases")
 
     def settle(self, attempt: Attempt, twin: Attempt | None = None) -> None:
@@ -108,10 +141,16 @@ class Collector:
             return
         if self._only_looks:
             raise AmissError
+        if attempt.mismatch and self._has_lent_dialect():
+            # Variants may differ in lawful ways, which is only worth looking into when one seems wrong.
+            if not self._is_spent():
+                self._infer_own_dialect()
+                self.settle(replace(attempt), twin and replace(twin))
+            return
         # Its more ordinary forms come first, so that a rare value neither hides a common fault nor stands for it.
         may_lead = not any(map(self._is_ordinary_finding, self.findings))
         if may_lead or not (self._is_ordinary_finding(attempt.reply.kind) or self._can_be_passed_over(attempt)):
-            for case in tamer_cases(self._referee.signature, attempt.case):
+            for case in tamer_cases(self.caller.referee.signature, attempt.case):
                 tamer = self.call(case, attempt.poison)
                 tamer_twin = self.call(case, twin.poison) if twin and tamer.returned else None
                 if _is_faulty(tamer, tamer_twin):
@@ -126,9 +165,12 @@ class Collector:
 
     def _can_be_passed_over(self, attempt: Attempt) -> bool:
         """Once time is short, a case that is like an earlier one and no more ordinary than some finding."""
-        is_spent = self._triage_seconds > self._effort.triage_seconds and self._has_failed()
         is_familiar = (attempt.case.label, attempt.rank) in self._triaged
-        return is_spent and is_familiar and any(finding.rank <= attempt.rank for finding in self.findings.values())
+        is_covered = any(finding.rank <= attempt.rank for finding in self.findings.values())
+        return self._is_spent() and is_familiar and is_covered
+
+    def _is_spent(self) -> bool:
+        return self._triage_seconds > self._effort.triage_seconds and self._has_failed()
 
     def _triage(self, attempt: Attempt, twin: Attempt | None) -> None:
         if not self._can_be_passed_over(attempt):
@@ -147,7 +189,7 @@ class Collector:
                     self.add(failure)
         if self._lost_seconds > self._effort.lost_seconds:
             raise StopError("The remaining cases did not run, because so many crashed or hung.")
-        if self._broken >= _HOPELESS_CASES and not self.caller.has_returned:
+        if self._broken >= _HOPELESS_CASES and not self.base.has_returned:
             raise StopError("The remaining cases did not run, because no call gave a result.")
 
     def add(self, failure: Failure, remark: str | None = None) -> None:
@@ -164,7 +206,7 @@ class Collector:
         finding = Finding(failure, failure, earlier.known if earlier else None, remarks=[remark] if remark else [])
         self.findings[finding.slug] = finding
         self._tell(f"shrinking {finding.slug}")
-        finding.shrink(self.caller, self._effort.shrink_seconds)
+        finding.shrink(self.caller_of(finding.variant), self._effort.shrink_seconds)
         if sum(finding.known is None for finding in self.findings.values()) >= _MOST_FINDINGS:
             raise StopError(f"The remaining cases did not run, after {_MOST_FINDINGS} findings.")
 
@@ -178,7 +220,7 @@ class Collector:
         slugs = self._diagnosed(vague.first.attempt)
         if UNEXPLAINED.slug in slugs:
             self.findings[UNEXPLAINED.slug] = again = Finding(vague.first, vague.first)
-            again.shrink(self.caller, self._effort.shrink_seconds)
+            again.shrink(self.caller_of(again.variant), self._effort.shrink_seconds)
         elif all(slug in self.findings and self.findings[slug].known is None for slug in slugs):
             del self.findings[UNEXPLAINED.slug]
 
@@ -195,7 +237,7 @@ class Collector:
     def _diagnosed(self, attempt: Attempt) -> set[str]:
         if attempt.mismatch is None:
             return set()
-        found = self._referee.causes(attempt.case, attempt.mismatch, self.caller.probe)
+        found = attempt.referee.causes(attempt.case, attempt.mismatch, self.caller_of(attempt.variant).probe)
         return {cause.slug for cause in found}
 
     def probe(self, case: Case) -> Outputs | None:
@@ -220,7 +262,7 @@ class Collector:
                 self.add(Failure(causes.NONDETERMINISTIC, attempt, flaky=True))
 
     def wiring_failure(self, attempt: Attempt) -> Failure | None:
-        hint = self._referee.miswired(attempt.case, attempt.reply.outputs) if attempt.returned else None
+        hint = self.caller.referee.miswired(attempt.case, attempt.reply.outputs) if attempt.returned else None
         if hint is None:
             return None
         # Values that come from poison or from a race can look like any mistake in the wiring.
@@ -261,7 +303,7 @@ class Collector:
     def _check_edges(self, accepted: list[tuple[Failure, SavedCase]]) -> None:
         """Of several entries for one cause, the least case says how far it goes."""
         failure, saved = min(accepted, key=lambda pair: (pair[0].attempt.rank, pair[1].case.size))
-        if attempt := spread.past_an_edge(self.caller, failure, saved):
+        if attempt := spread.past_an_edge(self.caller_of(failure.attempt.variant), failure, saved):
             self._add_spread(restated(failure, attempt))
 
     def _add_spread(self, failure: Failure) -> None:
@@ -274,10 +316,16 @@ class Collector:
         return spread.outgrown(attempt, self._known) & accepted
 
     def _failures_of(self, saved: SavedCase) -> list[Failure]:
-        if not saved.is_admitted(self._referee.operation):
+        with self.under(saved.variant or None):
+            if self._has_lent_dialect() and not saved.wiring:
+                self._infer_own_dialect()
+            return self._replayed(saved)
+
+    def _replayed(self, saved: SavedCase) -> list[Failure]:
+        if not saved.is_admitted(self.caller.referee.operation):
             self.tally.refusals["the subject no longer admits a saved case"] += 1
             return []
-        if (saved.flaky or saved.cause == causes.OVERWRITES.slug) and (other := decoy(self._referee, saved.case)):
+        if (saved.flaky or saved.cause == causes.OVERWRITES.slug) and (other := decoy(self.caller.referee, saved.case)):
             self.caller.run(other, saved.poison)
         attempt = self.call(saved.case, saved.poison)
         if saved.cause in causes.LAUNCHED and attempt.returned and not attempt.can_be_launched:
@@ -309,7 +357,7 @@ class Collector:
         if mismatch is None or saved.wiring or cause.slug in OF_CALLS:
             return None
         outputs = attempt.reply.outputs
-        shown = output_digest(outputs) == saved.output or self._referee.shows(
+        shown = output_digest(outputs) == saved.output or self.caller.referee.shows(
             attempt.case, mismatch, cause, self.caller.probe
         )
         return Failure(cause, attempt) if shown else None

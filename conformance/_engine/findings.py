@@ -1,6 +1,7 @@
 """A fault becomes a finding: shrunk, confirmed in a fresh worker, saved, and described for the results."""
 
-from collections.abc import Mapping
+import time
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from conformance._core.case import HUGE, Case
 from conformance._core.judgement import Evidence
 from conformance._core.reach import Rank
 from conformance._core.results import FindingRecord, Impact, MapPicture, Rate
+from conformance._core.variants import Variant
 from conformance._engine import causes
 from conformance._engine.caller import Attempt, Caller
 from conformance._engine.reproducer import write_script
@@ -39,6 +41,8 @@ class Finding:
     remarks: list[str] = field(default_factory=list)
     edges: Mapping[str, int] = field(default_factory=dict)
     impacts: list[Impact] = field(default_factory=list)
+    failing_variants: list[Variant] = field(default_factory=list)
+    passing_variants: list[Variant] = field(default_factory=list)
 
     @property
     def slug(self) -> str:
@@ -47,6 +51,10 @@ class Finding:
     @property
     def rank(self) -> Rank:
         return self.failure.attempt.rank
+
+    @property
+    def variant(self) -> Variant:
+        return self.first.attempt.variant
 
     def shrink(self, caller: Caller, seconds: float) -> None:
         """With no seconds, only more ordinary values are tried."""
@@ -113,11 +121,34 @@ class Finding:
         self.failure, self.rate = replace(self.first, flaky=True), (1, calls + 1)
         self.remarks.append("It did not recur in a fresh worker, so it is rare or depends on earlier calls.")
 
-    def saved(self, caller: Caller, target: Target, footprint: Mapping[str, int]) -> SavedCase:
+    def try_variants(self, variants: Sequence[Variant], caller_of: Callable[[Variant], Caller], seconds: float) -> None:
+        """On the case as it was met and as it was shrunk, since the least size that fails depends on the tile."""
+        attempt, deadline = self.failure.attempt, time.monotonic() + seconds
+        for tuning in () if self.variant.kernel else attempt.reply.tunings:
+            variants = [*variants, *(Variant(self.variant.keywords, tuning.kernel, each) for each in tuning.kept)]
+        others = [each for each in dict.fromkeys(variants) if each not in (attempt.pinned, self.variant)]
+        self.failing_variants = [attempt.pinned] if others and attempt.pinned else []
+        for done, variant in enumerate(others):
+            if time.monotonic() > deadline:
+                self.remarks.append(f"Time ran out before {len(others) - done} configurations were tried on it.")
+                return
+            caller, calls = caller_of(variant), list[Attempt]()
+            with caller.impatient(self.slug == "timeout"):
+                for failure in dict.fromkeys((self.failure, self.first)):
+                    case, poison = failure.attempt.case, failure.attempt.poison
+                    if (call := caller.run(case, poison)).ran and reproduce(caller, failure, case, _SHRINK_CALLS):
+                        self.failing_variants.append(variant)
+                        break
+                    calls += [call] if call.ran else []
+                else:
+                    if calls and not any(call.wrong or call.reply.did_damage for call in calls):
+                        self.passing_variants.append(variant)
+
+    def saved(self, target: Target, footprint: Mapping[str, int]) -> SavedCase:
         attempt = self.failure.attempt
         return SavedCase(
             case=attempt.case,
-            subject=caller.referee.subject,
+            subject=attempt.referee.subject,
             target=target.text,
             location=target.location,
             cause=self.slug,
@@ -127,7 +158,8 @@ class Finding:
             wiring=self.failure.wiring,
             poison=attempt.poison,
             flaky=self.failure.flaky,
-            state=caller.referee.state(),
+            state=attempt.referee.state(),
+            variant=attempt.pinned,
             footprint={} if self.failure.flaky else {**footprint, **self.edges},
         )
 
@@ -158,6 +190,9 @@ class Finding:
             shape=attempt.referee.signature.shape(attempt.case),
             axes=[axis.label for axis in attempt.referee.signature.axes(attempt.case)],
             passing_shapes=self.passing_shapes,
+            variant=str(attempt.pinned),
+            failing_variants=list(map(str, self.failing_variants)),
+            passing_variants=list(map(str, self.passing_variants)),
             log=attempt.reply.log[-6000:] or None,
             tables=list(small.tables),
             pictures=[*others, *maps],

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from conformance._core.signature import Dimension
 from conformance._diagnosis.referee import Referee
@@ -28,6 +28,11 @@ class Offer:
 def unjudged_views(offers: Sequence[Offer]) -> set[str]:
     judged = {view for offer in offers if offer.excuse is None for view in offer.views}
     return {view for offer in offers for view in offer.views} - judged
+
+
+def with_stand_ins(offers: Sequence[Offer], judged: Sequence[Offer]) -> list[Offer]:
+    """A case counts as judged if any variant of the subject took it."""
+    return [taken if offer.excuse and (taken := replace(offer, excuse=None)) in judged else offer for offer in offers]
 
 
 def find_gaps(referee: Referee, offers: Sequence[Offer]) -> list[str]:

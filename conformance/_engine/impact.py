@@ -48,7 +48,8 @@ def measure_impacts(collector: Collector, data: Mapping[str, Array], case_second
         with contextlib.suppress(StopError):
             for attempt in model_like:
                 collector.settle(attempt)
-    ordinary = [finding for finding in collector.findings.values() if finding.rank == Rank.ORDINARY]
+    of_variant = (finding for finding in collector.findings.values() if finding.variant == collector.caller.variant)
+    ordinary = [finding for finding in of_variant if finding.rank == Rank.ORDINARY]
     tensors = islice(data.values(), _MOST_TENSORS if ordinary else 0)
     own = attempts(case for tensor in tensors for case in _first_case(referee, tensor))
     # Plain calls say nothing about a fault that needs a stream or a graph.

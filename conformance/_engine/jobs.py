@@ -139,7 +139,7 @@ def _record(job: Job, schedule: Schedule, settings: Settings, trouble: str | Non
     elif refusal:
         notes.append('If it takes only some sizes, list them, as in sizes={"k": [2880, 4096]}.')
     for finding in findings:
-        saved = finding.saved(caller, job.target, tally.footprint)
+        saved = finding.saved(job.target, tally.footprint)
         record.findings.append(finding.record(saved, job.target, job.listed, settings.out))
         if settings.corpus_folder is not None and finding.known is None:
             saved.save(settings.corpus_folder)

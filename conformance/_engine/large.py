@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -43,13 +43,15 @@ class LargeCases:
         tasks = [partial(check, pattern=pattern(sizes, rng), sizes=sizes, rng=rng) for sizes, rng in ready]
         return self._scouts.run(tasks) if tasks else None
 
-    def finish(self) -> list[str]:
+    def finish(self, after_each: Callable[[Any], None] = lambda task: None) -> list[str]:
         """Gives notes."""
         tally, dimensions = self._collector.tally, self._collector.caller.referee.signature.dimensions
         refused = tally.refusals.total()
         while self._wave is not None:
-            if not all(is_sound for _, is_sound in self._wave):
-                return []
+            for task, is_sound in self._wave:
+                after_each(task)
+                if not is_sound:
+                    return []
             self._wave = self._start()
         left_out = len(self._left) + tally.refusals.total() - refused
         return [
@@ -70,6 +72,9 @@ def _check(
 ) -> bool:
     signature = collector.caller.referee.signature
     small = collector.check(replace(pattern, label="large sizes"), NAN_POISON)
+    if not small.ran and collector.caller is not collector.base:
+        # A configuration may be meant for large shapes only.
+        small = collector.base.run(small.case)
     if not small.returned:
         return not small.broke
     case, positions = _spread(signature, small.case, sizes, rng)

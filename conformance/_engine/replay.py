@@ -64,6 +64,7 @@ def sanitize(saved: SavedCase, target: Target, settings: Settings, tool: str) ->
         listed = _job(worker, saved, target, settings).listed
         if listed.device in (None, "cpu"):
             raise InputError(f"--sanitize needs a subject that runs on a GPU, and {listed.subject.name} does not here")
-        arguments = operation_of(listed.subject).signature.call(saved.case), saved.case.views, NO_POISON
+        call = replace(operation_of(listed.subject).signature.call(saved.case), variant=saved.variant)
+        arguments = call, saved.case.views, NO_POISON
         worker.run("call", listed.subject.name, *arguments, seconds=settings.timeout or _SANITIZER_SECONDS)
     return _SANITIZER_FOUND in worker.exit_codes

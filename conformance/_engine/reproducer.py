@@ -12,6 +12,7 @@ from conformance._core.growth import growth_of
 from conformance._core.judgement import Expected
 from conformance._core.signature import SIZES_KEYWORD
 from conformance._engine import causes
+from conformance._engine.caller import Attempt
 from conformance._engine.scripts import Words
 from conformance._engine.scripts.numpy import JAX, NUMPY
 from conformance._engine.scripts.torch import TORCH
@@ -22,7 +23,23 @@ from conformance._worker.targets import Target, importable_name
 
 _WORDS = {"torch": TORCH, "numpy": NUMPY, "jax": JAX}
 # Names that the script has a use for.
-_TAKEN = {"device", "kernel", "call", "check", "first", "inputs", "result", "results", "poison", "plain", "launch"}
+_TAKEN = {
+    "pin",
+    "pinned",
+    "listed",
+    "variants",
+    "device",
+    "kernel",
+    "call",
+    "check",
+    "first",
+    "inputs",
+    "result",
+    "results",
+    "poison",
+    "plain",
+    "launch",
+}
 
 _LOAD = """
 # The decorator only has to hand over the function, so mxcheck need not be installed.
@@ -31,8 +48,21 @@ try:
 except ImportError:
     conformance = sys.modules["conformance"] = types.ModuleType("conformance")
 subjects = []
-conformance.subject = lambda *_, name=None, **__: lambda f: subjects.append((name, f)) or f
+conformance.subject = lambda *_, name=None, variants=None, **__: lambda f: subjects.append((name, f, variants)) or f
 """
+
+_TUNING = """
+# This holds the autotuner to the configuration that fails.
+def pin():
+{}
+    return Pin({!a}, {!a}).held()
+
+import triton
+pinned = pin()
+pinned.__enter__()
+"""
+
+_LISTED = "listed = lambda given: sorted(given, key=repr) if isinstance(given, (set, frozenset)) else list(given)\n"
 
 _REPAIRS = """
 # Only for a machine without a GPU. The failing case follows this function.
@@ -70,8 +100,8 @@ def write_script(failure: Failure, target: Target, listed: Listed, expected: Seq
     )
     used = "".join(text for use, text in words.helpers.items() if use in body) + body
     code = "".join(text for use, text in words.helpers.items() if use in used) + "\n" + body
-    loading = _loading(target, listed)
-    known = ("base64", "faulthandler", "importlib", "lzma", "random", "runpy", "sys", "types")
+    loading = _loading(target, listed) + _pinning(failure.attempt, listed)
+    known = ("base64", "faulthandler", "functools", "importlib", "lzma", "random", "runpy", "sys", "types")
     device = "cuda" if (failure.attempt.reply.ran_on or {}).get("kind") == "gpu" or listed.device != "cpu" else "cpu"
     head = [
         *(f"# {line}" for line in textwrap.wrap(ascii(f"{failure.cause.slug}: {failure.cause.summary}")[1:-1], 110)),
@@ -108,7 +138,19 @@ def _loading(target: Target, listed: Listed) -> str:
         run = f"importlib.import_module({module!a})" if "." in module else f"runpy.run_path({str(path)!a})"
         lines = [f"sys.path[:0] = {folders!a}", run]
     named = f'(name or getattr(f, "__name__", type(f).__name__)) == {listed.declared_name!a}'
-    return _LOAD + "\n".join([*lines, f"kernel = [f for name, f in subjects if {named}][{listed.occurrence}]", ""])
+    chosen = f"kernel, variants = [(f, each) for name, f, each in subjects if {named}][{listed.occurrence}]"
+    return _LOAD + "\n".join([*lines, chosen, ""])
+
+
+def _pinning(attempt: Attempt, listed: Listed) -> str:
+    variant, text = attempt.pinned, _LISTED if attempt.pinned.keywords else ""
+    for keyword, label in variant.keywords:
+        index = list(listed.subject.variants[keyword]).index(label)
+        text += f"# {ascii(f'{keyword}={label}')[1:-1]}\n"
+        text += f"kernel = functools.partial(kernel, {keyword}=listed(variants[{keyword!a}])[{index}])\n"
+    if variant.kernel or "/triton/runtime/autotuner.py" in attempt.reply.log:
+        text += _TUNING.format(_source_of("tuning"), variant.kernel, variant.config)
+    return text
 
 
 def _call_function(failure: Failure, words: Words) -> str:

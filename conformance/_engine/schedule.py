@@ -10,11 +10,13 @@ from typing import Any
 from conformance._core.case import HUGE, HUGE_POISON, NAN_POISON, Case, Poison
 from conformance._core.growth import growth_of
 from conformance._core.picking import seeded
+from conformance._core.variants import declared_variants
 from conformance._engine import causes, shapes
 from conformance._engine.caller import Attempt, Caller
 from conformance._engine.collector import Collector, StopError
+from conformance._engine.dealing import Dealer
 from conformance._engine.fuzzing import search
-from conformance._engine.gaps import find_gaps, unjudged_views
+from conformance._engine.gaps import find_gaps, unjudged_views, with_stand_ins
 from conformance._engine.impact import measure_impacts
 from conformance._engine.large import LargeCases
 from conformance._engine.launching import Launches
@@ -53,11 +55,13 @@ class Schedule:
         self._shard = shard
         self._tell = tell
         self._launches = Launches()
+        self._dealer = Dealer(self.collector, settings.effort, settings.seed)
         self._too_slow = 0
         self._numbers = itertools.count()
 
     def run(self, fuzz_until: float | None = None, spare: int = 0) -> None:
         self.finished = False
+        self._dealer = Dealer(self.collector, self._effort, self._settings.seed)
         scouts = Scouts(self.collector, spare if fuzz_until is None else 0)
         try:
             self.start()
@@ -84,8 +88,10 @@ class Schedule:
         tally, subject = self.collector.tally, self._referee.subject
         if not tally.cases:
             return
-        self.gaps += [*find_gaps(self._referee, tally.offers), *self._referee.gaps(tally.judged_by)]
-        if refused := unjudged_views(tally.offers) - {HUGE}:
+        offers, (notes, gaps) = with_stand_ins(tally.offers, tally.extra_offers), self._dealer.summary()
+        self.notes += notes
+        self.gaps += [*gaps, *find_gaps(self._referee, offers), *self._referee.gaps(tally.judged_by)]
+        if refused := unjudged_views(offers) - {HUGE}:
             taken = [view for view in subject.views if view not in refused]
             keyword = f"strided={taken if set(taken) - {'far'} else False}".replace("'", '"')
             self.notes.append(f"These views were not judged: {', '.join(sorted(refused))}. {keyword} declares that.")
@@ -93,6 +99,7 @@ class Schedule:
     def run_saved(self, saved: SavedCase) -> None:
         """Only one saved case, unshrunk, in the dialect that the subject has now."""
         self.collector = Collector(self.caller, replace(self._effort, shrink_seconds=0), [], self._tell)
+        self.caller.variant = saved.variant or self.caller.variant
         if not saved.wiring:
             self._referee.calibrate(self.collector.probe)
             self.calibrated = True
@@ -100,24 +107,31 @@ class Schedule:
 
     def confirm(self) -> None:
         self.collector.reconsider()
-        measure_impacts(self.collector, self._settings.data, self._effort.case_seconds)
+        for variant in dict.fromkeys(finding.variant for finding in self.collector.findings.values()):
+            with self.collector.under(variant):
+                measure_impacts(self.collector, self._settings.data, self._effort.case_seconds)
         # A known finding has just been replayed. Those that may overwrite memory come last.
         new = [finding for finding in self.collector.findings.values() if finding.known is None]
         if new:
             self.caller.worker.replace()
         for finding in sorted(new, key=lambda finding: finding.slug in _DAMAGING):
             self._tell(f"confirming {finding.slug}")
-            finding.confirm(self.caller)
+            finding.confirm(self.collector.caller_of(finding.variant))
         self.notes += self.collector.drop_aftermath()
         for finding in self.collector.findings.values():
-            finding.edges = edges(self.caller, finding.failure)
+            finding.edges = edges(self.collector.caller_of(finding.variant), finding.failure)
+            finding.try_variants(self._dealer.variants, self.collector.caller_of, self._effort.shrink_seconds)
         if self.collector.findings.keys() & _DAMAGING:
             self.caller.worker.replace()
 
     def start(self) -> None:
         """Check the wiring, settle the dialect and replay the known findings."""
         collector = self.collector
-        first = collector.call(replace(self._referee.cases.wiring(), label="the wiring case"))
+        # The first variant that takes the wiring case gets every case.
+        for variant in declared_variants(self._referee.subject.variants):
+            self.caller.variant = variant
+            if (first := collector.call(replace(self._referee.cases.wiring(), label="the wiring case"))).ran:
+                break
         if hint := collector.wiring_failure(first):
             collector.count(first, judged=False)
             collector.replay_known()
@@ -141,8 +155,9 @@ class Schedule:
         self.notes += self._launches.check(self.collector, self._effort.launches)
         for shape in self._settings.shapes:
             self.check_shape(shape)
-        self.notes += large.finish()
+        self.notes += large.finish(self._dealer.note)
         self._finish(huge)
+        self._dealer.deal(scouts)
         if self._sweeps:
             if reason := obstacle(referee.operation):
                 self.notes.append(f"not swept: {reason}")
@@ -228,6 +243,8 @@ class Schedule:
 
     def _finish(self, results: Iterable[tuple[Any, bool | None]]) -> None:
         for task, result in results:
+            if HUGE not in task.keywords["case"].views.values():
+                self._dealer.note(task)
             if task.func is look_for_a_race:
                 if not result:
                     return
@@ -246,7 +263,15 @@ class Schedule:
             self._leave_out(case)
             return None
         is_pointless = "far" in case.views.values() and not self.collector.strides_are_sound
-        return None if is_pointless else self.collector.check(case, self._poison() or NAN_POISON)
+        if is_pointless:
+            return None
+        attempt = self.collector.check(case, poison := self._poison() or NAN_POISON)
+        self._dealer.note(case)
+        while variant := self._dealer.any_open(case):
+            with self.collector.under(variant):
+                self.collector.check(case, poison)
+            self._dealer.note(case, variant)
+        return attempt
 
     def _sweep(self, sweep: Sweep) -> None:
         chunks = [chunk for chunk in range(sweep.chunks) if self._shard.owns(chunk)]

@@ -18,6 +18,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
 from conformance._core.errors import InputError
+from conformance._core.variants import Variant
 from conformance._engine import causes
 from conformance._engine.caller import Called
 from conformance._engine.collector import AmissError, Collector
@@ -45,6 +46,9 @@ class _Report:
     result: Any = None
     stance: object = None
     kinds_of_case: Any = None
+
+
+_Sent: TypeAlias = tuple[Task[Any], Variant | None, Future[_Report] | None]
 
 
 class Scouts:
@@ -80,24 +84,26 @@ class Scouts:
             worker.close()
         self._pool, self._workers = None, []
 
-    def run(self, tasks: Iterable[Task[_T]]) -> Iterator[tuple[Any, _T]]:
+    def run(self, tasks: Iterable[Task[_T]], variants: Iterable[Variant] = ()) -> Iterator[tuple[Any, _T]]:
         """Each task with its result, in order. The scouts start on them before the first is asked for."""
-        sent = ((task, self._send(task)) for task in tasks)
+        pairs = zip(tasks, itertools.chain(variants, itertools.repeat(None)), strict=False)
+        sent = ((task, variant, self._send(task, variant)) for task, variant in pairs)
         return self._results(deque(itertools.islice(sent, _AHEAD_A_SCOUT * len(self._workers))), sent)
 
-    def _results(
-        self, ahead: deque[tuple[Task[_T], Future[_Report] | None]], sent: Iterator[tuple[Task[_T], Any]]
-    ) -> Iterator[tuple[Any, _T]]:
+    def _results(self, ahead: deque[_Sent], sent: Iterator[_Sent]) -> Iterator[tuple[Any, Any]]:
         while True:
             ahead.extend(itertools.islice(sent, 1))
             if not ahead:
                 return
-            task, future = ahead.popleft()
-            yield task, self._finish(task, self._receive(future))
+            task, variant, future = ahead.popleft()
+            with self._collector.under(variant) as caller:
+                caller.take_news()
+                result = self._finish(task, self._receive(future))
+            yield task, result
 
-    def _send(self, task: Task[Any]) -> Future[_Report] | None:
+    def _send(self, task: Task[Any], variant: Variant | None) -> Future[_Report] | None:
         with contextlib.suppress(BrokenExecutor):
-            return self._pool.submit(_scout, task) if self._pool else None
+            return self._pool.submit(_scout, task, variant) if self._pool else None
         return None
 
     def _receive(self, future: Future[_Report] | None) -> _Report:
@@ -140,20 +146,26 @@ def _become_a_scout(collector: Collector, workers: list[ForkedWorker], taken: An
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     threading.Thread(target=end_with, args=(os.getppid(),), daemon=True).start()
     with taken.get_lock():
-        collector.caller.worker = workers[taken.value]
+        collector.only_look(workers[taken.value])
         taken.value += 1
     _collector = collector
-    collector.only_look()
 
 
-def _scout(task: Task[Any]) -> _Report:
-    collector, caller = _collector, _collector.caller
+def _scout(task: Task[Any], variant: Variant | None) -> _Report:
+    with contextlib.suppress(InputError), _collector.under(variant):
+        return _look(_collector, task)
+    # Its worker is gone.
+    return _Report([])
+
+
+def _look(collector: Collector, task: Task[Any]) -> _Report:
+    caller = collector.caller
     collector.tally, dialect, stance = Tally(), caller.referee.dialect, collector.stance()
     caller.referee.kinds_of_case.clear()
     with caller.recording() as calls:
         try:
             result = task(collector)
-        except (AmissError, InputError):
+        except AmissError:
             result = None
     # What a result has taught the referee, the collector's own must learn too.
     is_plain = result is not None and caller.referee.dialect is dialect and not collector.tally.skipped

@@ -32,13 +32,15 @@ class Effort:
     launches: int
     # A case of real size is left out unless it is sure to take no longer.
     large_seconds: float
+    # How many more passes over the cases a subject's other variants share.
+    variant_passes: int
 
 
 # 150 calls miss a fault of one call in twenty with a probability of 0.05%, before counting every other case's calls.
 EFFORT: Mapping[Level, Effort] = {
-    "quick": Effort(0, 1, (3, 150), 0.1, 5.0, 2.0, 10.0, 5.0, 3, 1.0),
-    "standard": Effort(2**15, 3, (150, 600), 0.5, 20.0, 8.0, 30.0, 20.0, 12, 8.0),
-    "exhaustive": Effort(2**30, 12, (600, 5000), 5.0, 60.0, 60.0, 120.0, math.inf, 64, 120.0),
+    "quick": Effort(0, 1, (3, 150), 0.1, 5.0, 2.0, 10.0, 5.0, 3, 1.0, 2),
+    "standard": Effort(2**15, 3, (150, 600), 0.5, 20.0, 8.0, 30.0, 20.0, 12, 8.0, 2),
+    "exhaustive": Effort(2**30, 12, (600, 5000), 5.0, 60.0, 60.0, 120.0, math.inf, 64, 120.0, 16),
 }
 
 

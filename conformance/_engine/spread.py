@@ -1,6 +1,7 @@
 """A known finding accepts what it was seen to be. These tell whether it has spread since."""
 
 import re
+import zlib
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -34,7 +35,8 @@ def badness(attempt: Attempt) -> int:
 
 def mark(attempt: Attempt) -> str:
     """Its key in a footprint. What a stray access does may depend on the poison."""
-    return digest(attempt.case) + ("" if attempt.poison == NAN_POISON else "+")
+    variant = f"{zlib.crc32(str(attempt.pinned).encode()):08x}" if attempt.pinned else ""
+    return digest(attempt.case) + variant + ("" if attempt.poison == NAN_POISON else "+")
 
 
 def outgrown(attempt: Attempt, known: Sequence[Known]) -> set[str]:

@@ -7,6 +7,7 @@ from collections import Counter
 from conformance._core.case import Case
 from conformance._core.judgement import Coverage
 from conformance._core.results import MOST_SHAPES, CoverageRecord
+from conformance._core.variants import Variant
 from conformance._diagnosis.referee import Referee
 from conformance._engine.caller import Attempt
 from conformance._engine.gaps import Offer
@@ -36,18 +37,27 @@ class Tally:
         self.refusals: Counter[str] = Counter()
         self.judged_by: Counter[str] = Counter()
         self.offers: list[Offer] = []
+        self.extra_offers: list[Offer] = []
+        # The cases of each variant, why one did not take a case, and all the configurations of each kernel.
+        self.variants: Counter[Variant] = Counter()
+        self.excuses: dict[Variant, str] = {}
+        self.configs: dict[tuple[tuple[tuple[str, str], ...], str], tuple[str, ...]] = {}
         self.footprint: dict[str, int] = {}
         self._coverage = Coverage()
         self._views: Counter[str] = Counter()
         self._shapes: dict[tuple[int, ...], None] = {}
 
-    def count(self, attempt: Attempt, judged: bool = True) -> None:
+    def count(self, attempt: Attempt, judged: bool = True, is_extra: bool = False) -> None:
+        """An extra case is one that another variant of the subject has had its turn on."""
         referee, case = attempt.referee, attempt.case
         if attempt.reply.kind == "skipped":
             self.skipped += 1
             return
+        self._count_variants(attempt)
+        if is_extra and not attempt.ran:
+            return
         offer, coverage = _offer(referee, case, None if attempt.ran else attempt.reply.message)
-        self.offers.append(offer)
+        (self.extra_offers if is_extra else self.offers).append(offer)
         if not attempt.ran:
             self.refusals[attempt.reply.message] += 1
             return
@@ -60,12 +70,27 @@ class Tally:
         if judged and len(self.footprint) < _MOST_FOOTPRINT:
             self.footprint[mark(attempt)] = badness(attempt)
 
+    def _count_variants(self, attempt: Attempt) -> None:
+        variant, tunings = attempt.variant, attempt.reply.tunings
+        if not attempt.ran:
+            is_of_tuner = attempt.reply.message in ("pruned", "unfit")
+            self.excuses.setdefault(variant, attempt.reply.message if is_of_tuner else "refused")
+        elif variant.kernel or not tunings:
+            self.variants[variant] += 1
+        else:
+            self.variants.update(dict.fromkeys((Variant(variant.keywords, t.kernel, t.used) for t in tunings), 1))
+        self.configs |= {(variant.keywords, each.kernel): each.configs for each in tunings}
+
     def merge(self, other: "Tally") -> None:
         self.cases += other.cases
         self.skipped += other.skipped
         self.refusals += other.refusals
         self.judged_by.update(other.judged_by)
         self.offers += other.offers
+        self.extra_offers += other.extra_offers
+        self.variants += other.variants
+        self.excuses = other.excuses | self.excuses
+        self.configs |= other.configs
         self._coverage.add(other._coverage)
         self._views += other._views
         self._shapes |= other._shapes
@@ -78,6 +103,7 @@ class Tally:
     def count_repetition(self, attempt: Attempt) -> None:
         """A case that repeats the values of one that was counted."""
         self.cases += 1
+        self._count_variants(attempt)
         self._views["contiguous"] += 1
         self._shapes[tuple(attempt.referee.signature.shape(attempt.case))] = None
 
@@ -93,5 +119,6 @@ class Tally:
             value_classes={**self._coverage.value_classes, **judged},
             dtypes=dict(self._coverage.dtypes),
             views=dict(self._views),
+            variants={str(variant): count for variant, count in self.variants.items() if variant},
             shapes=[list(shape) for shape in shapes][:MOST_SHAPES],
         )

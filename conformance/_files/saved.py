@@ -21,6 +21,7 @@ from conformance._core.case import ALL_VIEWS, NAN_POISON, Array, Case, Outputs, 
 from conformance._core.errors import InputError
 from conformance._core.operation import Operation
 from conformance._core.subject import DTYPES, Subject
+from conformance._core.variants import Variant
 from conformance._diagnosis.referee import Referee
 from conformance._files.io import parse_json, read_bytes, write_atomic
 from conformance._files.npy import read_npy
@@ -52,6 +53,7 @@ class SavedCase:
     wiring: bool = False
     state: Mapping[str, Any] = field(default_factory=dict)
     footprint: Mapping[str, int] = field(default_factory=dict)
+    variant: Variant = field(default_factory=Variant)
 
     def fits(self, subject: Subject) -> bool:
         """Whether the case was saved for this subject."""
@@ -83,6 +85,7 @@ class SavedCase:
             "flaky": self.flaky,
             "state": self.state,
             "footprint": self.footprint,
+            "variant": asdict(self.variant),
             "dtypes": {name: array.dtype.name for name, array in self.case.arrays.items()},
             "params": self.case.params,
             "views": self.case.views,
@@ -98,6 +101,7 @@ class SavedCase:
                 # A bare ZipInfo has a fixed date, so the same case gives the same bytes.
                 archive.writestr(zipfile.ZipInfo(f"{name}.npy"), member.getvalue(), zipfile.ZIP_DEFLATED)
         identity = repr((digest(self.case), self.target, self.subject.name, self.subject.format_names, self.cause))
+        identity += str(self.variant)
         path = folder / f"{hashlib.sha256(identity.encode()).hexdigest()[:12]}.npz"
         write_atomic(path, content.getvalue())
         return path
@@ -206,7 +210,8 @@ def _from_header(header: Mapping[str, Any], arrays: Mapping[str, Array]) -> Save
     case = Case(restored, typed("params", dict), views, typed("label", str))
     kinds = dict.fromkeys(("target", "location", "cause", "summary", "rule", "output"), str)
     plain = {name: typed(name, kind) for name, kind in {**kinds, "flaky": bool, "wiring": bool, "state": dict}.items()}
-    return SavedCase(case, subject, poison=poison, footprint=footprint, **plain)
+    variant = msgspec.convert(header.get("variant", {}), Variant)
+    return SavedCase(case, subject, poison=poison, footprint=footprint, variant=variant, **plain)
 
 
 def _described(value: Any) -> Any:

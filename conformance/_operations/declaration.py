@@ -17,7 +17,7 @@ from conformance._core.operation import Operation, Stage
 from conformance._core.signature import MOST_INPUT_SIZE, UNLIMITED, Dimension, Signature
 from conformance._core.subject import Described, Subject
 
-_COMMON_KEYWORDS = ("name", "device", "dtypes", "k_multiple", "strided", "finite", "library", "timeout")
+_COMMON_KEYWORDS = ("name", "device", "dtypes", "k_multiple", "strided", "finite", "library", "timeout", "variants")
 _Described = TypeVar("_Described", mxref.Element, mxref.Format, mxref.Layout)
 
 

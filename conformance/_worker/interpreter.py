@@ -68,24 +68,14 @@ class Interpretation:
 
     @contextlib.contextmanager
     def _watched(self) -> Iterator[None]:
-        function, autotuner = sys.modules[_MODULE].InterpretedFunction, sys.modules["triton"].runtime.Autotuner
-        launch, tune = function.run, autotuner.run
+        function = sys.modules[_MODULE].InterpretedFunction
+        launch = function.run
 
         def launching(*args: Any, **kwargs: Any) -> Any:
             self.launched = True
             return launch(*args, **kwargs)
 
-        def tuning(tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
-            result = tune(tuner, *args, **kwargs)
-            if len(tuner.configs) > 1:
-                chosen = {**tuner.best_config.kwargs, "num_warps": tuner.best_config.num_warps}
-                self.notes.append(
-                    f"Of the {len(tuner.configs)} autotune configurations of {tuner.base_fn.__name__}, the interpreter"
-                    f" ran {', '.join(f'{name}={value}' for name, value in chosen.items())}."
-                )
-            return result
-
-        with mock.patch.object(function, "run", launching), mock.patch.object(autotuner, "run", tuning):
+        with mock.patch.object(function, "run", launching):
             yield
 
 

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from conformance._core.case import Case, Outputs
 from conformance._core.subject import Subject
+from conformance._core.variants import Tuning
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,7 @@ class Reply:
     overwrote: bool = False
     ran_on: Mapping[str, str] | None = None
     notes: tuple[str, ...] = ()
+    tunings: tuple[Tuning, ...] = ()
     # The process is fit for no further call, through no fault of the subject's.
     spoilt: bool = False
     # From a sweep: how many inputs it compared, and the suspect ones.

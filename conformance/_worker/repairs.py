@@ -5,17 +5,15 @@ A finding's script holds a copy of this file, so it imports nothing of mxcheck's
 
 import ast
 import contextlib
-import copy
 import functools
 import inspect
-import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
 import numpy as np
 import triton.language as tl
-from triton.runtime import autotuner, interpreter
+from triton.runtime import interpreter
 
 # type -> the codes of its largest number and of what overflow gives. A GPU's casts to FP8 saturate.
 _LIMITS = {"fp8e4nv": (0x7E, 0x7E), "fp8e5": (0x7B, 0x7B), "bf16": (0x7F7F, 0x7F80), "fp16": (0x7BFF, 0x7C00)}
@@ -40,8 +38,6 @@ def repair() -> contextlib.ExitStack:
         (interpreter.ReduceOps, "sum", _sum),
         (interpreter, "_implicit_cvt", _argument),
         (interpreter.ASTTransformer, "visit", _rewrite),
-        (autotuner.Autotuner, "_bench", lambda *_, **__: [0.0] * 3),
-        (autotuner.Autotuner, "run", _run_first_configuration),
     ]
     with contextlib.ExitStack() as stack:
         for owner, name, wrapper in wrappers:
@@ -262,17 +258,3 @@ class _Rewriter(ast.NodeTransformer):
 
 def _rewrite(original: Any, transformer: Any, node: ast.AST) -> Any:
     return original(transformer, _Rewriter().visit(node) if isinstance(node, ast.Module) else node)
-
-
-def _run_first_configuration(original: Any, tuner: Any, *args: Any, **kwargs: Any) -> Any:
-    """No configuration is timed, so the first wins. As on a GPU, one that fails a `tl.static_assert` is passed over."""
-    try:
-        return original(tuner, *args, **kwargs)
-    except interpreter.InterpreterError as error:
-        if len(tuner.configs) == 1 or "_static_assert\n" not in "".join(traceback.format_exception(error)):
-            raise
-    rest = copy.copy(tuner)
-    rest.configs, rest.cache = [config for config in tuner.configs if config is not tuner.best_config], {}
-    result = _run_first_configuration(original, rest, *args, **kwargs)
-    tuner.best_config = rest.best_config
-    return result

@@ -1,6 +1,7 @@
 """The worker's side of each request: load a target, call a subject, run a chunk of a sweep."""
 
 import contextlib
+import functools
 import importlib
 import importlib.metadata
 import os
@@ -16,6 +17,7 @@ import torch
 
 from conformance._core.case import NO_POISON, Argument, Call, DType, Operand, Poison
 from conformance._core.errors import InputError
+from conformance._core.variants import Tuning, Variant
 from conformance._subject import Registration
 from conformance._worker import launches
 from conformance._worker.allocations import GuardedAllocations, poisoned_allocator
@@ -28,6 +30,7 @@ from conformance._worker.operands import BareOperand, GuardedOperand, KeptResult
 from conformance._worker.refusals import is_refusal
 from conformance._worker.targets import Target
 from conformance._worker.tensors import to_outputs
+from conformance._worker.tuning import Pin
 
 _PACKAGES = ("torch", "triton", "numpy", "ml_dtypes", "hypothesis")
 
@@ -46,6 +49,7 @@ class Session:
             torch.set_num_threads(threads)
         self._subjects: dict[str, tuple[Callable[..., Any], str]] = {}
         self._adapted: dict[str, Adapted] = {}
+        self._variants: dict[str, Mapping[str, Mapping[str, Any]]] = {}
         self._loaded: dict[str, list[Registration]] = {}
         self._unguarded: set[str] = set()
         self._last: dict[str, KeptResult] = {}
@@ -72,7 +76,7 @@ class Session:
                 device = None
                 if adapted := _adapt(entry):
                     self._adapted[name], device, function = adapted, "cpu", adapted.function
-            self._subjects[name] = function, device or "cpu"
+            self._subjects[name], self._variants[name] = (function, device or "cpu"), entry.variants
             version = _version(entry.subject.library) if entry.subject.library else None
             listed.append(Listed(replace(entry.subject, name=name), declared, occurrence, device, version))
         packages = (*_PACKAGES, *(each.subject.arrays for each in listed))
@@ -104,10 +108,12 @@ class Session:
         return f"cuda:{index}" if index < self._gpus else None
 
     def call(self, name: str, call: Call, views: Mapping[str, str], poison: Poison) -> Reply:
-        was_interpreting = is_interpreting()
-        reply = self._attempt(name, lambda function, device: self._call(name, function, device, call, views, poison))
-        if is_interpreting() and not was_interpreting:
-            # The call itself imported Triton, so it met the interpreter without its repairs.
+        had = is_interpreting(), "triton" in sys.modules
+        reply = self._attempt(
+            name, lambda function, device: self._call(name, function, device, call, views, poison), call.variant
+        )
+        if had != (is_interpreting(), "triton" in sys.modules):
+            # The call itself imported Triton, so it met the interpreter and the tuner as they are.
             return self.call(name, call, views, poison)
         holds_much = "far" in views.values() or call.launch or call.growth
         if holds_much and self._subjects[name][1] != "cpu" and reply.kind != "crash" and not reply.spoilt:
@@ -125,7 +131,7 @@ class Session:
     def unguard(self, name: str) -> None:
         self._unguarded.add(name)
 
-    def sweep(self, name: str, sweep: Sweep, chunk: int) -> Reply:
+    def sweep(self, name: str, sweep: Sweep, chunk: int, variant: Variant) -> Reply:
         module, _, attribute = sweep.function.partition(":")
         run = getattr(importlib.import_module(module), attribute)
 
@@ -133,10 +139,24 @@ class Session:
             compared, suspects = run(function, device, sweep.params, chunk)
             return Reply("returned", compared=int(compared), suspects=tuple(suspects))
 
-        return self._attempt(name, action)
+        return self._attempt(name, action, variant)
 
-    def _attempt(self, name: str, action: Callable[[Callable[..., Any], str], Reply]) -> Reply:
-        function, device = self._subjects[name]
+    def _attempt(self, name: str, action: Callable[[Callable[..., Any], str], Reply], variant: Variant) -> Reply:
+        """A keyword for which the variant has no value takes its first."""
+        (function, device), values, labels = self._subjects[name], self._variants[name], dict(variant.keywords)
+        if any(label not in values.get(keyword, ()) for keyword, label in labels.items()):
+            return Reply("unsupported", message=f"it has no variant {variant}")
+        chosen = {keyword: each[labels.get(keyword, next(iter(each)))] for keyword, each in values.items()}
+        pin = Pin(variant.kernel, variant.config)
+        with pin.held():
+            reply = self._perform(name, action, functools.partial(function, **chosen) if chosen else function, device)
+        if not pin.was_used and reply.kind in ("returned", "exception"):
+            return Reply("unsupported", message=pin.excuse)
+        return replace(reply, tunings=tuple(Tuning(*launch) for launch in dict.fromkeys(pin.launches)))
+
+    def _perform(
+        self, name: str, action: Callable[[Callable[..., Any], str], Reply], function: Callable[..., Any], device: str
+    ) -> Reply:
         interpretation = Interpretation()
         try:
             on_device = contextlib.nullcontext() if device == "cpu" else torch.cuda.device(device)

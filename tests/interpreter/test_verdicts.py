@@ -39,9 +39,9 @@ def test_a_sound_kernel_passes(subjects, name):
 
 
 @pytest.mark.slow
-def test_a_note_names_the_configuration_that_ran(subjects):
-    note = "Of the 3 autotune configurations of _encode, the interpreter ran BLOCK=16384, num_warps=4."
-    assert note in subjects["tuned"]["notes"]
+def test_a_note_counts_the_configurations(subjects):
+    note = next(note for note in subjects["tuned"]["notes"] if "configurations ran" in note)
+    assert note.startswith("2 of 3 ") and note.endswith("Left out: 1 unfit.")
 
 
 @pytest.mark.slow

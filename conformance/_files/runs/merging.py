@@ -216,6 +216,7 @@ def _coverage(parts: Sequence[CoverageRecord]) -> CoverageRecord:
         value_classes=by_name(part.value_classes for part in parts),
         dtypes=by_name(part.dtypes for part in parts),
         views=by_name(part.views for part in parts),
+        variants=by_name(part.variants for part in parts),
         shapes=[list(shape) for shape in shapes[:MOST_SHAPES]],
     )
 
