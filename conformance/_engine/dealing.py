@@ -32,6 +32,7 @@ class Dealer:
         self._open: defaultdict[Variant, dict[Any, None]] = defaultdict(dict)
         self._dealt: defaultdict[Variant, set[Any]] = defaultdict(set)
         self._refused: list[Any] = []
+        self._for_all: dict[Any, float] = {}
         self._tasks = 0
 
     @property
@@ -53,6 +54,11 @@ class Dealer:
         for tuning in () if caller.variant.kernel else tunings:
             others = (config for config in tuning.kept if config != tuning.used)
             self._offer(task, *(replace(caller.variant, kernel=tuning.kernel, config=config) for config in others))
+
+    def note_for_all(self, task: Any, seconds: float) -> None:
+        """A task with sizes that the user asked for. Every variant gets it that is sure to take no longer."""
+        self._for_all[task] = seconds
+        self.note(task)
 
     def _offer(self, task: Any, *variants: Variant) -> None:
         for variant in variants:
@@ -94,14 +100,15 @@ class Dealer:
         return self._take(variant, [task for task in tasks if task in chosen])
 
     def _large_hand(self, variant: Variant) -> list[Any]:
-        caller, seconds = self._collector.caller_of(variant), self._effort.large_seconds
+        caller, usual = self._collector.caller_of(variant), self._effort.large_seconds
         large = [task for task in self._open[variant] if "sizes" in task.keywords]
         if not self._dealt[variant]:
             # It is pruned from every smaller shape.
-            return self._take(variant, large[:1])
+            return self._take(variant, [task for task in large if task is large[0] or task in self._for_all])
         share = self._effort.variant_passes / len(self._open)
-        in_time = [task for task in large if caller.can_finish(task.keywords["sizes"], seconds)]
-        return self._take(variant, [task for task in in_time if self._random.random() < share])
+        drawn = [task for task in large if task in self._for_all or self._random.random() < share]
+        in_time = (task for task in drawn if caller.can_finish(task.keywords["sizes"], self._for_all.get(task, usual)))
+        return self._take(variant, list(in_time))
 
     def _share(self, tasks: int) -> int:
         return math.ceil(tasks * self._effort.variant_passes / len(self._open))

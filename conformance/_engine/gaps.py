@@ -82,13 +82,14 @@ def _of_classes(classes: set[str], offers: Sequence[Offer], keywords: Sequence[s
 def _limits(dimensions: Sequence[Dimension], offers: Sequence[Offer]) -> list[str]:
     """The fewest keywords that admit every judged case, and rule out as many of the others as any can."""
     ruled_out: dict[str, set[int]] = {}
-    for dimension in dimensions:
+    # Of two that explain as much, a limit on K is the likelier.
+    for dimension in reversed(dimensions):
         sizes = [offer.sizes.get(dimension.name, 0) for offer in offers]
         judged = {size for size, offer in zip(sizes, offers, strict=True) if size and offer.excuse is None}
         if judged and dimension.keywords:
             (of_multiple, of_limit), multiple, limit = dimension.keywords, math.gcd(*judged), max(judged)
-            ruled_out[f"{of_limit}={limit}"] = {index for index, size in enumerate(sizes) if size > limit}
             ruled_out[f"{of_multiple}={multiple}"] = {index for index, size in enumerate(sizes) if size % multiple}
+            ruled_out[f"{of_limit}={limit}"] = {index for index, size in enumerate(sizes) if size > limit}
     keywords = []
     while any(ruled_out.values()):
         keywords.append(best := max(ruled_out, key=lambda keyword: len(ruled_out[keyword])))

@@ -13,9 +13,10 @@ from conformance._core.case import HUGE_POISON, NAN_POISON, Array, Case, same_bi
 from conformance._core.causes import Cause
 from conformance._core.signature import Signature
 from conformance._core.wiring import padding_causes, read_outputs
+from conformance._diagnosis.referee import Referee
 from conformance._engine.caller import Attempt
 from conformance._engine.collector import Collector
-from conformance._engine.scouts import Scouts
+from conformance._engine.scouts import Scouts, Task
 from conformance._engine.settings import Effort
 
 _MOST_CALLS = 8
@@ -39,8 +40,7 @@ class LargeCases:
         caller = self._collector.caller
         ready = [each for each in self._left if caller.can_finish(each[0], self._seconds)]
         self._left = [each for each in self._left if each not in ready]
-        pattern, check = caller.referee.cases.pattern, partial(_check, seconds=self._repeat_seconds)
-        tasks = [partial(check, pattern=pattern(sizes, rng), sizes=sizes, rng=rng) for sizes, rng in ready]
+        tasks = [large_task(caller.referee, sizes, rng, self._repeat_seconds) for sizes, rng in ready]
         return self._scouts.run(tasks) if tasks else None
 
     def finish(self, after_each: Callable[[Any], None] = lambda task: None) -> list[str]:
@@ -64,13 +64,17 @@ class LargeCases:
 
 def check_large(collector: Collector, sizes: Mapping[str, int], rng: np.random.Generator, seconds: float) -> bool:
     """Whether the large case fared no worse than its pattern. It is repeated for about `seconds`, to show races."""
-    return _check(collector, collector.caller.referee.cases.pattern(sizes, rng), sizes, rng, seconds)
+    return large_task(collector.caller.referee, sizes, rng, seconds)(collector)
 
 
-def _check(
-    collector: Collector, pattern: Case, sizes: Mapping[str, int], rng: np.random.Generator, seconds: float
-) -> bool:
-    signature = collector.caller.referee.signature
+def large_task(referee: Referee, sizes: Mapping[str, int], rng: np.random.Generator, seconds: float) -> Task[bool]:
+    """The same case wherever and however often it is run."""
+    pattern, seed = referee.cases.pattern(sizes, rng), int(rng.integers(2**63))
+    return partial(_check, pattern=pattern, sizes=sizes, seed=seed, seconds=seconds)
+
+
+def _check(collector: Collector, pattern: Case, sizes: Mapping[str, int], seed: int, seconds: float) -> bool:
+    signature, rng = collector.caller.referee.signature, np.random.default_rng(seed)
     small = collector.check(replace(pattern, label="large sizes"), NAN_POISON)
     if not small.ran and collector.caller is not collector.base:
         # A configuration may be meant for large shapes only.

@@ -18,7 +18,7 @@ from conformance._engine.dealing import Dealer
 from conformance._engine.fuzzing import search
 from conformance._engine.gaps import find_gaps, unjudged_views, with_stand_ins
 from conformance._engine.impact import measure_impacts
-from conformance._engine.large import LargeCases
+from conformance._engine.large import LargeCases, large_task
 from conformance._engine.launching import Launches
 from conformance._engine.scouts import Scouts, Task
 from conformance._engine.settings import Settings, Shard
@@ -205,8 +205,11 @@ class Schedule:
         if reason := shapes.misfit(self._referee.signature, shape):
             self.notes.append(f"{text} was not tried: {reason}.")
         elif self._shard.owns(next(self._numbers)):
-            rng = generator(self._settings.seed, self._referee, text)
-            self.gaps += shapes.check_shape(self.collector, shape, rng, self._effort.repeat_seconds / 2)
+            rng, seconds = generator(self._settings.seed, self._referee, text), self._effort.repeat_seconds / 2
+            self.gaps += shapes.check_shape(self.collector, shape, rng, seconds)
+            if len(self._dealer.variants) > 1:
+                sizes = shapes.completed(self._referee.signature, shape)
+                self._dealer.note_for_all(large_task(self._referee, sizes, rng, seconds), shapes.MOST_SECONDS)
 
     def _fuzz(self, until: float) -> None:
         seed, referee = self._settings.seed, self._referee

@@ -18,7 +18,8 @@ from conformance._operations import operation_of
 
 Shape = Mapping[str, int]
 
-_MOST_IN_SMALL, _MOST_SECONDS = 1 << 22, 300.0
+_MOST_IN_SMALL = 1 << 22
+MOST_SECONDS = 300.0
 
 
 def parse_shape(text: str) -> Shape:
@@ -47,12 +48,12 @@ def misfit(signature: Signature, shape: Shape) -> str | None:
     for dimension in signature.dimensions:
         if (size := shape.get(dimension.name.lower())) and dimension.fit(size) != size:
             return f"{dimension.name}={size} is not among the declared sizes; the nearest is {dimension.fit(size)}"
-    if signature.input_size(_completed(signature, shape)) > MOST_INPUT_SIZE:
+    if signature.input_size(completed(signature, shape)) > MOST_INPUT_SIZE:
         return f"the inputs would have more than the limit of {MOST_INPUT_SIZE:,} elements"
     return None
 
 
-def _completed(signature: Signature, shape: Shape) -> dict[str, int]:
+def completed(signature: Signature, shape: Shape) -> dict[str, int]:
     """With a small size for each dimension that it leaves out."""
     return {each.name: shape.get(each.name.lower()) or each.fit(16) for each in signature.dimensions}
 
@@ -60,11 +61,11 @@ def _completed(signature: Signature, shape: Shape) -> dict[str, int]:
 def check_shape(collector: Collector, shape: Shape, rng: np.random.Generator, seconds: float) -> list[str]:
     """What was left unjudged. A small shape gets the quick level's values, and a large one a case of real size."""
     referee, text, refused = collector.caller.referee, shape_text(shape), collector.tally.refusals.total()
-    sizes = _completed(referee.signature, shape)
+    sizes = completed(referee.signature, shape)
     if not collector.returned:
         return []
-    if not collector.caller.can_finish(sizes, _MOST_SECONDS):
-        return [f"{text} was not tried: one call could take over {_MOST_SECONDS:g} s, or pass the time limit."]
+    if not collector.caller.can_finish(sizes, MOST_SECONDS):
+        return [f"{text} was not tried: one call could take over {MOST_SECONDS:g} s, or pass the time limit."]
     if referee.signature.input_size(sizes) <= _MOST_IN_SMALL:
         for case in cases_of(_pinned(referee.operation, shape), referee.dialect, "quick").directed(rng):
             collector.check(replace(case, label=f"{case.label}, at {text}"), NAN_POISON)

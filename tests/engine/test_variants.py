@@ -122,3 +122,10 @@ def test_fuzzing_reaches_other_variants(check):
 def test_a_bad_declaration_is_named(variants, message):
     with pytest.raises((TypeError, ValueError), match=message):
         conformance.subject("quantize", "mxfp4", variants=variants)
+
+
+@slow
+def test_every_variant_gets_a_shape_that_was_asked_for(check):
+    source = TACTICS.format(9, False, "tactic == 7 and x.shape == (211, 96)")
+    [finding] = check(source, shapes=({"rows": 211, "k": 96},))["subjects"][0]["findings"]
+    assert finding["variant"].startswith("tactic=7")
