@@ -28,13 +28,14 @@ def repair() -> contextlib.ExitStack:
         (builder, "create_fp_to_fp", _cast_rounding),
         (builder, "unary_op", _elementwise),
         (builder, "binary_op", _elementwise),
-        (builder, "create_minnumf", lambda _, self, x, y: self.binary_op(x, y, np.fmin)),
-        (builder, "create_maxnumf", lambda _, self, x, y: self.binary_op(x, y, np.fmax)),
+        (builder, "create_minnumf", lambda _, self, x, y: self.binary_op(x, y, _fmin)),
+        (builder, "create_maxnumf", lambda _, self, x, y: self.binary_op(x, y, _fmax)),
         (builder, "create_clampf", _clamp),
         (builder, "create_fma", _fma),
         (builder, "create_dot", _dot),
         (builder, "create_atomic_rmw", _atomic),
         (semantic, "dot_scaled", lambda *_, **__: _refuse("tl.dot_scaled")),
+        (interpreter.ReduceOps, "min_max", _extreme),
         (interpreter.ReduceOps, "sum", _sum),
         (interpreter, "_implicit_cvt", _argument),
         (interpreter.ASTTransformer, "visit", _rewrite),
@@ -117,6 +118,29 @@ def _cast_rounding(original: Any, builder: Any, source: Any, to: Any, rounding: 
     return _rounded(_values(source), to.scalar, rounding is not None and rounding.name == "RTZ")
 
 
+def _with_plain_nan(values: Any) -> Any:
+    """A GPU's arithmetic gives one NaN, whose bits a kernel may go on to use. NumPy's fmax keeps a signalling one."""
+    if values.dtype.kind != "f" or not (is_nan := np.isnan(values)).any():
+        return values
+    return np.where(
+        is_nan, np.array(2 ** (8 * values.itemsize - 1) - 1, f"u{values.itemsize}").view(values.dtype), values
+    )
+
+
+def _fmax(x: Any, y: Any) -> Any:
+    return np.fmax(_with_plain_nan(x), _with_plain_nan(y))
+
+
+def _fmin(x: Any, y: Any) -> Any:
+    return np.fmin(_with_plain_nan(x), _with_plain_nan(y))
+
+
+def _extreme(original: Any, reduction: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
+    x = x[0] if isinstance(x, tuple) else x
+    plain = interpreter.TensorHandle(_with_plain_nan(x.handle.data), x.handle.dtype)
+    return original(reduction, tl.tensor(plain, x.type), *args, **kwargs)
+
+
 def _elementwise(original: Any, builder: Any, *arguments: Any) -> Any:
     *operands, function = arguments
     dtype = operands[0].dtype.scalar
@@ -125,6 +149,8 @@ def _elementwise(original: Any, builder: Any, *arguments: Any) -> Any:
         result = interpreter.TensorHandle(values, tl.int1) if values.dtype == bool else _rounded(values, dtype)
     else:
         result = original(builder, *arguments)
+        if len(operands) == 2:
+            result.data = _with_plain_nan(result.data)
     if result.data.dtype == bool:
         # The interpreter gives a comparison the type of its operands.
         result.dtype = tl.int1
@@ -132,7 +158,7 @@ def _elementwise(original: Any, builder: Any, *arguments: Any) -> Any:
 
 
 def _clamp(original: Any, builder: Any, x: Any, low: Any, high: Any, propagate_nan: Any) -> Any:
-    larger, smaller = (np.maximum, np.minimum) if propagate_nan == tl.PropagateNan.ALL else (np.fmax, np.fmin)
+    larger, smaller = (np.maximum, np.minimum) if propagate_nan == tl.PropagateNan.ALL else (_fmax, _fmin)
     return _rounded(smaller(larger(_values(x), _values(low)), _values(high)), x.dtype.scalar)
 
 

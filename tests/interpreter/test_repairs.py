@@ -181,6 +181,21 @@ def test_a_maximum_drops_nan_unless_told_to_keep_it(mapped):
 
 
 @triton.jit
+def largest(x, y, number):
+    of_pairs = tl.max(tl.reshape(x, (x.shape[0] // 2, 2)), 1)
+    return tl.maximum(x, y) + tl.interleave(of_pairs, of_pairs)
+
+
+def test_a_maximum_drops_a_signalling_nan_too(mapped):
+    x = torch.tensor([0x40000000, 0x7F800001, 0x7F800001, 0x40400000], dtype=torch.int32).view(torch.float32)
+    assert mapped(largest, x, torch.ones(4)).tolist() == [4, 3, 4, 6]
+
+
+def test_arithmetic_gives_one_nan(mapped):
+    assert mapped(multiply, torch.tensor([INF, -NAN]), torch.zeros(2)).view(torch.int32).tolist() == [0x7FFFFFFF] * 2
+
+
+@triton.jit
 def clamped(x, y, number):
     return tl.clamp(x, -6, 6)
 
