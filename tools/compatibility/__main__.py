@@ -30,6 +30,8 @@ def main() -> None:
             record for record in results["subjects"] if results["run"]["complete"] or record["verdict"] != "error"
         )
         subjects += [Checked(record, results, folder) for record in reached if not _needs_a_gpu(record)]
+    # A later run of a subject on the same machine replaces an earlier one.
+    subjects = list({(each.library, each.machine, each.record["name"]): each for each in subjects}.values())
     if old := next(
         (each for each in subjects for finding in each.record["findings"] if not finding.get("reach")), None
     ):
