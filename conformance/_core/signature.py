@@ -119,9 +119,7 @@ class Parameter:
 
     @property
     def height(self) -> int:
-        """The rows of one block, and 1 for a block that has them all."""
-        rows = self.kind.block_shape[0] if self.kind and self.kind.scaled else 1
-        return 1 if rows == mxref.WHOLE else rows
+        return self.kind.height if self.kind else 1
 
     @property
     def whole_rows(self) -> int:

@@ -147,6 +147,13 @@ class Tensor:
             return self
         return replace(self._with_blocks(self.per_run), kind=self.kind.untiled)
 
+    def by_row(self) -> "Tensor":
+        """The same, but with blocks as long as before."""
+        if self.kind.format is None or (height := self.kind.block_shape[0]) == 1:
+            return self
+        rows = self._with_blocks(lambda part: part.take(np.arange(self.codes.shape[-2]) // height, -2))
+        return replace(rows, kind=Kind.of(replace(self.kind.format, block_rows=1)))
+
     def _with_blocks(self, change: Callable[[Array], Array]) -> "Tensor":
         scales, zero_points = (None if part is None else change(part) for part in (self.scale_codes, self.zero_points))
         return replace(self, scale_codes=scales, zero_points=zero_points)

@@ -11,21 +11,16 @@ from typing import Any
 import numpy as np
 
 import mxref
-from conformance._core.keywords import flag, positive
+from conformance._core.keywords import flag, named, positive
 from conformance._core.kind import Kind
 from conformance._core.numbers import FLOATS
 from conformance._core.operation import Operation
 from conformance._core.signature import SIZES_KEYWORD, Dimension, Offsets, Parameter, Signature
-from conformance._operations.declaration import Declaration, require_row_blocks
+from conformance._operations.declaration import Declaration
 from conformance._stages.dequantize.stage import Dequantize
-from conformance._stages.matmul.stage import PER_SHAPE, Matmul
+from conformance._stages.matmul.stage import FITTED_CAUSES, PER_SHAPE, Matmul
 from conformance._stages.rounding import Round
 
-# The bugs that a subject may declare as its convention.
-_ALLOWABLE = (
-    "subnormals-flushed", "scale-zero-as-zero", "scale-nan-as-number", "nan-as-number", "inf-as-number", "nan-lost",
-    "narrow-intermediate", "narrow-sum", "output-truncated", "output-rounding",
-)  # fmt: skip
 _SIZES = ("m", "n", "k")
 _NARROW_REDUCTIONS = ("allow_bf16_reduced_precision_reduction", "allow_fp16_reduced_precision_reduction")
 
@@ -34,17 +29,17 @@ def gemm(declared: Declaration, groups: tuple[Dimension, ...] = ()) -> Operation
     """`f(a, a_scales, b, b_scales) -> a × bᵀ`."""
     example = f'one for a and one for b, as in ("{declared.subject.op}", "bf16", "mxfp4")'
     a, b = map(declared.operand, declared.formats(2, example))
-    for kind in (a, b):
-        require_row_blocks(kind)
     matmul = Matmul(a, b, grouped=bool(groups))
     declared.accept(matmul.keywords())
     if declared.options.get("bit_exact") and "accumulator" not in declared.options:
         raise ValueError("bit_exact: needs accumulator=, the model whose bits the result must have")
     m, n = (declared.dimension(name, f"{name}_multiple", f"max_{name}", name.upper()) for name in "mn")
-    k = declared.last_dimension("k", math.lcm(a.block, b.block), "K")
+    k = declared.last_dimension("k", math.lcm(a.block, b.block, 1 + (a.is_packed or b.is_packed)), "K")
     weight_dims = ("groups", "n", "k") if groups else ("n", "k")
     operands = _operand(declared, "a", a, ("m", "k")), _operand(declared, "b", b, weight_dims)
-    dtypes = (*FLOATS, "float64", "int32") if matmul.of_integers else (*FLOATS, "float64")
+    dtypes: tuple[str, ...] = (*FLOATS, "float64", "int32") if matmul.of_integers else (*FLOATS, "float64")
+    if output := declared.get("output", named(*dtypes)):
+        dtypes = (output,)
     signature = Signature(
         (*groups, m, n, k),
         operands,
@@ -54,7 +49,8 @@ def gemm(declared: Declaration, groups: tuple[Dimension, ...] = ()) -> Operation
         annotated_by=_SIZES if declared.options.get("accumulator") == PER_SHAPE else (),
         admits_empty=True,
     )
-    operation = declared.operation(signature, *map(Dequantize, operands), matmul, Round(), allowable=_ALLOWABLE)
+    allowable = (*FITTED_CAUSES, "scales-ignored", "accumulator-differs")
+    operation = declared.operation(signature, *map(Dequantize, operands), matmul, Round(), allowable=allowable)
     return replace(operation, wrap=partial(_wrapped, declared.subject.options))
 
 

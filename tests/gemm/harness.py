@@ -1,7 +1,5 @@
 """GEMM subjects in NumPy, for the engine of `tests.harness`."""
 
-from functools import partial
-
 import numpy as np
 
 import mxref
@@ -10,14 +8,6 @@ from tests.harness import Engine, directed, referee_for
 
 def gemm_referee(*formats, op="gemm", **keywords):
     return referee_for(op, *formats, **keywords)
-
-
-def operand(format, data, scales, tensor_scale, k):
-    """What a subject is given, as the reference takes it."""
-    if scales is None:
-        return data
-    codes = mxref.unpack(data, "e2m1", length=k) if format.endswith("fp4") else data
-    return mxref.MXArray(codes, scales, format, tensor_scale=tensor_scale)
 
 
 def values(x):
@@ -29,21 +19,33 @@ def plain(a, b):
     return (values(a) @ values(b).T).astype(np.float32)
 
 
+def changed(x, **parts):
+    names = ("codes", "scales", "tensor_scale", "zero_points")
+    return mxref.MXArray(format=x.description, **{name: getattr(x, name) for name in names} | parts)
+
+
 def engine_for(function, *formats, identify=True, **keywords):
     """`function` takes a and b as `mxref.gemm` does, and the offsets if there are groups.
 
     Without `identify`, all that is learnt of the subject is its output's dtype.
     """
 
-    def subject(a, a_scales, b, b_scales, *offsets, a_tensor_scale=None, b_tensor_scale=None):
-        k = a.shape[1] * (2 if names[0].endswith("fp4") else 1)
-        if layout := keywords.get("b_scale_layout"):
-            b_scales = mxref.unswizzle(b_scales, layout, (len(b), k // 32))
-        operands = map(partial(operand, k=k), names, (a, b), (a_scales, b_scales), (a_tensor_scale, b_tensor_scale))
+    def operand(side, format, data, scales, k, extras):
+        if scales is None:
+            return data
+        format = mxref.get_format(format)
+        codes = mxref.unpack(data, format.element, length=k) if format.element.bits == 4 else data
+        if layout := keywords.get(f"{side}_scale_layout"):
+            scales = mxref.unswizzle(scales, layout, format.scales_shape(codes.shape))
+        own = {name: extras.get(f"{side}_{name}") for name in ("tensor_scale", "zero_points")}
+        return mxref.MXArray(codes, scales, format, axis=-1, **own)
+
+    def subject(a, a_scales, b, b_scales, *offsets, **extras):
+        k = a.shape[1] * (1 + referee.signature.inputs[0].kind.is_packed)
+        operands = operand("a", formats[0], a, a_scales, k, extras), operand("b", formats[1], b, b_scales, k, extras)
         return function(*operands, *offsets)
 
     engine = Engine(referee := gemm_referee(*formats, **keywords), subject)
-    names = referee.subject.format_names
     if identify:
         referee.calibrate(engine.caller.probe)
     else:

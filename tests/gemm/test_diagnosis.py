@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import mxref
-from tests.gemm.harness import check, engine_for, plain, values
+from tests.gemm.harness import changed, check, engine_for, plain, values
 from tests.gemm.operands import BF16
 from tests.harness import directed
 
@@ -21,11 +21,6 @@ def fault(causes, labels, *formats, **keywords):
     return lambda function: FAULTS.append(
         pytest.param(function, formats, keywords, labels, causes, id=function.__name__)
     )
-
-
-def changed(x, **parts):
-    parts = {"codes": x.codes, "scales": x.scales, "tensor_scale": x.tensor_scale, **parts}
-    return mxref.MXArray(format=x.format, **parts)
 
 
 def rescaled(x, scale_of):

@@ -44,7 +44,7 @@ def test_the_result_says_what_the_model_does():
 
 
 @pytest.mark.slow
-def test_a_last_bit_that_only_a_model_can_see_is_a_finding():
+def test_a_last_bit_that_only_a_model_can_see_is_a_finding_if_the_model_is_declared():
     def off_on_small_sums(a, b):
         out = mxref.gemm(a, b, accumulator="hopper_16bit")
         rounded = out != mxref.gemm(a, b, np.float64)
@@ -52,11 +52,12 @@ def test_a_last_bit_that_only_a_model_can_see_is_a_finding():
         return np.where(rounded & (np.abs(values(a)).max() > 4), np.nextafter(out, np.float32(0)), out)
 
     found = engine_for(off_on_small_sums, "bf16", "mxfp4")
-    assert check(found, ALL_BITS) == {"unexplained"}
-    assert not check(
-        engine_for(off_on_small_sums, "bf16", "mxfp4", accumulator="hopper_16bit", bit_exact=False),
-        {"random data under scales from the data"},
-    )
+    assert found.referee.describe()["accumulator"] == "hopper_16bit"
+    assert not check(found, ALL_BITS)
+    assert found.referee.describe()["accumulator"] == "unidentified"
+    assert "hopper_16bit fitted the probes, but not" in found.referee.notes()[-1]
+    declared = engine_for(off_on_small_sums, "bf16", "mxfp4", accumulator="hopper_16bit", bit_exact=True, max_k=256)
+    assert check(declared, {"any codes"}) == {"unexplained"}
 
 
 @pytest.mark.slow

@@ -35,7 +35,7 @@ from tests.harness import directed
         (("bf16", "mxfp4"), {"b_scale_layout": "diagonal"}, "b_scale_layout: unknown name"),
         (("bf16", "mxfp4"), {"max_k": 16}, "max_k: expected at least k_multiple"),
         (("bf16", "mxfp4"), {"n_multiple": 0}, "n_multiple: expected a positive integer"),
-        (("bf16", "mxfp4"), {"allow": "zeroed"}, "allow: unknown name 'zeroed'"),
+        (("bf16", "mxfp4"), {"allow": "crash"}, "allow: unknown name 'crash'"),
         (("bf16", "mxfp4"), {"max_groups": 4}, "max_groups: not a keyword"),
     ],
 )

@@ -61,7 +61,9 @@ def _terms_table(judged: Judged, place: Array) -> Table:
     ks = live if live.size else np.flatnonzero(a.codes[0] | b.codes[0].astype(np.uint16))
     rows = [show.row(f"k = {k}", False, *_cells(a, k), *_cells(b, k)) for k in ks[:_SHOWN_TERMS]]
     columns = [
-        name for side, x in zip(SIDES, (a, b), strict=True) for name in (side, f"{side} scale")[: 1 + x.kind.scaled]
+        name
+        for side, x in zip(SIDES, (a, b), strict=True)
+        for name in (side, f"{side} scale", f"{side} zero point")[: len(x.kind.part_dtypes)]
     ]
     scales = [
         f"{side}_tensor_scale {number_text(float(x.tensor_scale))}"
@@ -77,10 +79,13 @@ def _cells(row: Tensor, k: int) -> list[Cell]:
     kind = row.kind
     if kind.format is None:
         return [show.value_cell(row.array, (0, k))]
-    return [
-        show.code_cell(row.codes[0, k], kind.format.element),
-        show.code_cell(row.scales[0, k // kind.width], kind.format.scale),
+    cells = [
+        show.code_cell(row.codes[0, k], kind.element),
+        show.scale_cell(row.per_run(row.scales)[0, k // kind.width], kind),
     ]
+    if row.zero_points is not None:
+        cells.append(show.code_cell(row.per_run(row.zero_points)[0, k // kind.width], kind.element))
+    return cells
 
 
 def _tile(wrong: Array) -> tuple[int, int]:
@@ -136,7 +141,9 @@ def _sizes_of_errors(judged: Judged) -> Iterator[str]:
 
 def _common_bytes(judged: Judged) -> Iterator[str]:
     """Scale bytes of which every wrong row has one, and no right row has any."""
-    for side in (side for side in SIDES if judged.problem.side(side).kind.scaled and judged.problem.shape.k):
+    for side in SIDES if judged.problem.shape.k else ():
+        if not (kind := judged.problem.side(side).kind).scaled or kind.has_wide_scales:
+            continue
         wrong, right = judged.scale_bytes_by_row(side, judged.wrong)
         only = np.flatnonzero(wrong.any(axis=0) & ~right.any(axis=0))
         if len(right) >= 8 and wrong[:, only].any(axis=1).all() and len(text := numbered("scale byte", only)) < 52:

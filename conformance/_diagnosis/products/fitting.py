@@ -57,7 +57,7 @@ def by_value(judged: Judged, wrong: Array) -> Iterator[Bug]:
     residuals = _Residuals(judged, wrong)
     for side in SIDES:
         own = residuals.rows[side]
-        if own and own[0].kind.scaled:
+        if own and own[0].kind.scaled and not own[0].kind.has_wide_scales:
             yield from _scale_byte(residuals, side)
             yield from _scale_range(judged, wrong, side, residuals)
         if own and own[0].kind.element.bits <= 8:
@@ -98,7 +98,11 @@ def _other_lines(judged: Judged, wrong: Array, side: Side) -> Iterator[Bug]:
         source[line] = fits[-1]
 
     def apply(other: Problem, _: Steps) -> Problem:
-        return other.with_side(side, other.side(side).rows(source)) if other.shape == judged.problem.shape else other
+        return (
+            other.with_side(side, other.side(side).by_row().rows(source))
+            if other.shape == judged.problem.shape
+            else other
+        )
 
     more = f", and {len(lines) - 1} more are misplaced" if len(lines) > 1 else ""
     summary = f"{name.title()} {lines[0]} of {len(actual)} holds the results of {name} {source[lines[0]]}{more}."
@@ -112,7 +116,10 @@ def _other_weights(judged: Judged, wrong: Array) -> Iterator[Bug]:
     rows = np.flatnonzero(wrong.any(axis=1))
     groups, first = np.unique(problem.group_of_row[rows], return_index=True)
     with np.errstate(all="ignore"):
-        products = problem.b.rows(np.arange(min(8, problem.shape.n))).values() @ problem.a.rows(rows[first]).values().T
+        products = (
+            problem.b.rows(np.arange(min(8, problem.shape.n))).values()
+            @ problem.a.by_row().rows(rows[first]).values().T
+        )
         used[groups] = np.abs(products - judged.actual[rows[first], :8].T).sum(axis=1).argmin(axis=0)
     group = int(groups[0])
     summary = f"Group {group} uses weight {used[group]}"
@@ -135,7 +142,10 @@ class _Residuals:
         places = np.argwhere(wrong & np.isfinite(judged.actual) & np.isfinite(expected) & (problem.shape.k > 0))
         places = places[np.random.default_rng(0).permutation(len(places))[:_OUTPUTS]]
         pairs = [problem.first_part(Window(place[:1], place[1:]))[1:] for place in places]
-        self.rows: dict[Side, list[Tensor]] = {"a": [a for a, _ in pairs], "b": [b for _, b in pairs]}
+        self.rows: dict[Side, list[Tensor]] = {
+            "a": [a.untiled() for a, _ in pairs],
+            "b": [b.untiled() for _, b in pairs],
+        }
         self.values = {side: np.array([row.values()[0] for row in rows]) for side, rows in self.rows.items()}
         self.products = self.values["a"] * self.values["b"]
         self.actual = judged.actual[*places.T]
@@ -222,8 +232,7 @@ def _beyond(compare: np.ufunc, limit: float, value: float, factors: Array, _: St
 def _code(residuals: _Residuals, side: Side) -> Iterator[Bug]:
     rows = residuals.rows[side]
     kind, other = rows[0].kind, residuals.values["b" if side == "a" else "a"]
-    ones = kind.encode(np.ones((1, rows[0].k)))
-    factors = np.concatenate([row.with_codes(ones).values() for row in rows])
+    factors = np.concatenate([kind.per_element(row.factors() * (row.tensor_scale or 1), row.k) for row in rows])
     codes, lanes = np.concatenate([row.codes for row in rows]).astype(np.int64), np.arange(rows[0].k)
     for period in (1, 2, 32):
         label, change, left = residuals.best(codes * period + lanes % period, factors * other)

@@ -1,12 +1,13 @@
 """Find the accumulator model that gives a subject's bits.
 
 A library picks its kernel by shape, and the order of summation is its own choice. So a model that was identified is
-held against the subject only at shapes where it gave every bit of a probe.
+tried again only at shapes where it gave every bit of a probe, and a result that lacks its bits refutes only the model.
 """
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
@@ -15,9 +16,10 @@ from conformance._core.kind import Kind
 from conformance._core.numbers import BFLOAT16, through
 from conformance._core.tensor import Tensor
 from conformance._stages.matmul.accumulators import in_words, is_weaker
-from conformance._stages.matmul.model import MODELLED, Judged, Rules, modelled
-from conformance._stages.matmul.problem import Problem, Shape, Window
-from mxref import ACCUMULATORS, Accumulator
+from conformance._stages.matmul.model import Judged, modelled
+from conformance._stages.matmul.problem import SIDES, Problem, Shape, Window
+from conformance._stages.matmul.terms import Rules
+from mxref import ACCUMULATORS, WHOLE, Accumulator
 
 # The first is too short to be split or promoted late, and settles the step. The second settles promotion.
 PROBE_SHAPES = (Shape(64, 64, 128), Shape(64, 96, 1024), Shape(16, 64, 4096), Shape(144, 160, 384), Shape(1, 256, 512))
@@ -50,6 +52,28 @@ class Identity:
             # It only had too few terms to round.
             self.model, self.by_shape = None, {}
 
+    def place_scales(self, problem: Problem, actual: Array, rules: Rules) -> None:
+        """After `observe` has seen the bare elements' sums: where wide scales enter them."""
+        own = [model for model in (self.by_shape.get(problem.shape), self.model) if model]
+        bases = dict.fromkeys([*own, *ACCUMULATORS.values()])
+        models = [ACCUMULATORS["exact"], *(replace(base, **place) for base in bases for place in _places(problem))]
+        found = fitting(_within_budget(models, problem.shape.k, 4 * _STEPS_PER_SEARCH), problem, actual, rules)
+        if found is not None and self.model is not None and _bare(found) in map(_bare, own):
+            self.model = _placed(self.model, found)
+            self.by_shape = {shape: _placed(model, found) for shape, model in self.by_shape.items()}
+        else:
+            self.model, self.by_shape = found, {problem.shape: found} if found else {}
+
+    def refuted_by(self, judged: Judged) -> "Identity":
+        """What is left once a lawful result lacks the bits of the model for its shape."""
+        other, shape = other_model(judged), judged.problem.shape
+        if other is None or self.model is None:
+            return Identity(probes=self.probes)
+        if _step(other) != _step(self.model):
+            return Identity(replace(other, split=None), {shape: other}, self.probes)
+        by_shape = {each: _placed(model, other) for each, model in self.by_shape.items()}
+        return Identity(_placed(self.model, other), {**by_shape, shape: other}, self.probes)
+
     def wants_more(self, thorough: bool) -> bool:
         """An exact sum is the same at every shape, but only a long one shows that it is exact."""
         if self.model is None:
@@ -57,12 +81,10 @@ class Identity:
         return self.probes < 2 if self.model.terms is None else thorough
 
     def notes(self) -> list[str]:
+        if not self.probes:
+            return []
         if self.model is None:
-            return (
-                ["No accumulator model gives its bits, so it is judged by exact cases and the bound."]
-                if self.probes
-                else []
-            )
+            return ["No accumulator model gives its bits, so it is judged by exact cases and the bound."]
         shapes = {" × ".join(map(str, shape)): (shape.k, model) for shape, model in self.by_shape.items()}
         notes = [
             f"Accumulator identified as {self.model}: {in_words(self.model)}.",
@@ -91,7 +113,44 @@ class Identity:
 def named_models(first: Accumulator) -> Iterator[Accumulator]:
     models = dict.fromkeys([*ACCUMULATORS.values(), replace(first, promote=None, split=None)])
     yield from models
-    yield from (replace(model, promote=interval) for interval in (32, 64) for model in models)
+    # Short sums are often exact by chance, so the exact model comes last among these.
+    yield from (replace(model, promote=interval) for interval in (32, 64) for model in [*models][1:])
+    yield from (replace(ACCUMULATORS["exact"], promote=interval) for interval in (32, 64))
+
+
+def bare_problem(problem: Problem) -> Problem:
+    """For one whose wide scales are all 1: the same values, with no block's end to break a model's sum."""
+    for side in SIDES:
+        tensor = problem.side(side).by_row()
+        if tensor.kind.format and tensor.kind.has_wide_scales:
+            kind = Kind.of(replace(tensor.kind.format, block_size=WHOLE))
+            zero_points = None if tensor.zero_points is None else tensor.zero_points[..., :1]
+            bare = replace(tensor, kind=kind, scale_codes=tensor.scales[..., :1], zero_points=zero_points)
+            problem = problem.with_side(side, bare)
+    return problem
+
+
+def _places(problem: Problem) -> Iterator[dict[str, Any]]:
+    """The ways in which wide scales may enter."""
+    lengths = [kind.block_shape[1] for kind in (problem.a.kind, problem.b.kind) if kind.has_wide_scales]
+    if not lengths:
+        return
+    for scales in ("last",) if min(lengths) == WHOLE else ("fma", "add"):
+        yield from ({"scales": scales, "scale_order": order} for order in ("product", "a_first", "b_first"))
+    yield {"scales": "operands"}
+    yield from ({"operands": operands} for operands in ("bf16", "fp16", "tf32"))
+
+
+def _placed(model: Accumulator, like: Accumulator) -> Accumulator:
+    return replace(model, scales=like.scales, scale_order=like.scale_order, operands=like.operands)
+
+
+def _bare(model: Accumulator) -> Accumulator:
+    return _placed(model, ACCUMULATORS["exact"])
+
+
+def _step(model: Accumulator) -> Accumulator:
+    return replace(_bare(model), promote=None, split=None)
 
 
 def fraction_bits(values: Array) -> int:
@@ -125,12 +184,12 @@ def _orders(known: Sequence[Accumulator], k: int) -> Iterator[Accumulator]:
     )
 
 
-def _within_budget(models: Iterable[Accumulator], k: int) -> Iterator[Accumulator]:
+def _within_budget(models: Iterable[Accumulator], k: int, steps: int = _STEPS_PER_SEARCH) -> Iterator[Accumulator]:
     spent = 0
     for model in dict.fromkeys(models):
         yield model
         spent += 8 + k // (model.terms or min(k, model.promote or k, model.split or k) // 8 or 1)
-        if spent > _STEPS_PER_SEARCH:
+        if spent > steps:
             return
 
 
@@ -140,8 +199,7 @@ def fitting(models: Iterable[Accumulator], problem: Problem, actual: Array, rule
     rows, a, b = problem.first_part(corner)
     seen = corner.of(actual)[rows]
     for model in models:
-        is_exact = model == ACCUMULATORS["exact"]
-        if not is_exact and not np.array_equal(modelled(a, b, model, rules.dtype), seen, equal_nan=True):
+        if not model.is_exact and not np.array_equal(modelled(a, b, model, rules.dtype), seen, equal_nan=True):
             continue
         for input_bits in dict.fromkeys((model.input_bits, 16, 8, 32) if model.alignment_bits else (model.input_bits,)):
             variant = replace(model, input_bits=input_bits)
@@ -157,18 +215,12 @@ def other_model(judged: Judged) -> Accumulator | None:
     """For a result that is within the bound but not its model's: a model that it does follow."""
     model, k = judged.rules.model, judged.problem.shape.k
     assert model is not None
-    others = (replace(other, operands=model.operands) for other in _orders([ACCUMULATORS["float32"], model], k))
+    steps = [replace(ACCUMULATORS[name], promote=model.promote) for name in ("float32", "exact")]
+    placed = (replace(_bare(model), **place) for place in _places(judged.problem))
+    others = itertools.chain(placed, (_placed(other, model) for other in _orders([*steps, model], k)))
     return fitting(
         _within_budget((other for other in others if other != model), k), judged.problem, judged.actual, judged.rules
     )
-
-
-def follows_another_model(judged: Judged) -> bool:
-    """Whether a result that lacks an identified model's bits shows only that the probes left two lawful ones open."""
-    if judged.rules.declared or not (judged.lawful.judge[judged.wrong] == MODELLED).all():
-        return False
-    other = other_model(judged)
-    return other is not None and not is_weaker(other, judged.rules.envelope)
 
 
 def folds_tensor_scales(judged: Judged) -> bool:

@@ -1,6 +1,7 @@
 """Judges a GEMM's results, infers how it sums, and hands its mismatches to the search."""
 
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
@@ -18,22 +19,26 @@ from conformance._core.operation import Level, Operation
 from conformance._core.tensor import Tensor
 from conformance._core.wiring import annotation
 from conformance._diagnosis.judge import Calls, Diagnosis, Judge, Memory
+from conformance._diagnosis.products import fitting
 from conformance._diagnosis.products.evidence import JUDGES, evidence_of, expected_of
 from conformance._diagnosis.products.identification import (
     PROBE_SHAPES,
     Identity,
+    bare_problem,
     folds_tensor_scales,
-    follows_another_model,
+    other_model,
 )
 from conformance._diagnosis.products.search import Explanation, ProductSearch, within_envelope
 from conformance._stages.dequantize.stage import Dequantize
 from conformance._stages.matmul.accumulators import is_weaker
 from conformance._stages.matmul.bugs_of_sums import weak_accumulator
 from conformance._stages.matmul.cases import ProductCases
-from conformance._stages.matmul.model import BOUNDED, Judged, Rules, expectation
+from conformance._stages.matmul.fingerprint import fingerprint
+from conformance._stages.matmul.model import BOUNDED, Judged, expectation
 from conformance._stages.matmul.operands import as_gemm_bug, in_each_and_both
 from conformance._stages.matmul.problem import Problem, Shape
-from conformance._stages.matmul.stage import PER_SHAPE, Matmul, ProductDialect
+from conformance._stages.matmul.stage import FITTED_CAUSES, FOLDED, PER_SHAPE, UNIDENTIFIED, Matmul, ProductDialect
+from conformance._stages.matmul.terms import Rules
 
 _REDUCTIONS_NOTE = (
     "If it calls cuBLAS through PyTorch, 16-bit sums of split-K parts were switched off. "
@@ -43,6 +48,7 @@ _REDUCTIONS_NOTE = (
 _LATE_SLUGS = {"narrow-sum": 1, "narrow-intermediate": 2}
 # Fewer outputs could fit folded tensor scales by chance.
 _LEAST_TELLING = 16
+_MOST_PAIRED = 12
 
 
 class ProductJudge(Judge[ProductDialect]):
@@ -67,7 +73,8 @@ class ProductJudge(Judge[ProductDialect]):
             return None
         if problem.shape.m == problem.shape.n and not judged.lawful.refuses(judged.actual.T).any():
             return cause("output-transposed", "It returns the transpose: b × aᵀ.")
-        orders = [bug for bug in self._stage_bugs if bug.cause.slug in ("nibbles-swapped", "lanes-permuted")]
+        slugs = {"nibbles-swapped", "lanes-permuted"} - set(self._options.get("allow", ()))
+        orders = [bug for bug in self._stage_bugs if bug.cause.slug in slugs]
         found = Explanation(judged).extended(orders, whole=True)
         return found.bugs[0].cause if found else None
 
@@ -79,12 +86,22 @@ class ProductJudge(Judge[ProductDialect]):
             return Judgement(Mismatch(outputs[0].size, outputs[0].size, plain=[changed]), dialect)
         problem = Problem.of(self.signature, case)
         judged = Judged.on(problem, self.rules(problem, outputs, dialect, bool(case.views)), widen(outputs[0]))
+        if judged.wrong.any() and judged.rules.model and not judged.rules.declared:
+            # A model that was guessed is never the ground for a failure.
+            guessed, judged = judged, judged.bounded()
+            dialect = dialect if judged.wrong.any() else self._without_guess(dialect, guessed)
         counts = np.bincount(judged.lawful.judge.ravel(), minlength=4)
         mismatch = None
         if judged.wrong.any() and not self._is_allowed(judged, dialect):
             mismatch = Mismatch(int(judged.wrong.sum()), int(judged.checked.sum()), judged)
         judged_by = {name: int(counts[judge]) for judge, name in JUDGES.items()}
         return Judgement(mismatch, dialect, judged_by, partial(_share_of_bound, judged))
+
+    def _without_guess(self, dialect: ProductDialect, guessed: Judged) -> ProductDialect:
+        identity = Identity(dialect.model, dict(dialect.by_shape), dialect.probes).refuted_by(guessed)
+        shape = " × ".join(map(str, guessed.problem.shape))
+        note = f"{guessed.rules.model} fitted the probes, but not {guessed.wrong.sum():,} lawful outputs at {shape}."
+        return replace(dialect, model=identity.model, by_shape=identity.by_shape, notes=(note,))
 
     def rules(self, problem: Problem, outputs: Outputs | None, dialect: ProductDialect, viewed: bool = False) -> Rules:
         dtype = outputs[0].dtype if outputs else FLOAT32 if dialect.dtype is None else dialect.dtype
@@ -95,9 +112,10 @@ class ProductJudge(Judge[ProductDialect]):
         model = envelope if declared else None
         # Strides and groups, like the shape, may choose another kernel.
         if not declared and not viewed and len(problem.group_sizes) == 1:
-            model = self.stage.enforced_models(dialect).get(problem.shape)
+            model = self.stage.lawful_models(dialect).get(problem.shape)
         flushes = "subnormals-flushed" in self._options.get("allow", ())
-        return Rules(dtype, envelope, model, declared, dialect.folds, flushes)
+        is_stated = bool(dialect.declared or self._per_shape) and bool(envelope.scales or envelope.operands)
+        return Rules(dtype, envelope, model, declared, dialect.folds, flushes, dequantizes=not is_stated)
 
     def rerun(self, probe: Probe, dialect: ProductDialect, problem: Problem) -> Judged | None:
         case = problem.case("a probe")
@@ -107,13 +125,26 @@ class ProductJudge(Judge[ProductDialect]):
         return Judged.on(problem, self.rules(problem, outputs, dialect), widen(outputs[0]))
 
     def _is_allowed(self, judged: Judged, dialect: ProductDialect) -> bool:
-        if follows_another_model(judged):
+        def candidates(current: Explanation) -> Iterator[Bug]:
+            yield from allowed
+            if not set(slugs).isdisjoint(FITTED_CAUSES):
+                fitted = (
+                    *fitting.by_position(current.bent, current.wrong),
+                    *fitting.by_value(current.bent, current.wrong),
+                )
+                yield from (bug for bug in fitted if bug.cause.slug in slugs)
+
+        if not (slugs := self._options.get("allow", ())):
+            return False
+        bounded = judged.bounded()
+        if not bounded.wrong.any():
+            return "accumulator-differs" in slugs and other_model(judged) is not None
+        allowed = [bug for bug in self.bugs(dialect) if bug.cause.slug in slugs]
+        if Explanation(bounded).grown(candidates).complete or within_envelope(bounded, allowed):
             return True
-        slugs = self._options.get("allow", ())
-        allowed = [bug for bug in self.bugs(dialect) if bug.cause.slug in slugs] if slugs else []
-        return bool(allowed) and (
-            Explanation(judged).grown(lambda _: allowed).complete or within_envelope(judged, allowed) is not None
-        )
+        # Two conventions that touch the same outputs give them only together.
+        pairs = itertools.combinations(allowed, 2) if len(allowed) <= _MOST_PAIRED else ()
+        return any(Explanation(bounded, pair).complete for pair in pairs if pair[0].cause.slug != pair[1].cause.slug)
 
     def bugs(self, dialect: ProductDialect) -> list[Bug]:
         """Those of every stage, and the accumulators that were identified and are too weak."""
@@ -137,14 +168,16 @@ class ProductJudge(Judge[ProductDialect]):
 
     def declared(self) -> ProductDialect:
         text = None if self._per_shape else self._options.get("accumulator")
-        return ProductDialect(None if text is None else mxref.get_accumulator(text))
+        return ProductDialect(
+            None if text is None else mxref.get_accumulator(text), folds="tensor_scale" in self._options
+        )
 
     def inferred(self, probe: Probe, level: Level) -> ProductDialect:
         dialect = self._of_first_result(probe, level)
         if dialect.dtype is None or dialect.dtype == np.int32 or "bit_exact" in self._options or self._per_shape:
             return dialect
         cases = self.stage.cases(self.operation, dialect, level)
-        if self.signature.tensor_scale_names:
+        if self.signature.tensor_scale_names and not dialect.folds:
             problem = cases.repeated(cases.inputs.gaussian(cases.round_shape(32, 32, 32)), groups=1)
             judged = self.rerun(probe, dialect, problem)
             dialect = replace(dialect, folds=judged is not None and folds_tensor_scales(judged))
@@ -162,17 +195,27 @@ class ProductJudge(Judge[ProductDialect]):
     def _identified(self, probe: Probe, dialect: ProductDialect, cases: ProductCases) -> ProductDialect:
         identity, thorough = Identity(), cases.level != "quick"
         fit = cases.round_shape if dialect.grain > 16 else cases.fit
-        for shape in dict.fromkeys(fit(*shape) for shape in PROBE_SHAPES):
-            if judged := self.rerun(probe, dialect, cases.repeated(cases.inputs.fingerprint(shape), groups=1)):
-                identity.observe(judged.problem, judged.actual, judged.rules, thorough)
-            if not identity.wants_more(thorough):
+        shapes, is_scaled = list(dict.fromkeys(fit(*shape) for shape in PROBE_SHAPES)), self.stage.has_wide_scales
+
+        def result(shape: Shape, scaled: bool) -> Judged | None:
+            return self.rerun(probe, dialect, cases.repeated(fingerprint(cases.inputs, shape, scaled), groups=1))
+
+        for shape in shapes:
+            if judged := result(shape, scaled=not is_scaled):
+                identity.observe(bare_problem(judged.problem), judged.actual, judged.rules, thorough)
+            if not identity.wants_more(thorough or (is_scaled and identity.probes < 2)):
                 break
-        notes = identity.notes()
+        # Only a sum over several blocks shows where their scales enter.
+        if is_scaled and (judged := result(shapes[:2][-1], scaled=True)):
+            identity.place_scales(judged.problem, judged.actual, judged.rules)
+        notes = []
         # Only a subject that splits K over tensor cores, as it sees fit, looks like cuBLAS.
         splits = any(model.split and model.alignment_bits for model in identity.by_shape.values())
         if splits and dialect.dtype != FLOAT32 and not (dialect.declared or self._options.get("torch_reductions")):
             notes.append(_REDUCTIONS_NOTE)
-        return replace(dialect, model=identity.model, by_shape=identity.by_shape, notes=tuple(notes))
+        return replace(
+            dialect, model=identity.model, by_shape=identity.by_shape, probes=identity.probes, notes=tuple(notes)
+        )
 
     def inferred_from(self, results: Calls) -> ProductDialect:
         dialect, (case, outputs) = self.declared(), results[0]
@@ -182,7 +225,7 @@ class ProductJudge(Judge[ProductDialect]):
         if not self.signature.tensor_scale_names or "bit_exact" in self._options or outputs[0].size < _LEAST_TELLING:
             return dialect
         judged = Judged.on(problem, self.rules(problem, outputs, dialect), widen(outputs[0]))
-        return replace(dialect, folds=folds_tensor_scales(judged))
+        return replace(dialect, folds=dialect.folds or folds_tensor_scales(judged))
 
     def restored(self, state: Mapping[str, Any]) -> ProductDialect:
         try:
@@ -191,7 +234,8 @@ class ProductJudge(Judge[ProductDialect]):
             by_shape = {Shape(*shape): mxref.get_accumulator(text) for *shape, text in state.get("models", ())}
         except (TypeError, ValueError) as error:
             raise InputError(f"the case's state cannot be read: {error}") from error
-        return replace(self.declared(), dtype=dtype, folds=state.get("folds") is True, model=model, by_shape=by_shape)
+        folds = state.get("folds") is True or self.declared().folds
+        return replace(self.declared(), dtype=dtype, folds=folds, model=model, by_shape=by_shape)
 
     def state(self, dialect: ProductDialect) -> Mapping[str, Any]:
         return {
@@ -206,13 +250,13 @@ class ProductJudge(Judge[ProductDialect]):
         if model := dialect.model or dialect.declared:
             found["accumulator"] = str(replace(model, split=None) if self._per_shape else model)
         elif dialect.was_probed:
-            found["accumulator"] = "exact" if dialect.dtype == np.int32 else "unidentified"
+            found["accumulator"] = "exact" if dialect.dtype == np.int32 else UNIDENTIFIED
         if dialect.folds:
-            found["tensor_scale"] = "folded into bf16 operands"
+            found["tensor_scale"] = FOLDED
         return found
 
     def notes(self, dialect: ProductDialect) -> Sequence[str]:
-        return dialect.notes
+        return *Identity(dialect.model, dict(dialect.by_shape), dialect.probes).notes(), *dialect.notes
 
 
 class _ProductDiagnosis(Diagnosis):
@@ -221,12 +265,8 @@ class _ProductDiagnosis(Diagnosis):
 
     @cached_property
     def _search(self) -> ProductSearch:
-        def dense(like: Problem) -> Problem:
-            fresh = cases.using(np.random.default_rng(1))
-            return fresh.fresh(fresh.inputs.dense_at_any_size, like.shape, like.group_sizes)
-
         cases = self._judge.stage.cases(self._judge.operation, self._memory.dialect, "standard")
-        return ProductSearch(self._judge.bugs(self._memory.dialect), dense)
+        return ProductSearch(self._judge.bugs(self._memory.dialect), cases)
 
     def causes(self, case: Case, detail: Judged, probe: Probe) -> list[Cause]:
         return self._search.causes(detail, case.label, partial(self._judge.rerun, probe, self._memory.dialect))

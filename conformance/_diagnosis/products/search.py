@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 
@@ -11,20 +12,24 @@ from conformance._core.case import Array
 from conformance._core.causes import OF_VALUES, UNEXPLAINED, Cause, cause
 from conformance._core.numbers import quietly
 from conformance._diagnosis.products import fitting
+from conformance._diagnosis.products.experiments import (
+    INTERFERENCE,
+    Rerun,
+    by_experiment,
+    interferes,
+    refutes,
+    reshuffled,
+)
 from conformance._diagnosis.products.identification import other_model
+from conformance._stages.matmul.cases import ProductCases
 from conformance._stages.matmul.model import EXACT, UNCHECKED, Judged, Lawful, lawful
-from conformance._stages.matmul.problem import SIDES, Problem, Window
-
-# Calls the subject and judges what it returns. None: there was no usable result.
-Rerun = Callable[[Problem], Judged | None]
+from conformance._stages.matmul.problem import Problem, Window
 
 # Each candidate is first tried on the rows and columns of this many wrong outputs.
 _SCREENED = 5
 # Once something is unexplained, so few outputs may match a bug by chance.
 _CONVINCING = 8
-_INTERFERENCE = cause(
-    "rows-interfere", "An output that is right when its own rows stand alone goes wrong with the other rows' values."
-)
+_MOST_REFUTED = 4
 
 
 def _reproduced(prediction: Lawful, actual: Array, right: Array) -> Array:
@@ -110,53 +115,67 @@ def within_envelope(judged: Judged, bugs: Sequence[Bug]) -> Bug | None:
 class ProductSearch:
     """Remembers a subject's bugs, so that one fault keeps one name."""
 
-    def __init__(self, bugs: Sequence[Bug], dense: Callable[[Problem], Problem]) -> None:
-        """`dense` makes exact random data in the shape of a problem."""
+    def __init__(self, bugs: Sequence[Bug], cases: ProductCases) -> None:
         self._indexing = [bug for bug in bugs if not _is_numeric(bug)]
-        self._numeric, self._dense = [bug for bug in bugs if _is_numeric(bug)], dense
+        self._numeric, self._cases = [bug for bug in bugs if _is_numeric(bug)], cases
         self._known: list[Bug] = []
+        # Those that an experiment showed. They have no model, so each stands for whatever it could account for.
+        self._shown: list[Bug] = []
         self._named: set[str] = set()
         # The labels of cases that nothing explained. Others like them are not searched again.
         self._fruitless: set[str] = set()
 
     @quietly
     def causes(self, judged: Judged, label: str, rerun: Rerun) -> list[Cause]:
-        bounded = _without_model(judged)
+        bounded = judged.bounded()
         if not bounded.wrong.any():
             return [_model_cause(judged)]
-        found = self._from_known(bounded)
-        if not found.complete and (narrow := within_envelope(bounded, self._known)):
-            return [narrow.cause]
+        found, dense = self._from_known(bounded), None
+        if not found.complete and (loose := within_envelope(bounded, self._known) or self._shown_in(bounded)):
+            return [loose.cause]
         if not found.complete and label in self._fruitless:
             return [UNEXPLAINED]
         if not found.complete:
             # Sparse or uniform data fits many wrong stories about indices, so those are read from a dense case
             # wherever the subject can be called again.
-            dense = rerun(self._dense(judged.problem))
-            if dense is not None and (dense := _without_model(dense)).wrong.any():
-                self._learn(self._search(dense, indexing=True))
-            found = self._search(bounded, indexing=dense is None)
+            dense = rerun(self._dense(judged.problem, seed=1))
+            if dense is not None and (dense := dense.bounded()).wrong.any():
+                of_dense = self._confirmed(dense, rerun, indexing=True)
+                self._learn(of_dense)
+                dense = None if of_dense.bugs else dense
+                found = self._confirmed(bounded, rerun, indexing=False)
+            else:
+                found, dense = self._confirmed(bounded, rerun, indexing=dense is None), None
             self._learn(found)
             self._known = [bug for bug in self._known if not bug.one_case]
         causes = list({bug.cause.slug: bug.cause for bug in found.bugs}.values())
         if found.complete:
             return causes
-        if _interferes(bounded, found.wrong, rerun):
-            return [*causes, _INTERFERENCE]
+        if dense is not None and (shown := by_experiment(dense, self._cases.using(np.random.default_rng(3)), rerun)):
+            # An accumulator that was identified says more than the experiment does.
+            weak = [bug for bug in self._numeric if bug.answer and shown.envelope]
+            self._shown.append(within_envelope(dense, weak) or shown)
+            if loose := self._shown_in(bounded):
+                return [loose.cause]
+        if interferes(bounded, found.wrong, rerun):
+            return [*causes, INTERFERENCE]
         self._fruitless.add(label)
         return [*causes, UNEXPLAINED]
 
     @quietly
     def shows(self, judged: Judged, wanted: Cause, rerun: Rerun) -> bool:
-        bounded = _without_model(judged)
+        bounded = judged.bounded()
         if not bounded.wrong.any():
             return wanted.slug == UNEXPLAINED.slug or _model_cause(judged).slug == wanted.slug
         others = [bug for bug in self._known if bug.cause.slug != wanted.slug]
         rest = Explanation(bounded).grown(lambda _: others)
-        if wanted.slug == _INTERFERENCE.slug:
-            return not rest.complete and _interferes(bounded, rest.wrong, rerun)
+        if wanted.slug == INTERFERENCE.slug:
+            return not rest.complete and interferes(bounded, rest.wrong, rerun)
         if wanted.slug == UNEXPLAINED.slug:
-            return not self._from_known(bounded).complete and not within_envelope(bounded, self._known)
+            is_known = self._from_known(bounded).complete or within_envelope(bounded, self._known)
+            return not (is_known or self._shown_in(bounded))
+        if (shown := self._shown_in(bounded)) and shown.cause == wanted:
+            return not rest.complete
         for start in (rest, *([Explanation(bounded, others)] if others else [])):
             # The very bug that the finding describes, unless its details move with the shape.
             same = [bug for bug in self._known if bug.cause == wanted]
@@ -164,6 +183,36 @@ class ProductSearch:
             if not start.complete and start.extended(itertools.chain(same, fitted)):
                 return True
         return False
+
+    def _dense(self, like: Problem, seed: int) -> Problem:
+        cases = self._cases.using(np.random.default_rng(seed))
+        return cases.fresh(cases.inputs.dense_at_any_size, like.shape, like.group_sizes)
+
+    def _shown_in(self, judged: Judged) -> Bug | None:
+        return within_envelope(judged, self._shown) or next((bug for bug in self._shown if not bug.envelope), None)
+
+    def _confirmed(self, judged: Judged, rerun: Rerun, indexing: bool) -> Explanation:
+        """The best explanation whose new bugs hold on fresh data too."""
+
+        @cache
+        def fresh() -> list[Judged]:
+            problems = self._dense(judged.problem, seed=2), reshuffled(judged.problem, np.random.default_rng(2))
+            return [each.bounded() for each in map(rerun, problems) if each is not None]
+
+        def is_refuted(bug: Bug) -> bool:
+            # A narrow sum is still one if the model of it rounds at other places.
+            if bug in self._known or bug.one_case or bug.envelope:
+                return False
+            return any(refutes(each, bug, [other for other in found.bugs if other is not bug]) for each in fresh())
+
+        refuted: set[Cause] = set()
+        while True:
+            found = self._search(judged, indexing, refuted)
+            if not (wrong := {bug.cause for bug in found.bugs if is_refuted(bug)}):
+                return found
+            if len(refuted) >= _MOST_REFUTED:
+                return self._from_known(judged)
+            refuted |= wrong
 
     def _from_known(self, judged: Judged) -> Explanation:
         found = Explanation(judged).grown(lambda _: self._known)
@@ -176,14 +225,16 @@ class ProductSearch:
         """One bug per cause."""
         return list({m.cause.slug: m for m in self._known}.values())
 
-    def _search(self, judged: Judged, indexing: bool) -> Explanation:
+    def _search(self, judged: Judged, indexing: bool, refuted: set[Cause]) -> Explanation:
         def candidates(current: Explanation) -> Iterator[Bug]:
             yield from self._known
             new = [*self._indexing, *fitting.by_position(current.bent, current.wrong)] if indexing else []
             new += self._numeric
             # Some code or byte can be fitted to any fault, on a case that holds few of them.
             new += () if self._fruitless else fitting.by_value(current.bent, current.wrong)
-            yield from sorted(new, key=lambda bug: bug.cause.slug not in self._named)
+            yield from sorted(
+                (bug for bug in new if bug.cause not in refuted), key=lambda bug: bug.cause.slug not in self._named
+            )
 
         start = self._from_known(judged)
         least = _CONVINCING if self._fruitless else 1
@@ -205,31 +256,8 @@ def _is_numeric(bug: Bug) -> bool:
     return bug.cause.slug in OF_VALUES and not bug.cause.slug.startswith("tensor-scale")
 
 
-def _without_model(judged: Judged) -> Judged:
-    if judged.rules.model is None:
-        return judged
-    return Judged.on(judged.problem, replace(judged.rules, model=None), judged.actual)
-
-
 def _model_cause(judged: Judged) -> Cause:
     other = other_model(judged)
     if other is None:
         return UNEXPLAINED
     return cause("accumulator-differs", f"The result has the bits of {other}, not those of {judged.rules.model}.")
-
-
-def _interferes(judged: Judged, wrong: Array, rerun: Rerun) -> bool:
-    """Whether a wrong output comes right once all other rows are zero."""
-    problem = alone = judged.problem
-    if judged.actual.size == 1 and len(problem.group_sizes) == 1:
-        return False
-    clean = wrong & np.isfinite(judged.lawful.expected)
-    place = tuple(np.argwhere(clean if clean.any() else wrong)[0])
-    for side, index in zip(SIDES, place, strict=True):
-        matrix = problem.side(side)
-        alone = alone.with_side(side, matrix.zero(-2, np.arange(matrix.codes.shape[-2]) != index))
-    if problem.offsets is not None:
-        foreign = np.arange(len(problem.b.codes)) != problem.group_of_row[place[0]]
-        alone = replace(alone, b=alone.b.zero(-3, foreign))
-    again = rerun(alone)
-    return again is not None and bool(again.checked[place]) and not again.wrong[place]

@@ -95,4 +95,5 @@ def short_sums(bits: int) -> Iterator[Bug]:
 
 def weak_accumulator(model: mxref.Accumulator) -> Bug:
     summary = f'It sums as {model}: {in_words(model)}. If that is meant, declare accumulator="{model}".'
-    return _summing(summary, lambda a, b: mxref.gemm(a, b, np.float64, model), model)
+    bug = _summing(summary, lambda a, b: mxref.gemm(through(a, FLOAT32), through(b, FLOAT32), np.float64, model), model)
+    return replace(bug, answer={"accumulator": str(model)})

@@ -1,6 +1,7 @@
 """Which cases a subject gets: their order, their shapes, and for a grouped GEMM their groups."""
 
 import copy
+import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -15,8 +16,10 @@ from conformance._core.picking import Pick, pick_generator, pick_size, pick_some
 from conformance._core.signature import offsets_of
 from conformance._core.tensor import Tensor
 from conformance._stages.matmul import shapes
-from conformance._stages.matmul.inputs import BAND, Inputs, is_wide
+from conformance._stages.matmul.fingerprint import fingerprint
+from conformance._stages.matmul.inputs import BAND, Inputs
 from conformance._stages.matmul.problem import SIDES, Problem, Shape, Side
+from conformance._stages.matmul.scales import exponent_range, is_wide, shifted
 from conformance._stages.matmul.simplifying import plainer_cases
 
 Make = Callable[[Shape], Problem]
@@ -66,7 +69,7 @@ class ProductCases(Cases):
     @property
     def k_step(self) -> int:
         """Whole blocks that the subject admits."""
-        blocks = [kind.width for kind in (self.inputs.a, self.inputs.b) if kind.scaled]
+        blocks = [math.lcm(kind.width, kind.block) for kind in (self.inputs.a, self.inputs.b) if kind.scaled]
         return math.lcm(self._k.multiple, *blocks or [16])
 
     def round_shape(self, m: int, n: int, k: int) -> Shape:
@@ -107,17 +110,33 @@ class ProductCases(Cases):
         b = problem.b.stacked(len(sizes))
         if b.tensor_scale is not None:
             b = b.with_tensor_scale(np.ldexp(b.tensor_scale, -(np.arange(len(sizes)) % 3)))
+        if b.kind.block_shape[0] > 1:
+            # Groups that were cut from one tile would share its scale.
+            b = shifted(b, -(np.arange(len(sizes)) % 4)[:, None, None])
         return Problem(problem.a, b, offsets_of(sizes))
 
     def exact(self, m: int, n: int, k: int) -> Problem:
         return self.fresh(self.inputs.dense, self.fit(m, n, k))
+
+    @property
+    def has_layouts(self) -> bool:
+        return any(map(self.has_scale_layout, SIDES))
+
+    def has_scale_layout(self, side: Side) -> bool:
+        return self._signature.inputs[SIDES.index(side)].layouts[1] is not None
+
+    def in_whole_tiles(self) -> Problem:
+        """Dense data that no layout pads."""
+        a, b = self._signature.inputs[:2]
+        shape = self.fit(a.whole_rows, b.whole_rows, 2 * math.lcm(a.tile[1], b.tile[1], self.k_step))
+        return self.fresh(self.inputs.dense, shape, np.array([shape.m]))
 
     def in_groups(self, sizes: Sequence[int], n: int, k: int) -> Problem:
         return self.fresh(self.inputs.dense, self.fit(1, n, k), self._fit_groups(sizes))
 
     def wiring(self) -> Case:
         """The same before and after calibration, and exact in the narrowest accumulator."""
-        cases = self.using(np.random.default_rng(0), bits=11, narrow=True)
+        cases = self.using(np.random.default_rng(0), bits=11, bare_bits=11, narrow=True)
         problem = cases.inputs.dense(self.round_shape(16, 32, 64), unit_scales=True)
         return cases.repeated(problem, groups=1).case("the wiring case")
 
@@ -128,6 +147,8 @@ class ProductCases(Cases):
         k = 32 * int(rng.choice([3, 5] if level == "quick" else [3, 5, 7, 9, 11]))
         if self.grain > 16 or (self._k.multiple < 16 and level != "quick" and rng.random() < 0.3):
             m, n, k = self.round_shape(m, n, k) if self.grain > 16 else (m, n, k + 7)
+        # Past the first tile of scales.
+        m, n = (size + kind.height // 2 * 2 for size, kind in ((m, self.inputs.a), (n, self.inputs.b)))
         return self.using(rng).exact(m, n, k).case()
 
     def directed(self, rng: np.random.Generator) -> Iterator[Case]:
@@ -143,8 +164,10 @@ class ProductCases(Cases):
         cases, groups = self.using(rng), sizes.get("groups", 1)
         rows = 32 if sizes["k"] < 1 << 13 and groups < 16 else 16 if sizes["k"] < 1 << 15 else 3
         fit = self.round_shape if self.grain > 16 else self.fit
-        shape = fit(min(sizes["m"], max(rows, 2 * groups * self._m.multiple)), min(sizes["n"], rows), sizes["k"])
-        return cases.fresh(cases.inputs.dense, shape, cases._split(shape.m, groups) if self.grouped else None).case()
+        m, n = (max(rows, min(3, rows // 8) * kind.height) for kind in (self.inputs.a, self.inputs.b))
+        shape = fit(min(sizes["m"], max(m, 2 * groups * self._m.multiple)), min(sizes["n"], n), sizes["k"])
+        make = cases.inputs.dense_at_any_size if m + n > 2 * rows else cases.inputs.dense
+        return cases.fresh(make, shape, cases._split(shape.m, groups) if self.grouped else None).case()
 
     def huge(self, rng: np.random.Generator) -> Iterator[Case]:
         """First a and the result pass 2^31 elements together, and then b does. One group has all the rows."""
@@ -187,7 +210,7 @@ class ProductCases(Cases):
         if self.level == "quick":
             yield from self._quick()
         for _ in range({"quick": 0, "standard": 1, "exhaustive": 3}[self.level]):
-            for part in (self._plain, self._groups, self._values, self._shapes, self._rounded):
+            for part in (self._plain, self._tiles, self._groups, self._values, self._shapes, self._rounded):
                 yield from part()
         if self._subject.options.get("empty"):
             m, n, k = self.round_shape(16, 32, 64)
@@ -209,24 +232,44 @@ class ProductCases(Cases):
             yield "many groups", self.in_groups([1] * 160, 16, 32)
         ends = np.array([0, 1, 2, 30, 254, 253, 224, 126, 127])
         for side in self._scaled_sides():
-            kind = inputs.kind(side)
-            sweep = inputs.scale_sweep(side, block, ends if is_wide(kind) else np.array([0, 1, 7, 8, 0x39, 0x7E]))
-            yield "scale bytes", self.repeated(sweep)
+            if not self._sweeps_bytes(side):
+                yield "any scales", self.repeated(inputs.scales_near(side, block, -6))
+                continue
+            scale_bytes = ends if is_wide(inputs.kind(side)) else np.array([0, 1, 7, 8, 0x39, 0x7E])
+            yield "scale bytes", self.repeated(inputs.scale_sweep(side, block, scale_bytes))
+        yield from itertools.islice(self._tiles(), 2)
         problem = self.fresh(inputs.gaussian, block)
         for side in () if self._subject.finite else SIDES:
             for what in inputs.specials(side)[:1]:
                 problem = inputs.spoiled(problem, side, what)
         yield "random data under scales from the data", problem
 
+    def _sweeps_bytes(self, side: Side) -> bool:
+        """Whether each row can have a scale byte of its own, and meet its opposite."""
+        inputs = self.inputs
+        return not inputs.kind(side).has_wide_scales and inputs.a.runs_are_blocks and inputs.b.runs_are_blocks
+
+    def _tiles(self) -> Iterator[tuple[str, Problem]]:
+        """Squares and oblongs of tiles, since a transpose passes the one and a wrong pitch the other."""
+        heights = self.inputs.a.height, self.inputs.b.height
+        for down, across in ((3, 3), (2, 3), (3, 2), (5, 4)) if max(heights) > 1 else ():
+            m, n = (down * height - 1 if height > 1 else 19 for height in heights)
+            yield (
+                "several tiles of scales",
+                self.exact(*(self.round_shape if self.grain > 16 else Shape)(m, n, across * self.k_step)),
+            )
+
     def _scaled_sides(self) -> list[Side]:
         return [side for side in SIDES if self.inputs.kind(side).scaled]
 
     def _plain(self) -> Iterator[tuple[str, Problem]]:
-        inputs, block = self.inputs, self.round_shape(32, 48, 128)
+        inputs, block = self.inputs, self.round_shape(32, 48, max(128, 2 * self.k_step))
         # First, because it is the case in which a fault is hardest to bug for another.
         yield "exact random data", self.fresh(inputs.dense, block)
         yield "exact random data", self.exact(19, 21, 5 * self.k_step)
         yield "exact random data under unit scales", self.fresh(partial(inputs.dense, unit_scales=True), block)
+        if inputs.a.has_wide_scales or inputs.b.has_wide_scales:
+            yield "exact random data under powers of two", self.fresh(partial(inputs.dense, powers=True), block)
         yield "identity × identity", self.repeated(inputs.identity(self.round_shape(128, 128, 128)))
         yield "all ones", self.repeated(inputs.ones(block))
         yield "all ones", self.repeated(inputs.ones(self.round_shape(16, 16, 160)))
@@ -273,16 +316,23 @@ class ProductCases(Cases):
                     yield f"{what} beside clean rows", inputs.spoiled(problem, side, what)
 
     def _scales(self, side: Side) -> Iterator[tuple[str, Problem]]:
-        inputs, kind = self.inputs, self.inputs.kind(side)
-        every = np.arange(kind.nan_scale)
-        room = self.round_shape(128, 128, 128)
-        step = min(room.m, room.n, BAND * -(-room.k // inputs.span))
-        for start in range(0, len(every), step):
-            yield "every scale byte", self.repeated(inputs.scale_sweep(side, room, every[start : start + step]))
-        block = self.round_shape(16, 16, 128)
-        if is_wide(kind):
+        inputs, kind, block = self.inputs, self.inputs.kind(side), self.round_shape(16, 16, 128)
+        if self._sweeps_bytes(side):
+            every, room = np.arange(kind.nan_scale), self.round_shape(128, 128, 128)
+            step = min(room.m, room.n, BAND * -(-room.k // inputs.span))
+            for start in range(0, len(every), step):
+                yield "every scale byte", self.repeated(inputs.scale_sweep(side, room, every[start : start + step]))
+        else:
+            room, (least, most) = self.round_shape(48, 48, 4 * self.k_step), exponent_range(kind)
+            for exponent in dict.fromkeys(np.clip([-6, -12, 0, -20, 12, -45, 40, -100, 100], least, most).tolist()):
+                yield "any scales", self.repeated(inputs.scales_near(side, room, exponent))
+            yield "zero scales", self.repeated(inputs.scales_near(side, room, -3, zeros=True))
+        if not kind.scale.has_zero:
             yield "scale byte 0 under a large sum", self.repeated(inputs.lowest_scale(side, block))
-            yield "subnormal values", self.repeated(inputs.scale_sweep(side, block, np.array([1, 0, 1, 2]), small=True))
+            if self._sweeps_bytes(side):
+                sweep = inputs.scale_sweep(side, block, np.array([1, 0, 1, 2]), small=True)
+                yield "subnormal values", self.repeated(sweep)
+        if not kind.has_tensor_scale:
             return
         for exponent in (-26, 18):
             yield "a far tensor scale", self.repeated(inputs.far_tensor_scale(side, block, exponent))
@@ -301,14 +351,14 @@ class ProductCases(Cases):
         for shape in (self.round_shape(64, 64, 256), self.fit(37, 75, 2880), self.round_shape(144, 144, 512)):
             yield "random data under unit scales", self.fresh(partial(inputs.gaussian, unit_scales=True), shape)
             yield "random data under scales from the data", self.fresh(inputs.gaussian, shape)
-        yield "rounding errors alone", self.fresh(inputs.fingerprint, self.round_shape(48, 64, 512))
+        yield "rounding errors alone", self.fresh(partial(fingerprint, inputs), self.round_shape(48, 64, 512))
         for classes in (("subnormals",), ("spread", "zeros"), ("far scales",)):
             yield "any codes", self.fresh(partial(inputs.wild, classes=classes), self.round_shape(48, 64, 256))
         for shape in self._modelled:
             for problem in (
                 inputs.gaussian(shape),
                 inputs.wild(shape, ("subnormals", "zeros")),
-                inputs.fingerprint(shape),
+                fingerprint(inputs, shape),
             ):
                 plain = replace(problem, a=problem.a.with_tensor_scale(1), b=problem.b.with_tensor_scale(2.0**-10))
                 yield "all bits of the identified accumulator", self.repeated(plain, groups=1)

@@ -7,29 +7,44 @@ from itertools import cycle
 
 import numpy as np
 
+import mxref
 from conformance._core.case import Array
 from conformance._core.kind import Kind
 from conformance._core.tensor import Tensor
+from conformance._stages.matmul.accumulators import chain_length
 from conformance._stages.matmul.problem import SIDES, Problem, Shape, Side
+from conformance._stages.matmul.scales import (
+    exponent_range,
+    has_fine_bytes,
+    is_wide,
+    shifted,
+    span_of,
+    with_mantissas,
+    with_zero_points,
+)
 
 # Scale bytes per block of a sweep: few enough that each of them, met by any other's opposite, stays normal.
 BAND = 32
+_SHARP_K = 768
 
 
 @dataclass(frozen=True)
 class Inputs:
-    """`bits` is what an exact sum may span. With `narrow`, results must lie in the range of float16."""
+    """`bits` is what an exact sum may span, and `bare_bits` what one of elements under the same scales may.
+
+    With `narrow`, results must lie in the range of float16.
+    """
 
     a: Kind
     b: Kind
     bits: int
+    bare_bits: int
     narrow: bool
     rng: np.random.Generator
 
     @property
     def span(self) -> int:
-        """A run along K that holds whole blocks of both sides."""
-        return math.lcm(32, self.a.width, self.b.width)
+        return span_of(self.a, self.b)
 
     def _per_block(self, per_span: Array, kind: Kind, k: int) -> Array:
         return np.repeat(per_span, self.span // kind.width)[: kind.blocks(k)]
@@ -45,45 +60,59 @@ class Inputs:
     def _paired(side: Side, own: Tensor, other: Tensor) -> Problem:
         return Problem(own, other) if side == "a" else Problem(other, own)
 
-    def _signs(self, kind: Kind, shape: tuple[int, ...]) -> Array:
+    def signs(self, kind: Kind, shape: tuple[int, ...]) -> Array:
         return self.rng.integers(0, 2, shape) * 2.0 - 1 if kind.element.signed else np.ones(shape)
 
     # Exact in any order
 
-    def dense(self, shape: Shape, unit_scales: bool = False) -> Problem:
-        """Random integers under random scales, as wide as keeps every partial sum exact."""
+    def dense(self, shape: Shape, unit_scales: bool = False, powers: bool = False) -> Problem:
+        """Random integers under random scales, as wide as keeps every partial sum exact.
+
+        While the bound is sharp, wide scales have all their bits, unless they must be `powers` of two.
+        """
         kinds = self.a, self.b
         # Per side: bits of the integers, of the scales' spread, and of the scales' mantissas.
         spent = [[2, int(kind.scaled and not unit_scales), 0] for kind in kinds]
         most = [
-            [_widest(kind), 3 * use[1], 4 * use[1] * has_fine_scales(kind)]
+            [_widest(kind), 3 * use[1], 4 * use[1] * has_fine_bytes(kind)]
             for kind, use in zip(kinds, spent, strict=True)
         ]
-        spare = self.bits - (max(shape.k, 1) - 1).bit_length() + (shape.k >= 64) - sum(map(sum, spent))
+        # The bits left in the whole sum, and in that of the bare elements between one scale and the next.
+        used = sum(2 * kind.has_zero_point for kind in kinds)
+        spare = _room(self.bits, shape.k) - used - sum(map(sum, spent))
+        bare = _room(self.bare_bits, min(shape.k, chain_length(*kinds))) - used - sum(use[0] for use in spent)
         for _, (what, side) in zip(range(60), cycle([(0, 1), (0, 0), (0, 1), (0, 0), (2, 1), (2, 0), (1, 1), (1, 0)])):
             cost = 4 if what == 2 else 1
-            if spare >= cost and spent[side][what] < most[side][what]:
+            if spare >= cost and (what or bare >= cost) and spent[side][what] < most[side][what]:
                 spent[side][what] += cost
-                spare -= cost
+                spare, bare = spare - cost, bare - (0 if what else cost)
         # Scales that rise along K on one side and fall on the other cost nothing.
-        reach = (
-            0
-            if unit_scales
-            else min(4 if is_wide(kind) else int(kind.scaled or not kind.element.is_integer) for kind in kinds)
-        )
+        reach = 0 if unit_scales else min(map(_drift_reach, kinds))
         drift = self.rng.integers(-reach, reach + 1, -(-shape.k // self.span))
         a = self._integers(self.a, shape.m, shape.k, spent[0], None if unit_scales else drift)
         b = self._integers(self.b, shape.n, shape.k, spent[1], None if unit_scales else -drift)
-        if spare < 0:
-            a = a.with_codes(a.codes * (self.rng.random(a.codes.shape) < 2.0**spare))
-        return Problem(a, b) if unit_scales else Problem(a.with_tensor_scale(4), b.with_tensor_scale(1 / 8))
+        if (lacking := min(spare, bare)) < 0:
+            a = a.zeroed(self.rng.random(a.codes.shape) >= 2.0**lacking)
+        if unit_scales:
+            return Problem(a, b)
+        if shape.k <= _SHARP_K and not powers:
+            a, b = (with_mantissas(each, self.rng) if each.kind.has_wide_scales else each for each in (a, b))
+        return Problem(a.with_tensor_scale(4), b.with_tensor_scale(1 / 8))
 
-    def dense_at_any_size(self, shape: Shape) -> Problem:
+    def dense_at_any_size(self, shape: Shape, powers: bool = False) -> Problem:
         """A large one repeats a few rows, so that it is as cheap to make and to judge."""
         if (shape.m + shape.n) * shape.k + shape.m * shape.n < 1 << 18:
-            return self.dense(shape)
-        few = self.dense(Shape(min(shape.m, 32), min(shape.n, 32), shape.k))
-        return Problem(few.a.rows(self.rng.permutation(shape.m) % 32), few.b.rows(self.rng.permutation(shape.n) % 32))
+            return self.dense(shape, powers=powers)
+        rows = [self._few(size, kind.height) for size, kind in ((shape.m, self.a), (shape.n, self.b))]
+        few = self.dense(Shape(int(rows[0].max()) + 1, int(rows[1].max()) + 1, shape.k), powers=powers)
+        return Problem(few.a.rows(rows[0]), few.b.rows(rows[1]))
+
+    def _few(self, size: int, height: int) -> Array:
+        """For each row, which of a few it repeats. Those of one tile come from one tile."""
+        if height == 1:
+            return self.rng.permutation(size) % 32
+        tiles = self.rng.permutation(-(-size // height)) % 3
+        return np.asarray(tiles.repeat(height)[:size] * height + self.rng.integers(0, min(height, 10), size))
 
     def _integers(self, kind: Kind, rows: int, k: int, spent: list[int], drift: Array | None) -> Tensor:
         width, spread, mantissa_bits = spent
@@ -97,16 +126,14 @@ class Inputs:
         integers = self.rng.integers(1 - (1 << width) if kind.element.signed else 0, 1 << width, (rows, k), np.int16)
         codes = kind.encode(np.arange(-(1 << width), 1 << width) * unit).take(integers + (1 << width))
         if drift is None or (kind.element.is_integer and not kind.scaled):
-            return Tensor.of_codes(kind, codes, 0)
+            return with_zero_points(Tensor.of_codes(kind, codes, 0), self.rng, width)
         exponents = self.rng.integers(-spread, 1, (rows, kind.blocks(k))) + self.rng.integers(-1, 1, (rows, 1))
         exponents += self._per_block(drift, kind, k)
         if not kind.scaled:
             return Tensor.of_values(kind, kind.table.take(codes), exponents)
-        exponents += (3 if has_fine_scales(kind) else 2) - width - int(math.log2(unit))
-        matrix = Tensor.of_codes(kind, codes, exponents)
-        if mantissa_bits:
-            matrix = matrix.with_scales(matrix.scales | self.rng.integers(0, 8, exponents.shape, np.uint8))
-        return matrix
+        exponents += (3 if has_fine_bytes(kind) else 2) - width - int(math.log2(unit))
+        matrix = with_zero_points(Tensor.of_codes(kind, codes, exponents), self.rng, width)
+        return with_mantissas(matrix, self.rng) if mantissa_bits else matrix
 
     def ones(self, shape: Shape) -> Problem:
         return Problem(
@@ -139,7 +166,9 @@ class Inputs:
         lanes = np.arange(shape.k) * (rows if kind.element.bits > 8 else 7)
         codes = finite[(start + np.arange(rows)[:, None] + lanes) % len(finite)]
         own = Tensor.of_codes(kind, codes, self.rng.integers(-2, 1, (rows, kind.blocks(shape.k))))
-        return self._paired(side, own, Tensor.of_values(other, _one_hot(other_rows, shape.k)))
+        return self._paired(
+            side, with_zero_points(own, self.rng), Tensor.of_values(other, _one_hot(other_rows, shape.k))
+        )
 
     def every_pair(self, shape: Shape) -> Problem:
         """One product for each output, of any two codes."""
@@ -170,7 +199,7 @@ class Inputs:
         if is_wide(kind):
             sizes = np.where((own_bytes > 250) | (kind.max < 2), self.rng.choice([1, 1.5], sizes.shape), sizes)
         inside = np.arange(shape.k) // self.span == own_block
-        own = Tensor.of_values(kind, sizes * self._signs(kind, sizes.shape) * inside)
+        own = Tensor.of_values(kind, sizes * self.signs(kind, sizes.shape) * inside)
         own = own.with_scales(np.where(inside[:, :: kind.width], own_bytes, kind.unit_scale))
 
         exponents = np.frexp(kind.scale_table[np.resize(scale_bytes, other_rows)])[1] - 1
@@ -178,6 +207,18 @@ class Inputs:
         picks = np.arange(shape.k) == lanes[:, None]
         picked_block = np.arange(other.blocks(shape.k)) == lanes[:, None] // other.width
         opposite = np.clip(-exponents, *exponent_range(other))[:, None] * picked_block
+        return self._paired(side, own, Tensor.of_values(other, picks * 1.0, opposite))
+
+    def scales_near(self, side: Side, shape: Shape, exponent: int, zeros: bool = False) -> Problem:
+        """Any elements under any scales close to 2^exponent, some of which may be zero. Each output has one product."""
+        kind, rows, other, other_rows = self._roles(side, shape)
+        codes = self.rng.choice(kind.codes_where(np.isfinite(kind.table)), (rows, shape.k))
+        own = with_zero_points(with_mantissas(Tensor.of_codes(kind, codes), self.rng), self.rng)
+        own = shifted(own, exponent - self.rng.integers(0, 4, (rows, kind.blocks(shape.k))))
+        if zeros:
+            own = own.with_scales(own.scales * (np.arange(own.scales.size).reshape(own.scales.shape) % 3 > 0))
+        picks = np.arange(shape.k) == self.rng.integers(0, shape.k, (other_rows, 1))
+        opposite = np.clip(-exponent - kind.emax, *exponent_range(other))
         return self._paired(side, own, Tensor.of_values(other, picks * 1.0, opposite))
 
     def lowest_scale(self, side: Side, shape: Shape) -> Problem:
@@ -201,9 +242,11 @@ class Inputs:
                 kind.least if kind.element.is_integer else top / 2
             )
             sizes[:1] = top
-            matrix = Tensor.of_values(kind, sizes, -math.floor(math.log2(top)) if kind.scaled and is_wide(kind) else 0)
+            matrix = Tensor.of_values(
+                kind, sizes, -math.floor(math.log2(top)) if kind.scaled and not has_fine_bytes(kind) else 0
+            )
             if kind.has_tensor_scale:
-                matrix = matrix.with_scales(np.full_like(matrix.scales, kind.scale.max_code)).with_tensor_scale(
+                matrix = matrix.with_scales(np.full_like(matrix.scales, kind.scale_codes(448.0))).with_tensor_scale(
                     2.0**-10
                 )
             matrices.append(matrix)
@@ -228,7 +271,7 @@ class Inputs:
         """A tensor scale beyond the range of float16, made up for by the other side where that can be done."""
         problem = self.dense(shape)
         own, other = (problem.side(name) for name in (SIDES if side == "a" else SIDES[::-1]))
-        other = _shifted(other, np.array(-exponent)) if is_wide(other.kind) else other
+        other = shifted(other, np.array(-exponent)) if is_wide(other.kind) else other
         return self._paired(side, own.with_tensor_scale(2.0**exponent), other.with_tensor_scale(2.0 ** (-exponent - 2)))
 
     def uneven_rows(self, shape: Shape) -> Problem:
@@ -237,19 +280,20 @@ class Inputs:
         for side in SIDES:
             matrix = problem.side(side)
             if is_wide(matrix.kind):
-                matrix = _shifted(matrix, self.rng.choice([-40, 0, 0, 40], (len(matrix.codes), 1)))
+                matrix = shifted(matrix, self.rng.choice([-40, 0, 0, 40], (len(matrix.codes), 1)))
             problem = problem.with_side(side, matrix.zero(-2, self.rng.random(len(matrix.codes)) < 0.1))
         return problem
 
     def spoiled(self, problem: Problem, side: Side, what: str) -> Problem:
         """With a NaN scale, NaN or Inf in a few rows. The last stays clean, so that a read past it still shows."""
         matrix = problem.side(side)
-        kind, rows = matrix.kind, matrix.codes.shape[-2]
+        kind = matrix.kind
         if what == "NaN scale":
             array, choices = matrix.scales.copy(), np.array([kind.nan_scale])
         else:
             array = matrix.codes.copy()
             choices = kind.codes_where(np.isnan(kind.table) if what == "NaN" else np.isinf(kind.table))
+        rows = array.shape[-2]
         chosen = self.rng.permutation(max(rows - 1, 1))[: 1 + rows // 6]
         places = self.rng.integers(0, array.shape[-1], len(chosen))
         places[:2] = (0, array.shape[-1] - 1)[: len(chosen)]
@@ -277,7 +321,10 @@ class Inputs:
     def wild(self, shape: Shape, classes: Collection[str]) -> Problem:
         """Any finite codes, with the named classes of values and scales."""
         both_wide = is_wide(self.a) and is_wide(self.b)
-        drift = self.rng.integers(-70, 71, -(-shape.k // self.span)) * (both_wide and "far scales" in classes)
+        reach = 40 if self.a.has_wide_scales or self.b.has_wide_scales else 70
+        drift = self.rng.integers(-reach, reach + 1, -(-shape.k // self.span)) * (both_wide and "far scales" in classes)
+        if not min(map(_drift_reach, (self.a, self.b))):
+            drift[:] = drift[:1]
         matrices = []
         for kind, rows, sign in ((self.a, shape.m, 1), (self.b, shape.n, -1)):
             sizes = np.abs(kind.table)
@@ -295,76 +342,31 @@ class Inputs:
             spread = 20 if "spread" in classes else 2
             exponents = self.rng.integers(-spread, 1, (rows, kind.blocks(shape.k))) + 2 - math.floor(math.log2(top))
             matrix = Tensor.of_codes(kind, codes, exponents)
-            if has_fine_scales(kind):
-                matrix = matrix.with_scales(
-                    self.rng.integers(0 if "subnormals" in classes else 8, 0x7F, exponents.shape)
-                )
+            if has_fine_bytes(kind):
+                least_byte = 0 if "subnormals" in classes else 8
+                matrix = matrix.with_scales(self.rng.integers(least_byte, 0x7F, matrix.scales.shape))
                 matrix = matrix.with_tensor_scale(self.rng.uniform(1, 2) * 2.0**-10)
-            matrices.append(_shifted(matrix, sign * self._per_block(drift, kind, shape.k)) if both_wide else matrix)
+            elif kind.has_wide_scales:
+                matrix = with_mantissas(matrix, self.rng)
+            matrix = with_zero_points(matrix, self.rng)
+            matrices.append(shifted(matrix, sign * self._per_block(drift, kind, shape.k)) if both_wide else matrix)
         problem = Problem(matrices[0], matrices[1])
         for side in SIDES:
             for what in self.specials(side):
                 problem = self.spoiled(problem, side, what) if what in classes else problem
         return problem
 
-    def fingerprint(self, shape: Shape) -> Problem:
-        """Data whose result depends on every detail of the accumulator.
 
-        The second half of K undoes the first, so what comes out is the rounding error alone, and shows in an output of
-        any precision. In every other column small terms replace some pairs of blocks, so that the halves do not round
-        alike, and every eighth undoes nothing. Rows differ in their spread of exponents, and the last are subnormal.
-        """
-        half = shape.k // (2 * self.span) * self.span
-        mirror = np.arange(shape.k)
-        mirror[half : 2 * half] = (
-            np.arange(half).reshape(-1, self.span)[self.rng.permutation(half // self.span)].ravel()
-        )
-        a = self._spread_rows(self.a, shape.m, shape.k).take(-1, mirror)
-        b, plain, small = (self._spread_rows(self.b, shape.n, shape.k, lower) for lower in (0, 0, 14))
-        if not self.b.element.signed:
-            return Problem(a, b)
-        column = np.arange(shape.n)[:, None]
-        b = b.take(-1, mirror).negated(mirror != np.arange(shape.k))
-        b = _mixed(b, small, (column % 2 == 1) & ((mirror // self.span + column // 2) % 2 == 0))
-        return Problem(a, _mixed(b, plain, np.broadcast_to(column % 8 == 2, b.codes.shape)))
-
-    def _spread_rows(self, kind: Kind, rows: int, k: int, lower: int = 0) -> Tensor:
-        spread = np.resize([8, 4, 12, 8, 1, 24, 6], rows)[:, None]
-        top = min(kind.max, 4.0 if kind.element.bits > 8 or kind.scaled else 16.0 if self.narrow else np.inf)
-        sizes = top * np.exp2(-spread * self.rng.random((rows, k)) - (0 if kind.scaled else lower))
-        sizes = np.maximum(sizes, kind.least_normal * self.rng.uniform(1, 1.9, (rows, k)))
-        if rows >= 16 and kind.least_normal > 2.0**-20:
-            sizes[-4:] = kind.least_normal * self.rng.uniform(0.1, 0.7, (4, k))
-        exponents = self.rng.integers(-spread, 1, (rows, kind.blocks(k))) - lower if kind.scaled else 0
-        matrix = Tensor.of_values(kind, sizes * self._signs(kind, (rows, k)), exponents)
-        if has_fine_scales(kind):
-            highest = 0x10 if lower else 0x40 if self.narrow else 0x7F
-            matrix = matrix.with_scales(self.rng.integers(0x08, highest, matrix.scales.shape))
-        return matrix
+def _room(bits: int, terms: int) -> int:
+    """The bits that each of so many random products may have."""
+    return bits - (max(terms, 1) - 1).bit_length() + (terms >= 64)
 
 
-def exponent_range(kind: Kind) -> tuple[int, int]:
-    """The least and the greatest power of two that it holds as a normal number, short of float32's own ends."""
-    element = kind.scale if kind.scaled else kind.element
-    return 0 if element.is_integer else max(element.emin, -120), min(element.emax, 120)
-
-
-def is_wide(kind: Kind) -> bool:
-    """Whether it has the range of float32."""
-    return exponent_range(kind)[1] > 100
-
-
-def has_fine_scales(kind: Kind) -> bool:
-    """Whether its scales lie between the powers of two as well."""
-    return kind.scaled and kind.scale.mantissa_bits > 0
-
-
-def _mixed(matrix: Tensor, other: Tensor, where: Array) -> Tensor:
-    """With the blocks of `other` in some places."""
-    mixed = matrix.with_codes(np.where(where, other.codes, matrix.codes))
-    if not matrix.kind.scaled:
-        return mixed
-    return mixed.with_scales(np.where(where[:, :: matrix.kind.width], other.scales, matrix.scales))
+def _drift_reach(kind: Kind) -> int:
+    """By how many binades it can move from one block to the next."""
+    if kind.block_shape[1] == mxref.WHOLE:
+        return 0
+    return 4 if is_wide(kind) else int(kind.scaled or not kind.element.is_integer)
 
 
 def _widest(kind: Kind) -> int:
@@ -376,10 +378,3 @@ def _widest(kind: Kind) -> int:
 
 def _one_hot(rows: int, k: int) -> Array:
     return np.asarray(np.arange(k) == (np.arange(rows) % k)[:, None], np.float64)
-
-
-def _shifted(matrix: Tensor, exponents: Array) -> Tensor:
-    """Times a power of two, per row or per block, for a kind with float32's range."""
-    if matrix.kind.scaled:
-        return matrix.with_scales(np.clip(matrix.scales + exponents.astype(np.int64), 0, 254))
-    return Tensor.of_values(matrix.kind, matrix.elements(), exponents)

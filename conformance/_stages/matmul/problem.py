@@ -75,7 +75,7 @@ class Problem:
     def first_part(self, window: Window) -> tuple[Array, Tensor, Tensor]:
         """For the first group in the window: which of the window's rows it has, those rows of a, and its part of b."""
         group, own = next(self.groups_in(window))
-        return own, self.a.rows(window.rows[own]), self.b.group(group).rows(window.columns)
+        return own, self.a.by_row().rows(window.rows[own]), self.b.group(group).by_row().rows(window.columns)
 
     def windows(self) -> list[Window]:
         """The whole result, unless it is large and few rows repeat: then a row and a column through every tile."""
@@ -92,7 +92,9 @@ class Problem:
 
 def distinct_rows(tensor: Tensor) -> tuple[Array, Array]:
     """The first of each set of equal rows, and for each row the number of its set. A stack's rows span its groups."""
-    parts = [np.moveaxis(part, -2, 0) for part in (tensor.codes, *([tensor.scales] if tensor.kind.scaled else []))]
+    tensor = tensor.by_row()
+    held = (tensor.codes, tensor.scale_codes, tensor.zero_points)
+    parts = [np.moveaxis(part, -2, 0) for part in held if part is not None]
     numbers: dict[tuple[bytes, ...], int] = {}
     rows = (tuple(part.tobytes() for part in row) for row in zip(*parts, strict=True))
     sets = np.array([numbers.setdefault(row, len(numbers)) for row in rows])

@@ -33,8 +33,10 @@ def _plainer_values(problem: Problem) -> Iterator[Problem]:
         yield problem.with_side(side, tensor.with_tensor_scale(1))
         if tensor.kind.scaled:
             yield problem.with_side(side, tensor.with_scales(np.full_like(tensor.scales, tensor.kind.unit_scale)))
-        one = tensor.kind.encode(np.ones(1))
-        yield problem.with_side(side, tensor.with_codes(one * (tensor.elements() != 0)))
+            yield problem.with_side(side, tensor.with_zero_points(np.zeros_like(tensor.scales)))
+        if tensor.zero_points is None or not tensor.zero_points.any():
+            one = tensor.kind.encode(np.ones(1))
+            yield problem.with_side(side, tensor.with_codes(one * (tensor.elements() != 0)))
 
 
 def _least_product(problem: Problem) -> float:
