@@ -81,8 +81,13 @@ _NVFP4_OR_32 = replace(_NVFP4, blocks=("1x16", "1x32"))
 _BYTES = Coding({**_FP8, "I8": "int8"}, FLOATS, ("tensor", "row", *_TILES, *_GROUPS))
 _FP8_TILES = Coding(_FP8, FLOATS, ("128x128", *_BYTES.blocks))
 _FP8_BY_POWERS = Coding(_FP8, E8M0, ("1x32", "128x128", "32x32"))
-_DEEPSEEK = (_FP8_TILES, _FP8_BY_POWERS, replace(MX, elements={**_FP4, "I8": "e2m1"}))
-_UINT4, _INT4, _INT8 = (Coding({"I32": element}, FLOATS, _GROUPS) for element in ("uint4", "int4", "int8"))
+_DEEPSEEK = (
+    _FP8_TILES,
+    _FP8_BY_POWERS,
+    Coding({**_FP4, "I8": "e2m1"}, {**E8M0, **FLOATS}, ("1x32",)),
+    Coding({"I8": "int8"}, FLOATS, ("128x128",)),
+)
+_UINT4, _INT4, _INT8 = (Coding({"I32": element}, FLOATS, (*_GROUPS, "tensor")) for element in ("uint4", "int4", "int8"))
 
 _BLACKWELL, _BY_COLUMNS = get_layout("blackwell_scale"), get_layout("column_major_scale")
 _BYTES_BY_COLUMNS = Layout("bytes by columns", "data", (), (), by_columns=True)

@@ -142,8 +142,9 @@ def _of_config(config: _Section, usual_writer: str | None) -> Declaration:
         variant = version
     foreign = f"{stated} {variant}" if variant else None if writer in _WRITERS else stated or None
     sections = list(config.everywhere())
-    words = [stated, *(str(one.content.get(key)) for one in sections for key in ("quant_algo", "observer"))]
-    words += ["gptq" for one in sections if one.content.get("actorder")]
+    words = [stated, *(str(one.content.get("quant_algo")) for one in sections)]
+    for weights in (one.content["weights"] for one in sections if isinstance(one.content.get("weights"), dict)):
+        words += [str(weights.get("observer")), "gptq" if weights.get("actorder") else ""]
     words += [str(step.get("name")) for step in config.get("algo_config", list) or () if isinstance(step, dict)]
     words += [ROTATION] if config.content.get("transform_config") else []
     return Declaration(
@@ -167,10 +168,11 @@ def _widest(methods: Iterable[str]) -> str | None:
 
 
 def _blocks(section: _Section) -> Iterator[str]:
-    for key in ("group_size", "q_group_size"):
+    is_tiled = isinstance(section.content.get("group_size"), list)
+    for key in () if is_tiled else ("group_size", "q_group_size"):
         if 0 < (size := section.get(key, int) or 0) < 1 << 32:
             yield f"1x{size}"
-    for key in ("weight_block_size", "block_structure"):
+    for key in ("weight_block_size", "block_structure", *(["group_size"] if is_tiled else [])):
         if (tile := section.content.get(key)) is None:
             continue
         # Older compressed-tensors configs have "128x128".

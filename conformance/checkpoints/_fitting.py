@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,13 +18,13 @@ from conformance.checkpoints._stored import Stored
 from conformance.checkpoints._tensor import DTYPES, FLOAT_DTYPES, PIECE_ELEMENTS, Tensor, matrix_height, read_array
 
 FACTOR_ENDINGS = ("_global_scale", "_scale_2", "_per_tensor_scale")
+_SCALE_ENDINGS = ("_scale", ".scale", "scales", "_scale_inv")
 _INDEX_DTYPES = ("I32", "I64")
 
 Shape = tuple[int, ...]
 
 
-@dataclass(frozen=True)
-class Parts:
+class Parts(NamedTuple):
     """The arrays that are there under a convention's names."""
 
     convention: Convention
@@ -54,18 +55,28 @@ class Reading:
 
 
 def parts_of(data: Stored, arrays: Mapping[str, Stored]) -> Iterator[Parts]:
-    for convention in CONVENTIONS:
+    """Under each convention that has elements of this name and type."""
+    for convention in _conventions_of(data.dtype):
         names = convention.names
-        if data.name.endswith(names.data):
+        if data.name.endswith(names.data) and not data.name.endswith(_SCALE_ENDINGS):
             stem = data.name.removesuffix(names.data)
             endings = (names.scales, names.factor, names.zero_points, names.groups, names.shape)
-            scales, factor, zeros, groups, shape = (arrays.get(stem + ending) if ending else None for ending in endings)
+            scales, factor, zeros, groups, shape = [arrays.get(stem + ending) if ending else None for ending in endings]
             has_factor = bool(factor) or any(stem + ending in arrays for ending in FACTOR_ENDINGS)
             yield Parts(convention, stem, data, scales, factor, zeros, groups, shape, has_factor)
 
 
+@cache
+def _conventions_of(dtype: str) -> list[Convention]:
+    return [one for one in CONVENTIONS if any(dtype in coding.elements for coding in one.codings)]
+
+
 def readings(parts: Parts, declared: Declaration) -> Iterator[Reading]:
     """One for each of the convention's codings that has these types."""
+    zeros, is_packed = parts.zero_points, parts.convention.zero_layout is not None
+    # Zero points of another type are another scheme's.
+    if zeros and parts.data.dtype in ("I8", "I32") and zeros.dtype != ("I32" if is_packed else "I8"):
+        return
     for coding in parts.convention.codings:
         if parts.scales and parts.data.dtype in coding.elements and parts.scales.dtype in coding.scales:
             yield _reading(parts, parts.scales, coding, declared)
@@ -136,8 +147,8 @@ def _format(element: str, block: str, scale: str, has_zero_point: bool) -> mxref
 def _blocks(coding: Coding, scale: str, declared: Declaration) -> list[str]:
     """The blocks to try. A config that names the lengths of its groups rules out others, but for a format's own."""
     own = coding.blocks[:1] if scale in ("e8m0", "e4m3") else ()
-    if own and len(coding.blocks) == 1 and declared.writer != "torchao":
-        return [*own]
+    if len(coding.blocks) == 1 and declared.writer != "torchao":
+        return [*coding.blocks]
     usual = coding.blocks
     if any(block.startswith("1x") for block in declared.blocks):
         usual = tuple(block for block in usual if not block.startswith("1x"))
@@ -226,7 +237,7 @@ def _other_problems(
         expected = _stored_shape(blocks, convention.zero_layout, BITS[dtype] // 8)
         is_shared = parts.scales is not None and math.prod(parts.scales.shape) == math.prod(zeros.shape) == 1
         is_vector = convention.zero_layout is not None and len(shape) < 2
-        if is_vector or zeros.dtype != dtype or not (_trimmed(zeros.shape) == _trimmed(expected) or is_shared):
+        if is_vector or not (_trimmed(zeros.shape) == _trimmed(expected) or is_shared):
             yield f"the zero points {zeros} do not fit: expected {dtype} {list(expected)}"
     elif "zero_points" in convention.needs:
         yield f"its zero points, {parts.stem}{names.zero_points}, are missing"

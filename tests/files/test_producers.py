@@ -213,6 +213,7 @@ BYTES, WORDS, HALVES = np.ones((8, 64), np.uint8), np.ones((8, 12), np.int32), n
         {"p.q": BYTES, "p.d": HALVES},
         {"p.weight": BYTES.reshape(-1, 1), "p.weight.absmax": HALVES.ravel()},
         {"p.weight": BYTES, "p.weight_scale": HALVES},
+        {"p.weight": BYTES.view(np.int8), "p.weight_scale": HALVES, "p.weight_zero_point": HALVES},
         {"p.weight_packed": WORDS, "p.weight_scale": HALVES, "p.weight_shape": np.int64([8, 128])},
         {"p.qweight": WORDS.repeat(8, 1), "p.qzeros": WORDS[:1, :9], "p.scales": np.ones((1, 96), np.float16)},
         {
