@@ -2,9 +2,8 @@
 
 from collections import Counter
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-import mxref
 from conformance._core.kind import Kind
 from conformance._diagnosis.casts.inference import CastDialect
 from conformance._diagnosis.casts.judge import CastJudge
@@ -113,20 +112,13 @@ def compare(
                 outcome.settle([], f"changed, as {method} may do", found.error, "unchecked")
             else:
                 outcome.settle(found.findings, found.text, found.error)
-        elif method or not _is_modelled(outcome.format):
-            findings, error = nearness(pair, method or "rounding", advance)
-            outcome.settle(
-                findings, f"changed by {method} before rounding" if method else "near the original", error, "unchecked"
-            )
+        elif method:
+            findings, error = nearness(pair, method, advance)
+            outcome.settle(findings, f"changed by {method} before rounding", error, "unchecked")
         else:
             quantized.setdefault(outcome.format, []).append((outcome, pair))
     result.dialects = {format: _judge_all(Kind.named(format), group, advance) for format, group in quantized.items()}
     return result
-
-
-def _is_modelled(format: str) -> bool:
-    kind = mxref.get_format(format)
-    return kind.scaling != "float" and kind.block_rows == 1
 
 
 def _check_storages(lined_up: Sequence[tuple[Outcome, Pair, Tensor]], storages: Counter[str]) -> None:
@@ -181,7 +173,7 @@ def _comparable(one: Match, may_transpose: bool, outcome: Outcome) -> Pair | Non
         fitting = pair.second.original
         outcome.arrangement, outcome.convention = pair.how, fitting.convention
         outcome.format, outcome.shape = fitting.format, fitting.shape
-        return pair
+        return replace(pair, shares_scale=one.shares_scale)
     return None
 
 
@@ -198,7 +190,7 @@ def _judge_all(kind: Kind, group: Sequence[tuple[Outcome, Pair]], advance: Advan
     """Infer a dialect from a sample and check everything. If what fails points to a better one, start over."""
     pairs = [pair for _, pair in group]
     trials: list[Trial] = [trial for pair in pairs[:: -(-len(pairs) // _WITNESSES)] for trial in sample(pair)]
-    judge = judge_of(kind, divides=any(trial.divides for trial in trials))
+    judge = judge_of(kind, trials)
     inference = judge.inference
     passes = [_read_all(pairs, judge, inference.settled(trials), advance)]
     while (last := passes[-1]).whole.failures and len(passes) < _MOST_PASSES:
@@ -211,7 +203,7 @@ def _judge_all(kind: Kind, group: Sequence[tuple[Outcome, Pair]], advance: Advan
         passes.append(_read_all(pairs, judge, better, advance))
     best = min(passes, key=lambda one: one.whole.wrong.count)
     named = judge.inference.named(best.dialect)
-    is_bounded = kind.has_tensor_scale and ANY in (named.scale_step, named.element_step)
+    is_bounded = not judge.stage.scaling.is_exact and ANY in (named.scale_step, named.element_step)
     for (outcome, _), (findings, error) in zip(group, best.results, strict=True):
         outcome.settle(findings, "right, in an unknown order of steps" if is_bounded else "bit-exact", error)
     return describe(judge, best.dialect, best.whole.witnesses)

@@ -26,9 +26,10 @@ class TensorDiagnosis:
         findings = [assessment.bad_factor] if assessment.bad_factor else []
         if assessment.wrong.count:
             kind, shape = assessment.failures[0].kind, pair.second.shape
+            noun = "block" if kind.runs_are_blocks else f"{kind.width}-element run"
             counts = [(assessment.scales, "scale"), (assessment.elements, "element")]
             extent = (
-                f"{assessment.wrong.count:,} of {counted(math.prod(shape[:-1]) * kind.blocks(shape[-1]), 'block')} "
+                f"{assessment.wrong.count:,} of {counted(math.prod(shape[:-1]) * kind.blocks(shape[-1]), noun)} "
                 f"wrong ({', '.join(counted(*count) for count in counts if count[0])}): {assessment.example}"
             )
             (cause, why), *others = self._causes(sample(pair), assessment)

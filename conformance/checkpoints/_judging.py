@@ -1,11 +1,11 @@
 """Whether one tensor is the bit-exact quantization of another, in a given dialect."""
 
 import itertools
+import math
 from dataclasses import dataclass, field
 
 import numpy as np
 
-import mxref
 from conformance._core.case import Array
 from conformance._core.kind import Kind
 from conformance._core.numbers import values_of
@@ -17,7 +17,7 @@ from conformance._stages.scalings import scaling_of
 from conformance.checkpoints._dialect import Blocks, bumps
 from conformance.checkpoints._findings import Advance, Finding, Tally, bad_tensor_scale, share_of_bytes
 from conformance.checkpoints._tensor import stored_factors
-from conformance.checkpoints._views import Error, Pair, Piece, values
+from conformance.checkpoints._views import Error, Pair, values
 
 _SAMPLE_BLOCKS = 512
 # Each tensor scale makes a trial of its own.
@@ -26,13 +26,13 @@ _SAMPLE_TRIALS = 4
 
 @dataclass
 class Assessment:
-    """`wrong` counts blocks. `elements` leaves out those of blocks with a wrong scale."""
+    """`wrong` counts runs. `elements` leaves out those of runs with a wrong scale."""
 
     error: Error = field(default_factory=Error)
     wrong: Tally = field(default_factory=Tally)
     scales: int = 0
     elements: int = 0
-    # For each scale byte, how much more often it is stored than expected.
+    # For each scale byte, or class of wider scales, how much more often it is stored than expected.
     scale_balance: Array = field(default_factory=lambda: np.zeros(256, np.int64))
     lane: int = 0
     example: str = ""
@@ -52,10 +52,9 @@ class Assessment:
 
 def sample(pair: Pair) -> list[Trial]:
     """Blocks from all over the first piece."""
-    for _, _, x, mx in itertools.islice(pair.pieces(), 1):
-        blocks = _blocks(x, mx)
+    for blocks in itertools.islice(Blocks.of(pair), 1):
         if not bad_tensor_scale(stored_factors(blocks.mx)):
-            rows, columns = np.divmod(_spread(blocks.mx.scales.size), blocks.mx.scales.shape[1])
+            rows, columns = np.divmod(_spread(math.prod(blocks.runs)), blocks.runs[1])
             return [trial for _, trial in itertools.islice(blocks.trials(rows, columns), _SAMPLE_TRIALS)]
     return []
 
@@ -63,22 +62,21 @@ def sample(pair: Pair) -> list[Trial]:
 def assess(pair: Pair, inference: Inference, dialect: CastDialect, advance: Advance) -> tuple[Assessment, CastDialect]:
     """Also the dialect without the orders of steps that this tensor rules out."""
     result = Assessment()
-    for row, column, x, mx in pair.pieces():
-        blocks = _blocks(x, mx)
-        result.error.add(values(x), values(mx))
+    for blocks in Blocks.of(pair):
+        result.error.add(values(blocks.x), values(blocks.mx))
         if bad := bad_tensor_scale(stored_factors(blocks.mx)):
             result.bad_factor = result.bad_factor or bad
         else:
-            dialect = _judge_piece(blocks, inference, dialect, row, column, result)
+            dialect = _judge_piece(blocks, inference, dialect, result)
             if scaling_of(blocks.kind).is_exact:
                 _note_edges(blocks, result)
         advance(share_of_bytes(pair.second.tensor, blocks.x.size))
     return result, dialect
 
 
-def _blocks(x: Piece, mx: Piece) -> Blocks:
-    assert isinstance(x, np.ndarray) and isinstance(mx, mxref.MXArray)
-    return Blocks(x, mx)
+def _census(scales: Array) -> Array:
+    # A prime, so that every bit of a wide scale counts.
+    return np.bincount((scales if scales.itemsize == 1 else scales % 251).ravel().astype(np.intp), minlength=256)
 
 
 def _spread(count: int) -> Array:
@@ -86,11 +84,9 @@ def _spread(count: int) -> Array:
     return np.sort(np.random.default_rng(0).choice(count, min(count, _SAMPLE_BLOCKS), replace=False))
 
 
-def _judge_piece(
-    blocks: Blocks, inference: Inference, dialect: CastDialect, row: int, column: int, result: Assessment
-) -> CastDialect:
+def _judge_piece(blocks: Blocks, inference: Inference, dialect: CastDialect, result: Assessment) -> CastDialect:
     rows, columns = np.nonzero(blocks.suspects(dialect.choices))
-    wrong, examples = np.zeros(blocks.mx.scales.shape, bool), []
+    wrong, examples = np.zeros(blocks.runs, bool), []
     for at, trial in blocks.trials(rows, columns):
         comparison = narrow(trial, dialect.choices)
         dialect = inference.noting_habits(trial, comparison, dialect)
@@ -99,29 +95,34 @@ def _judge_piece(
         wrong[rows[at[failed]], columns[at[failed]]] = True
         scales = int(np.count_nonzero(comparison.wrong_scales))
         result.scales += scales
-        result.scale_balance += np.bincount(trial.scales.ravel(), minlength=256)
-        result.scale_balance -= np.bincount(comparison.scales.ravel(), minlength=256)
-        result.elements += comparison.count - scales * trial.kind.block
+        result.scale_balance += _census(trial.scales) - _census(comparison.scales)
+        result.elements += comparison.count - scales * trial.kind.width
         examples.append((at[failed[0]], *_example(trial, comparison, failed[0])))
         if len(result.failures) < _SAMPLE_TRIALS:
             chosen = failed[_spread(len(failed))]
             result.failures.append(trial.sample(chosen, np.zeros_like(chosen)))
-    if result.wrong.add(wrong, row, column, blocks.kind.block):
+    if result.wrong.add(wrong, blocks.row, blocks.column, blocks.kind.width):
         _, result.lane, result.example = min(examples)
     return dialect
 
 
 def _example(trial: Trial, comparison: Comparison, block: int) -> tuple[int, str]:
-    kind, given, byte = trial.kind, trial.given[block, 0], int(trial.scales[block, 0, 0])
+    kind, given, scale = trial.kind, trial.given[block, 0], _scale_text(trial.kind, trial, block)
     if comparison.wrong_scales[block, 0, 0]:
-        largest, expected = number_text(np.abs(given).max()), comparison.scales[block, 0, 0]
-        return (
-            0,
-            f"a block whose largest magnitude is {largest} has scale byte {byte}; expected {expected}",
-        )
+        largest = number_text(np.abs(trial.extremes[0][block]).max())
+        expected = _scale_text(kind, comparison, block).removeprefix("scale byte ")
+        return 0, f"a block whose largest magnitude is {largest} has {scale}; expected {expected}"
     lane = int(comparison.wrong[block, 0].argmax())
     found, wanted = (_code_text(kind, codes[block, 0, lane]) for codes in (trial.actual, comparison.values))
-    return lane, f"{number_text(given[lane])} under scale byte {byte} is stored as {found}; expected {wanted}"
+    return lane, f"{number_text(given[lane])} under {scale} is stored as {found}; expected {wanted}"
+
+
+def _scale_text(kind: Kind, holder: Trial | Comparison, block: int) -> str:
+    code = holder.scales[block, 0, 0]
+    text = f"scale {kind.scale_values(code):.9g}" if kind.has_wide_scales else f"scale byte {code}"
+    if holder.zero_points is None:
+        return text
+    return f"{text} and zero point {values_of(kind.element)[holder.zero_points[block, 0, 0]]:g}"
 
 
 def _code_text(kind: Kind, code: int) -> str:
@@ -130,9 +131,15 @@ def _code_text(kind: Kind, code: int) -> str:
 
 @np.errstate(all="ignore")
 def _note_edges(blocks: Blocks, result: Assessment) -> None:
-    magnitudes = np.abs(blocks.x.astype(np.float32, copy=False)).view(np.int32)
-    amax = np.maximum.reduceat(magnitudes, np.arange(0, magnitudes.shape[1], blocks.kind.block), axis=1)
-    f, kept, doubled = bumps(blocks.kind, amax.view(np.float32), blocks.mx.scales)
+    kind = blocks.kind
+    if blocks.extremes:
+        amax = np.abs(blocks.extremes[0]).max(axis=-1)
+        scales = blocks.mx.scales[:, np.arange(blocks.runs[1]) * kind.width // blocks.mx.description.block_size]
+    else:
+        magnitudes = np.abs(blocks.x.astype(np.float32, copy=False)).view(np.int32)
+        amax = np.maximum.reduceat(magnitudes, np.arange(0, magnitudes.shape[1], kind.width), axis=1).view(np.float32)
+        scales = blocks.mx.scales
+    f, kept, doubled = bumps(kind, amax, scales)
     for side, nearness in (("kept", np.where(kept, f, 0)), ("doubled", np.where(doubled, 2 - f, 0))):
         if nearest := float(nearness.max()):
             row, column = np.divmod([nearness.argmax()], nearness.shape[1])

@@ -1,13 +1,20 @@
 """Pairs the tensors of two checkpoints, and finds what has no partner."""
 
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
+import mxref
 from conformance._core.errors import InputError
 from conformance.checkpoints._names import WHOLE, Cut, links, role_of
+from conformance.checkpoints._scaled import Split, lengthwise
 from conformance.checkpoints._tensor import Tensor
+
+_MOST_MATRICES = 1024
 
 
 @dataclass(frozen=True)
@@ -17,6 +24,7 @@ class Match:
     first: Tensor | None
     second: Tensor | None
     cuts: tuple[Cut, Cut] = (WHOLE, WHOLE)
+    shares_scale: bool = False
 
 
 def match(
@@ -37,7 +45,8 @@ def match(
             f"no quantized tensor, such as {ours!r}, has a namesake in the first checkpoint{theirs}; "
             "use --rename OLD=NEW"
         )
-    matches = [Match(first[link.first], second[link.second], link.cuts) for link in paired]
+    sharing = _sharing_scales(second)
+    matches = [Match(first[link.first], second[link.second], link.cuts, link.second in sharing) for link in paired]
     firsts, seconds = defaultdict[str, set[Cut]](set), defaultdict[str, set[Cut]](set)
     for link in paired:
         firsts[link.first].add(link.cuts[0])
@@ -48,6 +57,17 @@ def match(
     if not any(tensor and tensor.format for one in matches for tensor in (one.first, one.second)):
         raise InputError("--only selects no MX tensor, nor any other that is quantized, so nothing was compared")
     return matches
+
+
+def _sharing_scales(tensors: Mapping[str, Tensor]) -> set[str]:
+    """Those with one scale for a whole matrix that another matrix has too, as fused layers and experts may."""
+    owners = defaultdict[bytes, list[str]](list)
+    for name, tensor in tensors.items():
+        if isinstance(split := lengthwise(tensor), Split) and split.kind.block_rows == mxref.WHOLE:
+            matrices = np.arange(min(math.prod(split.shape[:-2]), _MOST_MATRICES))
+            for scale in split.block_scales(matrices, np.arange(1))[0]:
+                owners[scale.tobytes()].append(name)
+    return {name for names in owners.values() if len(names) > 1 for name in names}
 
 
 def _rest(tensor: Tensor, paired: Collection[Cut]) -> Cut | None:

@@ -95,18 +95,19 @@ class Split(Scaled):
         kind = with_block(self.kind, 1, size)
         (count,) = kind.scales_shape((len(columns),))
         across = self.block_columns(columns.start + size * np.arange(count))
-        scales, zeros = self._scales(self.block_rows(rows), across)
+        scales, zeros = self.block_scales(self.block_rows(rows), across)
         return self._array(kind, self._codes(rows, columns), scales, zeros, self._factors(rows))
 
     def _reshaped(self, matrix: mxref.MXArray) -> mxref.MXArray:
         if self.kind.block_rows == 1:
             return super()._reshaped(matrix)
         shape = self.kind.scales_shape(self.shape)
-        scales, zeros = self._scales(np.arange(math.prod(shape[:-1])), np.arange(shape[-1]))
+        scales, zeros = self.block_scales(np.arange(math.prod(shape[:-1])), np.arange(shape[-1]))
         zeros = None if zeros is None else zeros.reshape(shape)
         return self._array(self.kind, matrix.codes.reshape(self.shape), scales.reshape(shape), zeros, None)
 
-    def _scales(self, down: Array, across: Array) -> tuple[Array, Array | None]:
+    def block_scales(self, down: Array, across: Array) -> tuple[Array, Array | None]:
+        """The scales and zero points of these rows and columns of blocks."""
         columns = range(across.min(), across.max() + 1) if len(across) else range(0)
         places = (
             slice(None) if np.array_equal(across, np.arange(columns.start, columns.stop)) else across - columns.start

@@ -108,13 +108,14 @@ def matrix_height(shape: tuple[int, ...]) -> int:
     return math.prod(shape[-2:-1])
 
 
-def boxes(shape: tuple[int, ...], widest: int | None = None) -> Iterator[tuple[slice, slice]]:
-    """Rows and columns of the pieces of a tensor."""
+def boxes(shape: tuple[int, ...], widest: int | None = None, run: int = 1) -> Iterator[tuple[slice, slice]]:
+    """Rows and columns of the pieces of a tensor. No piece cuts a `run` of columns."""
     _keep_freed_memory()
     height, width = matrix_shape(shape)
     if across := min(width, widest or width, PIECE_ELEMENTS):
+        across = min(across + -across % math.lcm(run, ALIGNMENT), width)
         # A row shorter than a block still takes a block's room once it is padded.
-        down = PIECE_ELEMENTS // max(across, ALIGNMENT)
+        down = max(PIECE_ELEMENTS // max(across, ALIGNMENT), 1)
         for row in range(0, height, down):
             for column in range(0, width, across):
                 yield slice(row, min(row + down, height)), slice(column, min(column + across, width))

@@ -76,13 +76,15 @@ class Pair:
     first: View
     second: View
     conventions: frozenset[str | None] = frozenset()
+    # The second's one scale serves other matrices too.
+    shares_scale: bool = False
 
     @property
     def how(self) -> str:
         return ", ".join(filter(None, [self.first.how, self.second.how]))
 
-    def boxes(self) -> Iterator[tuple[slice, slice]]:
-        return boxes(self.second.shape, _WIDEST if self.first.transposed else None)
+    def boxes(self, run: int = 1) -> Iterator[tuple[slice, slice]]:
+        return boxes(self.second.shape, _WIDEST if self.first.transposed else None, run)
 
     def pieces(self) -> Iterator[tuple[int, int, Piece, Piece]]:
         for rows, columns in self.boxes():

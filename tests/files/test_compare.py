@@ -247,3 +247,25 @@ def test_the_table_of_names_is_ggufs():
         names = [prefix + module for prefix in ("", "model.", "transformer.", "model.layers.0.", "transformer.h.0.")]
         known = [(name, found) for name in names for table in maps if (found := table.get_name(name))]
         assert any(found in _names.gguf_names(name) for name, found in known), module
+
+
+def test_the_orders_of_transformer_engine_and_of_modelopt_are_named(compare):
+    x = weights((256, 256), ml_dtypes.bfloat16)
+    x[:8] /= 1e6
+    # A largest magnitude with the factor 21 of 2688 puts many quotients beside ties, where orders differ.
+    x[-1, -1] = 105 / 1024
+    blocks, one = x.astype(np.float32).reshape(256, -1, 16), np.float32(1)
+    amax = np.abs(blocks).max(axis=-1)
+    divisor, multiplier = 2688 / amax.max(), amax.max() / 2688
+
+    scales = mxref.encode(amax * (divisor * (one / 6)), "e4m3")
+    with np.errstate(all="ignore"):
+        inverse = np.minimum(one / (mxref.decode(scales, "e4m3") * (one / divisor)), np.finfo(np.float32).max)
+    codes = mxref.encode(blocks * inverse[..., None], "e2m1").reshape(x.shape)
+    theirs = mxref.MXArray(codes, scales, "nvfp4", tensor_divisor=divisor)
+    code, report = compare(x, (theirs, "compressed-tensors nvfp4"))
+    assert (code, report["dialects"]) == (0, {"nvfp4": {"nvfp4_order": "transformer_engine"}})
+
+    scales = mxref.encode(np.maximum(amax / (6 * multiplier), 2**-9), "e4m3")
+    code, report = compare(x, (mxref.quantize(x, "nvfp4", scales=scales, tensor_scale=multiplier), "ModelOpt"))
+    assert (code, report["dialects"]) == (0, {"nvfp4": {"nvfp4_order": "modelopt_0.49"}})

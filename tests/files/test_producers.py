@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import mxref
-from conformance.checkpoints import _tensor, open_checkpoint
+from conformance.checkpoints import _diagnosis, _tensor, open_checkpoint
 from tests.files import producers
 from tests.files.producers import PRODUCERS, UINT4, P, Producer, W
 from tests.files.test_inspect import causes
@@ -38,6 +38,7 @@ def test_it_is_read_whole_and_in_parts(tmp_path, monkeypatch, name):
 
 @pytest.mark.parametrize("name", PRODUCERS)
 def test_it_is_sound_until_a_scale_is_nan(tmp_path, capsys, monkeypatch, name):
+    monkeypatch.setattr(_diagnosis, "_MOST_FRUITLESS", 0)
     monkeypatch.setattr(_tensor, "PIECE_ELEMENTS", 8192)
     producer = PRODUCERS[name]
     x = weights(producer.shape, ml_dtypes.bfloat16)

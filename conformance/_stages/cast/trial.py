@@ -40,6 +40,8 @@ class Choices:
     least_amax: float = 0.0
     least_scale_value: float = 0.0
     zero_point_added: str = "after"
+    # The dtype to which every step is rounded. A 16-bit one is never inferred: it has to be declared.
+    arithmetic: str = "float32"
     # The float32 steps, as keys of the scaling's tables.
     scale_step: str = ANY
     least_scale: str = "may be 0"

@@ -12,7 +12,7 @@ from conformance._core.bug import Bug, bending
 from conformance._core.case import Array
 from conformance._core.keywords import Keywords, named, number
 from conformance._core.kind import Kind
-from conformance._core.numbers import flushed, is_power_of_two, power_above, through, values_of, widen
+from conformance._core.numbers import FLOATS, flushed, is_power_of_two, power_above, through, values_of, widen
 from conformance._core.signature import Parameter
 from conformance._core.text import number_text
 from conformance._stages.cast.trial import ANY, Answer, CastSteps, Choices, Comparison, Questions, Trial, question
@@ -89,6 +89,7 @@ class FloatScales(Scaling):
     def choose(self, steps: CastSteps, amax: Array) -> tuple[Array, Array]:
         choices, kind = steps.choices, self.kind
         rounds_up = choices.scale_rule == "round_up"
+        amax = in_arithmetic(steps, amax)
         if choices.scale_step == ANY:
             exact = widen(amax) / self.top(choices)
             wanted = [exact, *around(exact, _LOG2_RADIUS if rounds_up else RADIUS)]
@@ -110,7 +111,7 @@ class FloatScales(Scaling):
             # A bug in storing the scale hides its last bits.
             is_exact = is_power_of_two(divisor) & (steps.choices.exact_element_ties and not steps.bends("stored"))
             ends = bounded_quotients(steps, x, divisor * self.kind.unit, np.where(is_exact, 0, RADIUS))
-        return without_zero_divisions(ends, x, divisor)
+        return without_zero_divisions([in_arithmetic(steps, end) for end in ends], x, divisor)
 
     def unbounded(self, steps: CastSteps) -> Array | None:
         size = np.abs(steps["extremes"]).max(axis=-1, keepdims=True)
@@ -128,7 +129,11 @@ class FloatScales(Scaling):
         return _PRODUCTS_WITH_ZERO_POINTS if self.kind.has_zero_point else _PRODUCTS
 
     def keywords(self, narrows: bool) -> Keywords:
-        return {"order": _order, "scale_to": _top} if narrows else {"product": named(*self._products, ANY)}
+        return (
+            {"order": _order, "scale_to": _top, "arithmetic": named(*FLOATS)}
+            if narrows
+            else {"product": named(*self._products, ANY)}
+        )
 
     def questions(self, narrows: bool) -> Questions:
         if not narrows:
@@ -150,7 +155,9 @@ class FloatScales(Scaling):
         if not narrows:
             product = options.get("product", "exact" if options.get("exact") else None)
             return {"product_step": product} if product else {}
-        choices: dict[str, Any] = {name: options[name] for name in ("scale_rule", "scale_to") if name in options}
+        choices: dict[str, Any] = {
+            name: options[name] for name in ("scale_rule", "scale_to", "arithmetic") if name in options
+        }
         if order := _ORDER.fullmatch(options.get("order", "scale a/max, element x/s" if options.get("exact") else "")):
             choices["scale_step"], choices["element_step"] = order.groups()
         return choices
@@ -159,6 +166,8 @@ class FloatScales(Scaling):
         if not narrows:
             return {"product": choices.product_step}
         described = {"order": f"scale {choices.scale_step}, element {choices.element_step}"}
+        if choices.arithmetic != "float32":
+            described["arithmetic"] = choices.arithmetic
         if self.kind.scale.has_zero:
             described["scale_rule"] = choices.scale_rule
         return described | ({"scale_to": f"{self.top(choices):g}"} if self.tops[1:] or choices.scale_to else {})
@@ -186,6 +195,10 @@ class FloatScales(Scaling):
 
     def reading_bugs(self) -> Iterable[Bug]:
         return misread_scales(self.kind)
+
+
+def in_arithmetic(steps: CastSteps, values: Array) -> Array:
+    return values if steps.choices.arithmetic == "float32" else through(values, steps.choices.arithmetic)
 
 
 def _order(keyword: str, value: object) -> str:

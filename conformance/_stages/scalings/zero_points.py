@@ -14,7 +14,7 @@ from conformance._core.keywords import Keywords, named
 from conformance._core.numbers import values_of, widen
 from conformance._core.signature import Parameter
 from conformance._stages.cast.trial import Answer, CastSteps, Choices, Questions, Trial, question
-from conformance._stages.scalings.float_scales import FloatScales
+from conformance._stages.scalings.float_scales import FloatScales, in_arithmetic
 from conformance._stages.scalings.orders import RADIUS
 
 _ADDED = ("after", "before")
@@ -40,6 +40,10 @@ class ZeroPoints(FloatScales):
         is_near = kind.has_wide_scales and steps.choices.scale_rule == "ratio" and not is_strict
         divisors = [np.where(stored == 0, np.inf, stored), *([widen(steps["wanted"])] if is_near else [])]
         counts = [-values.min(-1, keepdims=True, initial=0) / (s * kind.unit) for values in extremes for s in divisors]
+        if steps.choices.arithmetic != "float32":
+            counts += [
+                in_arithmetic(steps, element.min + in_arithmetic(steps, count)) - element.min for count in counts
+            ]
         slack = RADIUS * self.tops[0] / kind.unit
         ends = (
             np.rint(counts[0].astype(np.float32)),
@@ -55,6 +59,8 @@ class ZeroPoints(FloatScales):
         ends = super().divide(steps, x, divisor)
         if steps.choices.zero_point_added == "after":
             return ends
+        if steps.choices.arithmetic != "float32":
+            return [in_arithmetic(steps, end + steps["zero_point"]) - steps["zero_point"] for end in ends]
         # The sum with the zero point is rounded to float32, in which the zero point may count from either end.
         low, high = np.minimum(ends[0], ends[-1]), np.maximum(ends[0], ends[-1])
         slack = np.where((low == high) & (2 * low % 1 == 0), 0, 2.0**-23 * self.tops[0] / self.kind.unit)
