@@ -44,7 +44,7 @@ ADAPTERS: Mapping[str, Adapter] = {
         ),
         Adapter("triton", "FP8 and bf16 casts, tl.dot_scaled", ("triton",), "pip install triton"),
         Adapter("torch", "FP8 and e8m0 casts, blockwise _scaled_mm", ("torch",), "pip install torch"),
-        Adapter("torchao", "MX and NVFP4 casts, blocked scales", ("torchao",), "pip install torchao"),
+        Adapter("torchao", "MX, NVFP4, float8 and int4 casts, blocked scales", ("torchao",), "pip install torchao"),
         Adapter("gguf", "MXFP4 quantize and dequantize", ("gguf",), "pip install gguf"),
         Adapter(
             "compressed-tensors",

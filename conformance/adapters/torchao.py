@@ -1,22 +1,25 @@
-"""torchao: its MX casts in every scale mode, NVFP4 and the blocked scale layout, eager and under `torch.compile`."""
+"""torchao: its MX and NVFP4 casts and blocked scales, eager and compiled, and its float8 and int4 tensors."""
 
 import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torchao.kernel import blockwise_quantization as blockwise
 from torchao.prototype.mx_formats.config import ScaleCalculationMode
 from torchao.prototype.mx_formats.constants import DTYPE_FP6_E2M3, DTYPE_FP6_E3M2
 from torchao.prototype.mx_formats.mx_tensor import to_dtype, to_mx
 from torchao.prototype.mx_formats.nvfp4_tensor import NVFP4Tensor, nvfp4_quantize, per_tensor_amax_to_scale
 from torchao.prototype.mx_formats.utils import to_blocked
+from torchao.quantization import Float8Tensor, IntxUnpackedToInt8Tensor, MappingType, PerBlock, PerRow, PerTensor
 
 import conformance
 
 _Pair = tuple[torch.Tensor, torch.Tensor]
 
-# It asserts that inputs are contiguous, and float32 or bfloat16.
-_subject = functools.partial(conformance.subject, library="torchao", strided=False, dtypes=("float32", "bfloat16"))
+# It asserts that inputs are contiguous, and for MX and NVFP4 that they are float32 or bfloat16.
+_any_dtype = functools.partial(conformance.subject, library="torchao", strided=False)
+_subject = functools.partial(_any_dtype, dtypes=("float32", "bfloat16"))
 
 _ELEMENTS = {
     "mxfp4": torch.float4_e2m1fn_x2,
@@ -25,6 +28,9 @@ _ELEMENTS = {
     "mxfp8_e4m3": torch.float8_e4m3fn,
     "mxfp8_e5m2": torch.float8_e5m2,
 }
+_E4M3 = torch.float8_e4m3fn
+_GRANULARITIES = {"tensor": PerTensor(), "row": PerRow(), "1x128": PerBlock([1, 128]), "128x128": PerBlock([128, 128])}
+_GROUP = 32
 
 
 def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -112,3 +118,62 @@ for _format in ("mxfp4", "mxfp8_e4m3"):
     _declare_dequantize(_format, compiled=True)
 _declare_nvfp4(compiled=True)
 _declare_blocked(compiled=True)
+
+
+def _declare_float8(block: str) -> None:
+    format, rows = f"e4m3:{block}:float32", 128 if block == "128x128" else 1
+
+    @_any_dtype("quantize", format, name=f"float8_from_hp_{block}", row_multiple=rows)
+    def quantize(x: torch.Tensor) -> Any:
+        made = Float8Tensor.from_hp(x, _E4M3, _GRANULARITIES[block])
+        return made.qdata, made.scale
+
+    @_any_dtype("dequantize", format, name=f"float8_dequantize_{block}", row_multiple=rows)
+    def dequantize(data: torch.Tensor, scales: torch.Tensor, dtype: torch.dtype) -> Any:
+        return Float8Tensor(data.view(_E4M3), scales, dtype=dtype).dequantize()
+
+
+def _declare_int4(mapping: MappingType, dtype: str) -> None:
+    """Its scales have the dtype of the values, and its codes and zero points are signed bytes."""
+    is_symmetric = mapping is MappingType.SYMMETRIC
+    format = f"int4:1x{_GROUP}:{dtype}" if is_symmetric else f"int4:1x{_GROUP}:{dtype}:zero_point"
+    name = f"{mapping.name.lower()}_{dtype}"
+
+    @_any_dtype("quantize", format, name=f"int4_from_hp_{name}", dtypes=dtype)
+    def quantize(x: torch.Tensor) -> Any:
+        made = IntxUnpackedToInt8Tensor.from_hp(x, (1, _GROUP), torch.int4, mapping_type=mapping)
+        nibbles = made.qdata.view(torch.uint8) & 15
+        data = nibbles[:, ::2] | nibbles[:, 1::2] << 4
+        return (data, made.scale) if is_symmetric else (data, made.scale, made.zero_point)
+
+    @_any_dtype("dequantize", format, name=f"int4_dequantize_{name}", dtypes=dtype)
+    def dequantize(
+        data: torch.Tensor, scales: torch.Tensor, dtype: torch.dtype, zero_points: torch.Tensor | None = None
+    ) -> Any:
+        codes = torch.stack([data << 4, data], -1).flatten(-2).view(torch.int8) >> 4
+        zeros = torch.zeros_like(scales, dtype=torch.uint8) if zero_points is None else zero_points
+        signed_zeros = (zeros << 4).view(torch.int8) >> 4
+        return IntxUnpackedToInt8Tensor(codes, scales, signed_zeros, torch.int4, (1, _GROUP), dtype, None).dequantize()
+
+
+for _block in _GRANULARITIES:
+    _declare_float8(_block)
+for _mapping in (MappingType.SYMMETRIC, MappingType.ASYMMETRIC):
+    for _dtype in ("float32", "bfloat16"):
+        _declare_int4(_mapping, _dtype)
+
+
+# It has these kernels only where torch finds a device for Triton.
+@_any_dtype("quantize", "e4m3:1x128:float32", device="cuda")
+def fp8_blockwise_act_quant(x: torch.Tensor) -> Any:
+    return blockwise.fp8_blockwise_act_quant(x)
+
+
+@_any_dtype("quantize", "e4m3:128x128:float32", device="cuda", row_multiple=128)
+def fp8_blockwise_weight_quant(x: torch.Tensor) -> Any:
+    return blockwise.fp8_blockwise_weight_quant(x)
+
+
+@_any_dtype("dequantize", "e4m3:128x128:float32", device="cuda", k_multiple=1, dtypes="float32")
+def fp8_blockwise_weight_dequant(data: torch.Tensor, scales: torch.Tensor, dtype: torch.dtype) -> Any:
+    return blockwise.fp8_blockwise_weight_dequant(data.view(_E4M3), scales)

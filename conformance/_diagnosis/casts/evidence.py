@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+import mxref
 from conformance._core.case import Array
 from conformance._core.judgement import Changes, Evidence
 from conformance._core.kind import Kind
@@ -11,6 +12,7 @@ from conformance._core.numbers import grid_of, quietly, values_of, widen
 from conformance._core.results import Cell, NumberLinePicture, Picture, Table
 from conformance._core.text import number_text
 from conformance._diagnosis.evidence import (
+    MAX_TABLE_ROWS,
     code_cell,
     confined,
     map_picture,
@@ -45,7 +47,8 @@ def describe(
         return Evidence(tables)
     pictures = _number_line(trial, comparison, wrong) if trial.narrows else _code_map([(trial, wrong), *others])
     if wrong.shape[0] * wrong.shape[1] > 1:
-        pictures.append(map_picture("Wrong values", trial.matrix(wrong), tile=None))
+        tile = trial.kind.block_shape if trial.kind.height > 1 else None
+        pictures.append(map_picture("Wrong values", trial.matrix(wrong), tile=tile))
     return Evidence(tables, pictures, _pattern(trial, comparison, wrong, locate))
 
 
@@ -85,7 +88,12 @@ def _table(trial: Trial, comparison: Comparison, r: int, b: int, returned: bool)
     if trial.narrows and not kind.runs_are_blocks:
         rows.append(row("largest magnitude of the whole block", False, value(trial.amax, 0), None, None))
     source, result = (value, code) if trial.narrows else (code, value)
-    for lane in range(min(kind.width, trial.length - b * kind.width)):
+    # A table has no room for a long block. Its wrong values come first, and then its largest.
+    count = min(kind.width, trial.length - b * kind.width)
+    is_wrong = comparison.wrong[r, b, :count] & ~comparison.wrong_scales[r, b]
+    sizes = np.abs(trial.given[r, b, :count]) if trial.narrows else np.zeros(count)
+    ranked = np.lexsort((-np.nan_to_num(sizes, nan=np.inf), ~is_wrong))
+    for lane in np.sort(ranked[: MAX_TABLE_ROWS - len(rows)]).tolist():
         differs = not trial.narrows or comparison.values[r, b, lane] != trial.actual[r, b, lane]
         rows.append(
             row(
@@ -96,7 +104,12 @@ def _table(trial: Trial, comparison: Comparison, r: int, b: int, returned: bool)
                 result(trial.actual, lane) if returned else None,
             )
         )
-    return table(f"Block {b} of row {r}" if kind.format else f"Row {r}", rows)
+    down, across = r // kind.block_shape[0], b * kind.width // kind.block_shape[1]
+    if kind.height > 1:
+        return table(f"Tile ({down}, {across}), at row {r}", rows)
+    return table(
+        f"Block {across} of row {r}" if kind.format and kind.block_shape[1] < mxref.WHOLE else f"Row {r}", rows
+    )
 
 
 def _number_line(trial: Trial, comparison: Comparison, wrong: Array) -> list[Picture]:
