@@ -11,7 +11,7 @@ import numpy as np
 from conformance._core.bug import Bug, bending
 from conformance._core.case import Array
 from conformance._core.keywords import Keywords, named
-from conformance._core.numbers import values_of, widen
+from conformance._core.numbers import through, values_of, widen
 from conformance._core.signature import Parameter
 from conformance._stages.cast.trial import Answer, CastSteps, Choices, Questions, Trial, question
 from conformance._stages.scalings.float_scales import FloatScales, in_arithmetic
@@ -116,6 +116,14 @@ class ZeroPoints(FloatScales):
             return np.where(z - steps["meant_zero_point"] == 1, z - 1, z)
 
         yield replace(bending(slug, "The zero point is truncated, not rounded.", zero_point=truncated), loose=True)
+
+        def narrowly(z: Array, steps: CastSteps) -> Array:
+            scales = self.kind.scale_values(steps["scale"]) * self.kind.unit
+            count = through(-steps["extremes"].min(-1, keepdims=True, initial=0) / scales, steps.dtype)
+            return np.where(np.isfinite(count), np.clip(np.rint(count) + element.min, element.min, element.max), z)
+
+        summary = "The zero point is rounded to the input's dtype and then to an integer."
+        yield bending("double-rounding", summary, zero_point=narrowly)
 
         def span(amax: Array, steps: CastSteps) -> Array:
             return np.asarray(np.ptp(steps["extremes"], axis=-1, keepdims=True))
