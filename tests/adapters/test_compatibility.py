@@ -46,6 +46,36 @@ def test_the_reference_is_never_confirmed_wrong_and_a_changed_code_always_is(for
         assert quantized(format, x, mx.scales[0, 0], codes ^ (np.arange(block) == 5), scale)
 
 
+@pytest.mark.parametrize("format", ["e4m3:1x32:float32", "int4:1x32:bfloat16", "uint4:1x32:float16:zero_point"])
+def test_the_same_holds_for_float_scales(format):
+    kind = mxref.get_format(format)
+
+    def confirmed(x, scale, codes, zero_points):
+        rows = [row("scale", False, None, None, value_cell(np.asarray(scale)))]
+        if zero_points is not None:
+            rows.append(row("zero point", False, None, None, code_cell(zero_points[0, 0], kind.element)))
+        for lane, (value, code) in enumerate(zip(x, codes, strict=True)):
+            rows.append(row(f"[0, {lane}]", False, single(value), None, code_cell(code, kind.element)))
+        return judged("quantize", [format], rows, symmetric="true" if kind.element.name == "int4" else "false")
+
+    for x in np.random.default_rng(0).standard_normal((10, 32), np.float32):
+        mx = mxref.quantize(x[None], format)
+        scale, codes = mx.scales[0, 0], mx.codes[0]
+        assert confirmed(x, scale, codes, mx.zero_points) is None
+        assert confirmed(x, (scale * 1.02).astype(scale.dtype), codes, mx.zero_points)
+        assert confirmed(x, scale, codes ^ (np.arange(32) == 5), mx.zero_points)
+
+
+def test_a_product_under_a_tiles_scale(tmp_path):
+    a, b = np.ones((1, 4), np.float32), np.full((3, 4), 5, np.uint8)
+    parts = {"b_scales": np.float32([[1, 1], [0.5, 3]]), "b_zero_points": np.uint8([[0, 0], [1, 7]])}
+    np.savez(tmp_path / "case.npz", a=a, b=b, **parts)
+    for seen, right in ((-8, None), (20, "-8")):
+        rows = [row("(0, 2), exact", True, None, single(seen))]
+        found = judged("gemm", ["bf16", "uint4:2x2:float32:zero_point"], rows, tmp_path)
+        assert (found and found.right) == right
+
+
 def test_a_quantizer_is_judged_in_its_own_dialect():
     assert quantized("mxfp4", [7], 128, [6]) == Witness("float32 [7]", "byte 127, [6]", "byte 128, [4]")
     assert quantized("mxfp4", [7], 128, [6], scale_rule="round_up") is None

@@ -8,7 +8,7 @@ from pathlib import Path
 from conformance._core.results import REACHES
 from conformance._operations import OPERATIONS
 from conformance.adapters import ADAPTERS
-from tools.compatibility.exact import Witness, is_known, witness
+from tools.compatibility.exact import Witness, witness
 
 # These are not about a number, so there is nothing to recompute.
 _OBSERVED = (
@@ -65,7 +65,7 @@ class Checked:
 
     def _witness(self, finding: dict) -> Witness | None:
         shape = " × ".join(map(str, finding["shape"]))
-        if finding["cause"] in _OBSERVED or not is_known(self.record):
+        if finding["cause"] in _OBSERVED:
             return Witness(f"shape {shape}", "(observed, not computed)", finding["summary"])
         return witness(self.record, finding, self.folder)
 
