@@ -31,6 +31,7 @@ _ELEMENTS = {
 _E4M3 = torch.float8_e4m3fn
 _GRANULARITIES = {"tensor": PerTensor(), "row": PerRow(), "1x128": PerBlock([1, 128]), "128x128": PerBlock([128, 128])}
 _GROUP = 32
+_INT4 = torch.int4  # type: ignore[attr-defined]
 
 
 def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -141,7 +142,7 @@ def _declare_int4(mapping: MappingType, dtype: str) -> None:
 
     @_any_dtype("quantize", format, name=f"int4_from_hp_{name}", dtypes=dtype)
     def quantize(x: torch.Tensor) -> Any:
-        made = IntxUnpackedToInt8Tensor.from_hp(x, (1, _GROUP), torch.int4, mapping_type=mapping)
+        made = IntxUnpackedToInt8Tensor.from_hp(x, (1, _GROUP), _INT4, mapping_type=mapping)
         nibbles = made.qdata.view(torch.uint8) & 15
         data = nibbles[:, ::2] | nibbles[:, 1::2] << 4
         return (data, made.scale) if is_symmetric else (data, made.scale, made.zero_point)
@@ -153,7 +154,7 @@ def _declare_int4(mapping: MappingType, dtype: str) -> None:
         codes = torch.stack([data << 4, data], -1).flatten(-2).view(torch.int8) >> 4
         zeros = torch.zeros_like(scales, dtype=torch.uint8) if zero_points is None else zero_points
         signed_zeros = (zeros << 4).view(torch.int8) >> 4
-        return IntxUnpackedToInt8Tensor(codes, scales, signed_zeros, torch.int4, (1, _GROUP), dtype, None).dequantize()
+        return IntxUnpackedToInt8Tensor(codes, scales, signed_zeros, _INT4, (1, _GROUP), dtype, None).dequantize()
 
 
 for _block in _GRANULARITIES:
