@@ -43,7 +43,7 @@ ADAPTERS: Mapping[str, Adapter] = {
             " (PyPI's triton-kernels is another project)",
         ),
         Adapter("triton", "FP8 and bf16 casts, tl.dot_scaled", ("triton",), "pip install triton"),
-        Adapter("torch", "FP8 and e8m0 casts, blockwise _scaled_mm", ("torch",), "pip install torch"),
+        Adapter("torch", "FP8 and e8m0 casts, scaled_mm for FP8, MX and NVFP4", ("torch",), "pip install torch"),
         Adapter("torchao", "MX, NVFP4, float8 and int4 casts, blocked scales", ("torchao",), "pip install torchao"),
         Adapter("gguf", "MXFP4 quantize and dequantize", ("gguf",), "pip install gguf"),
         Adapter(
@@ -63,7 +63,7 @@ ADAPTERS: Mapping[str, Adapter] = {
         ),
         Adapter("transformers", "the gpt-oss MXFP4 dequantize", ("transformers",), "pip install transformers"),
         Adapter("ml_dtypes", "FP4, FP6, FP8 and e8m0 casts", ("ml_dtypes",), "pip install ml_dtypes"),
-        Adapter("humming", "bf16 × mxfp4 GEMM", ("humming",), "pip install humming-kernels", needs_gpu=True),
+        Adapter("humming", "mxfp4, int4 and FP8 GEMMs", ("humming",), "pip install humming-kernels", needs_gpu=True),
     )
 }
 

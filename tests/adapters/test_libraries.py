@@ -38,6 +38,7 @@ KNOWN = [
     Known("ml_dtypes:from_e8m0", ("0.6.", "0.7.")),
     Known("torch:to_e8m0", ("2.11.", "2.13.")),
     Known("torch:from_e4m3", ("2.11.", "2.13.")),
+    Known("torch:scaled_mm_fp8_row", ("2.13.",), gpu=False),
     Known("gguf:quantize", ("0.19.",), {"ties-toward-zero", "scale-wraps", "scale-float-log2", "nan-lost"}),
     Known("gguf:dequantize", ("0.19.",), {"scale-nan-as-number"}),
     Known("torchao:to_mx_mxfp4_floor", ("0.18.",), {"scale-zero-misread"}, {"scale_rule": "floor"}),
