@@ -45,11 +45,10 @@ def _encode_singles(
 ) -> tl.tensor:
     element: tl.constexpr = element_of(FORMAT)
     if NATIVE and element_fact(element, "nonfinite") != "none":
-        x = _native.widen(x)
         if format_fact(FORMAT, "scaling") == "float" and ORDER != "torchao":
-            quotient = _native.divide(x, _native.for_dividing(scales.to(tl.float32, bitcast=True)))
+            quotient = _native.divide_for_e4m3(x, scales.to(tl.float32, bitcast=True))
         else:
-            quotient = codecs._divide(x, scales, FORMAT, 1.0, ORDER)
+            quotient = codecs._divide(_native.widen(x), scales, FORMAT, 1.0, ORDER)
         return _native.encode_fp8(quotient, scales == scale_fact(FORMAT, "nan_code"), element)
     else:
         return codecs._encode_scaled(x, scales, FORMAT, 1.0, ORDER)
@@ -163,20 +162,24 @@ def quantize_kernel(
     where, inside = locate(data, strides, batch, line, index, lines, tl.cdiv(length, per_byte), DATA_ALIGN)
     tl.store(where, tl.reshape(codes, (LINES, BLOCKS * SIZE // per_byte)), inside)
 
+    # In a long line each thread offers its own copy of a scale, which saves gathering them through shared memory.
+    copies: tl.constexpr = max(SIZE // per_byte // 16, 1) if in_eights and LINES == 1 and BLOCKS > 1 else 1
     _, row, _ = place(line_tiles, length_tiles, scale.shape[0], BLOCKS, ACROSS)
-    index = block + tl.arange(0, BLOCKS)
-    scale = codecs._as_stored(tl.reshape(scale, (scale.shape[0], BLOCKS)), FORMAT)
+    copy = tl.arange(0, BLOCKS * copies)
+    index, is_first = block + copy // copies, (copy % copies == 0)[None, :]
+    scale = tl.broadcast_to(scale, (scale.shape[0], 1, BLOCKS, copies))
+    scale = codecs._as_stored(tl.reshape(scale, (scale.shape[0], BLOCKS * copies)), FORMAT)
     strides = (scales_batch, scales_line, scales_step)
     where, inside = _locate_scales(scales, strides, (batch, row, lines, length), index, FORMAT, SCALES_ALIGN)
     if PLACEMENT is None:
         if known_amax is not None:
             # Of the tiles that share a scale, the first stores it.
             inside &= block == 0
-        tl.store(where, scale, inside)
+        tl.store(where, scale, inside & is_first)
     else:
         offset = batch * scales_batch + swizzled_offset(line[:, None], index[None, :], scales_step, PLACEMENT)
         padded = (line < scales_line)[:, None] & (index < scales_step)[None, :]
-        tl.store(scales + offset, tl.where(inside, scale, 0), padded)
+        tl.store(scales + offset, tl.where(inside, scale, 0), padded & is_first)
 
 
 @triton.jit(do_not_specialize=UNSPECIALIZED)

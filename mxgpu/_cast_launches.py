@@ -70,7 +70,7 @@ def quantize_into(
     values, other_lines, data, plain_scales = as_lines(parts, axis, description, keep_lines)
     batches, lines, length = values.shape
     padding = (1, 1) if scale_layout is None else get_layout(scale_layout).tile
-    tile = choose_tile(values, description, target, quantizing=True, norm=weight is not None, padding=padding)
+    tile = choose_tile(values, description, target, True, 1 if other is None else 2, weight is not None, padding)
     source, values_align = _source(values, None if other is None else other_lines, weight, eps, tile)
     constants = {"FORMAT": format, "NATIVE": target.sm >= 90, "VALUES_ALIGN": values_align, **tile.constants}
     covered = [lines, ceil_div(length, tile.size)]
@@ -101,6 +101,7 @@ def quantize_into(
         DATA_ALIGN=data_align,
         SCALES_ALIGN=scales_align,
         ORDER=order,
+        **({"maxnreg": tile.registers} if tile.registers else {}),
         AHEAD=tile.ahead,
         SIXTEENS=tile.sixteens,
         PLACEMENT=placement,

@@ -1,7 +1,8 @@
 """Quantizers that first apply SiLU or RMSNorm, along the last axis.
 
-Each computes in float32, rounds once to the dtype of its input, and quantizes that as `quantize` does. The float32
-steps are the GPU's own, so these are held to an interval and not to the bits of a reference.
+Each computes in float32, rounds to the dtype of its input, and quantizes that as `quantize` does. A norm also rounds
+before it applies the weight, as Llama's does. The float32 steps are the GPU's own, so these are held to an interval and
+not to the bits of a reference.
 """
 
 import math

@@ -91,6 +91,13 @@ def narrow(x: tl.tensor, like: tl.tensor) -> tl.tensor:
     return tl.inline_asm_elementwise(_narrow_program(like.dtype == tl.bfloat16), "=r,r,r", [x], like.dtype, True, 2)
 
 
+@triton.jit
+def multiply(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """16-bit floats, two at a time."""
+    program: tl.constexpr = "mul.rn.bf16x2 $0, $1, $2;" if a.dtype == tl.bfloat16 else "mul.rn.f16x2 $0, $1, $2;"
+    return tl.inline_asm_elementwise(program, "=r,r,r", [a, b], a.dtype, True, 2)
+
+
 # The reciprocal is of a quarter of 1 + e^-x, so that it is never a subnormal, which would be flushed.
 _SIGMOID = tl.constexpr("""{
     .reg .f32 t;
@@ -201,9 +208,19 @@ _QUOTIENT = tl.constexpr("""{
 
 
 @triton.jit
-def divide(x: tl.tensor, by: tl.tuple) -> tl.tensor:
-    """`by` comes from `for_dividing`."""
-    return tl.inline_asm_elementwise(_QUOTIENT, "=r,r,r,r,r", [x, by[0], by[1], by[2]], tl.float32, True, 1)
+def divide_for_e4m3(x: tl.tensor, divisor: tl.tensor) -> tl.tensor:
+    """What rounds to the same e4m3 as the float32 quotient does."""
+    unit, divisor, reciprocal = for_dividing(divisor)
+    if x.dtype == tl.bfloat16:
+        # With so few bits in x, a reciprocal in two terms is enough: a test tries every such quotient.
+        # Both terms are positive, so that -0 stays -0.
+        high = (reciprocal.to(tl.int32, bitcast=True) - 1).to(tl.float32, bitcast=True)
+        low = tl.fma(-divisor, high, 1.0) * reciprocal
+        wide = widen(multiply(x, (unit.to(tl.int32, bitcast=True) >> 16).to(tl.int16).to(tl.bfloat16, bitcast=True)))
+        return tl.fma(wide, tl.broadcast_to(high, x.shape), wide * low)
+    else:
+        operands = [widen(x), unit, divisor, reciprocal]
+        return tl.inline_asm_elementwise(_QUOTIENT, "=r,r,r,r,r", operands, tl.float32, True, 1)
 
 
 @triton.jit

@@ -1,6 +1,6 @@
 """How the quantizing kernels get their values: by loading them, or by working them out from what they load.
 
-A prologue computes in float32 and rounds once to the input's dtype, so what follows it is the plain cast.
+A prologue computes in float32 and ends in the input's dtype, so what follows it is the plain cast.
 A source is (values, their strides, other, its strides, weight, factors, eps). `other` is the residual if there is a
 weight, and otherwise the factor of a SiLU. A place is (batch, line, lines, length), as `locate` takes them.
 """
@@ -49,22 +49,24 @@ def _squares(x: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _norm_factors(squares: tl.tensor, length: tl.tensor, eps: tl.tensor) -> tl.tensor:
     mean = tl.div_rn(tl.sum(squares, axis=1, keep_dims=True), length.to(tl.float32))
-    return tl.div_rn(1.0, tl.sqrt_rn(mean + tl.cast(eps, tl.float32)))
+    return tl.math.rsqrt(mean + tl.cast(eps, tl.float32))
 
 
 @triton.jit
-def _normed(
-    x: tl.tensor, factor: tl.tensor, source: tl.tuple, at: tl.tuple, index: tl.tensor,
-    ALIGN: tl.constexpr, NATIVE: tl.constexpr, WRITES: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    values, strides, residual, residual_strides, weight, _, _ = source
+def _weights(source: tl.tuple, at: tl.tuple, index: tl.tensor, ALIGN: tl.constexpr) -> tl.tensor:
+    values, strides, _, _, weight, _, _ = source
     batch, line, lines, length = at
-    if WRITES and residual is not None:
-        where, inside = locate(residual, residual_strides, batch, line, index, lines, length, ALIGN)
-        tl.store(where, x, inside)
     _, inside = locate(values, strides, batch, line, index, lines, length, ALIGN)
-    weights = tl.load(tl.broadcast_to(weight + index[None, :], x.shape), inside, 0.0, eviction_policy="evict_last")
-    return _narrow(_widen(x, NATIVE) * factor * _widen(weights, NATIVE), x, NATIVE)
+    return tl.load(tl.broadcast_to(weight + index[None, :], inside.shape), inside, 0.0, eviction_policy="evict_last")
+
+
+@triton.jit
+def _normed(x: tl.tensor, factor: tl.tensor, weights: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
+    normed = _narrow(_widen(x, NATIVE) * factor, x, NATIVE)
+    if NATIVE and weights.dtype == x.dtype and x.dtype != tl.float32:
+        return _native.multiply(normed, weights)
+    else:
+        return _narrow(_widen(normed, NATIVE) * _widen(weights, NATIVE), x, NATIVE)
 
 
 @triton.jit
@@ -89,10 +91,17 @@ def load(
 
     A norm that is given no `factors` needs whole lines among the tiles.
     """
-    _, _, _, _, weight, factors, eps = source
+    _, _, other, other_strides, weight, factors, eps = source
     batch, line, lines, length = at
     tiles = [_read(source, at, index, ALIGN, NATIVE) for index in indices]
     if weight is not None:
+        if other is None:
+            # The sum hides the wait for these. Beside a residual there are no registers for them yet.
+            weights = [_weights(source, at, index, ALIGN) for index in indices]
+        elif WRITES:
+            for piece in tl.static_range(len(indices)):
+                where, within = locate(other, other_strides, batch, line, indices[piece], lines, length, ALIGN)
+                tl.store(where, tiles[piece], within)
         inside = line[:, None] < lines
         if factors is not None:
             factor = tl.load(factors + batch * lines + line[:, None], inside, other=0.0)
@@ -101,9 +110,11 @@ def load(
             for piece in tl.static_range(1, len(indices)):
                 squares += _squares(tiles[piece], NATIVE)
             factor = tl.where(inside, _norm_factors(squares, length, eps), 0.0)
+        if other is not None:
+            weights = [_weights(source, at, index, ALIGN) for index in indices]
         normed: tl.tuple = ()
         for piece in tl.static_range(len(indices)):
-            normed += (_normed(tiles[piece], factor, source, at, indices[piece], ALIGN, NATIVE, WRITES),)
+            normed += (_normed(tiles[piece], factor, weights[piece], NATIVE),)
         return normed
     else:
         return tiles

@@ -68,6 +68,7 @@ class Tile:
     across: bool = False
     sixteens: bool = True
     ahead: int = 0
+    registers: int | None = None
 
     @property
     def width(self) -> int:
@@ -84,36 +85,43 @@ def _power_of_two(n: int) -> int:
 
 
 def choose_tile(
-    values: torch.Tensor, format: Format, target: Target, quantizing: bool, norm: bool = False,
+    values: torch.Tensor, format: Format, target: Target, quantizing: bool, inputs: int = 1, norm: bool = False,
     padding: Sequence[int] = (1, 1),
 ) -> Tile:  # fmt: skip
-    """A norm and a scale for each row get whole lines, if those fit. A layout pads lines and blocks to `padding`."""
+    """A norm and a scale for each row get whole lines, if those fit. A layout pads lines and blocks to `padding`.
+
+    `inputs` counts the tensors that are read like the values. The sizes were chosen by timing on an H200.
+    """
     _, lines, length = values.shape
     across = values.stride(1) == 1 and values.stride(2) != 1
     needs_lines = quantizing and format.block_rows == 1 and (norm or format.block_size == WHOLE)
     rows, size = (1 if extent == WHOLE else extent for extent in (format.block_rows, format.block_size))
+    ahead, registers = 0, None
     if target.interpreted:
-        lines, length = max(lines, padding[0]), max(length, padding[1] * size)
-        rows = min(rows, _power_of_two(lines))
-        width = min(max(_power_of_two(length), size, 2), _LONGEST_LINE, _INTERPRETED_ELEMENTS // rows)
-        height, warps = min(_power_of_two(lines), _INTERPRETED_ELEMENTS // width), 4
+        lines, length = _power_of_two(max(lines, padding[0])), _power_of_two(max(length, padding[1] * size, 2))
+        width = min(length, _LONGEST_LINE, _INTERPRETED_ELEMENTS // min(rows, lines))
+        height, warps = min(lines, _INTERPRETED_ELEMENTS // width), 4
     elif needs_lines and length <= _LONGEST_LINE and not across:
         width = max(_power_of_two(length), 256)
-        height, warps = max(2048 // width, 1), max(width // 1024, 2)
+        is_light = inputs == 1 and not norm and values.element_size() == 2
+        height, warps = max(4096 // width, 1), max(width // (2048 if is_light else 1024), 4)
+        if norm and warps >= 16 and target.sm >= 90:
+            ahead, registers = (2 * target.processors, None) if inputs == 1 else (0, 64)
     elif quantizing and rows == 128:
         height, width, warps = 128, 128, 8
     elif across:
-        # Within one warp, a block's amax needs no shared memory.
-        width = size if size > 1 else 32
-        height, warps = (256 if width == 16 else 64, max(width // 32, 1)) if quantizing else (256, 4)
-        height = 64 if width == 128 else height
+        width = 32 if size == 1 else size
+        # Within one warp, a short block's amax needs no shared memory.
+        height, warps = (256 if width == 16 else 64, max(width // 32, 1)) if quantizing else (8192 // max(width, 32), 4)
     else:
+        elements = 8192 // inputs if quantizing else 4096
         short = max(_SHORT_LINE, size)
-        width = short if length <= short else 256
-        height, warps = (8192 if quantizing and size != 16 else 4096) // width, 4
+        width = short if length <= short else elements // 16 if quantizing and rows == 16 else 256
+        height, warps = elements // width, 4
     # AMD's warps are twice as wide, and each thread needs 16 packed bytes.
     warps = warps if target.sm else max(warps // 2, 1)
-    return Tile(height, 1, width, warps, across) if size == 1 else Tile(height, width // size, size, warps, across)
+    size = width if size == 1 else size
+    return Tile(height, width // size, size, warps, across, True, ahead, registers)
 
 
 def grid_of(tile: Tile, batches: int, lines: int, blocks: int) -> tuple[tuple[int], int | None, int | None]:
@@ -144,6 +152,17 @@ def place(
     return tl.cast(batch, tl.int64), line, tl.cast(length_tile, tl.int64) * BLOCKS
 
 
+@triton.constexpr_function
+def _log2(n: int) -> int:
+    return n.bit_length() - 1
+
+
+@triton.jit
+def _multiple(n: tl.tensor, ALIGN: tl.constexpr) -> tl.tensor:
+    """This is n, but tells the compiler more."""
+    return n >> _log2(ALIGN) << _log2(ALIGN)
+
+
 @triton.jit
 def locate(
     base: tl.tensor,
@@ -155,14 +174,14 @@ def locate(
     length: tl.tensor,
     ALIGN: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Pointers to a (lines, indices) tile and their mask. `n // ALIGN * ALIGN` is n, but tells the compiler more."""
+    """Pointers to a (lines, indices) tile and their mask."""
     if strides[1] is None:
-        down, lines = line, lines // ALIGN * ALIGN
+        down, lines = line, _multiple(lines, ALIGN)
     else:
-        down = line * (strides[1] // ALIGN * ALIGN)
+        down = line * _multiple(strides[1], ALIGN)
     if strides[2] is None:
-        along, length = index, length // ALIGN * ALIGN
+        along, length = index, _multiple(length, ALIGN)
     else:
-        along = index * (strides[2] // ALIGN * ALIGN)
-    pointers = base + batch * (strides[0] // ALIGN * ALIGN) + down[:, None] + along[None, :]
+        along = index * _multiple(strides[2], ALIGN)
+    pointers = base + batch * _multiple(strides[0], ALIGN) + down[:, None] + along[None, :]
     return pointers, (line < lines)[:, None] & (index < length)[None, :]

@@ -92,6 +92,14 @@ def test_quotients_beside_every_tie(device):
     check_both_casts(to_torch(np.concatenate([amax, -beside], axis=1), device), GROUPS, -1)
 
 
+@pytest.mark.parametrize("binade", [0, *(pytest.param(each, marks=pytest.mark.gpu) for each in (-130, -120, 126))])
+def test_every_bfloat16_quotient(binade, device):
+    """Every significand of amax, with every significand in each binade that does not round to zero."""
+    tops = mxref.round_to(np.ldexp(np.arange(128, 256), binade - 7), ml_dtypes.bfloat16).view(np.int16)
+    below = np.maximum(tops[:, None] - np.arange(20 * 128, dtype=np.int16), 0)
+    check_both_casts(to_torch(-below.view(ml_dtypes.bfloat16), device), ROW, -1)
+
+
 @every_dtype
 def test_dequantize_every_code(dtype, device):
     scales = np.array([[1.0], [0.3], [-7e-41], [3e36], [0.0], [np.inf], [(1 + 2**-8) / 3]], np.float32)
