@@ -6,26 +6,21 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from conformance._core.case import HUGE, NAN_POISON, Case, Outputs, Poison
-from conformance._core.causes import OF_CALLS, UNEXPLAINED, Cause
+from conformance._core.causes import OF_CALLS, UNEXPLAINED
 from conformance._core.reach import Rank, tamer_cases
 from conformance._core.variants import Variant
 from conformance._engine import causes, spread
 from conformance._engine.caller import Attempt, Caller
 from conformance._engine.findings import Finding
 from conformance._engine.settings import Effort
+from conformance._engine.shrinking import Foresee, ignore
 from conformance._engine.tally import Tally
 from conformance._engine.triage import (
-    FLAKY_CALLS,
     Failure,
-    decoy,
-    launch_failure,
     other_poison,
-    repeats,
-    restated,
     triage,
 )
 from conformance._files.known import Known
-from conformance._files.saved import SavedCase, output_digest
 from conformance._worker.client import Worker
 
 _MOST_FINDINGS = 12
@@ -33,7 +28,6 @@ _HOPELESS_CASES = 8
 _MOST_LETHAL_PROBES = 2
 # The least that a crash is charged, so that even cheap ones come to an end.
 _RESTART_SECONDS = 0.5
-_NEEDS_A_GPU = "a saved case needs a stream or a graph, and so a GPU"
 
 
 class StopError(Exception):
@@ -57,12 +51,12 @@ class Collector:
         self._calibrated: set[Variant] = set()
         self.tally = Tally()
         self.findings: dict[str, Finding] = {}
-        self.stale: list[Known] = []
         self.returned = 0
         self.strides_are_sound = True
         self._effort = effort
-        self._known = known
+        self.known = known
         self._tell = tell
+        self.foresee: Foresee = ignore
         self._only_looks = False
         self._broken = 0
         self._hung = False
@@ -87,10 +81,10 @@ class Collector:
         finally:
             self.caller = before
 
-    def _has_lent_dialect(self) -> bool:
+    def has_lent_dialect(self) -> bool:
         return self.caller is not self.base and self.caller.variant not in self._calibrated
 
-    def _infer_own_dialect(self) -> None:
+    def infer_own_dialect(self) -> None:
         started = time.monotonic()
         self._calibrated.add(self.caller.variant)
         self.caller.referee.calibrate(self.probe)
@@ -141,10 +135,10 @@ class Collector:
             return
         if self._only_looks:
             raise AmissError
-        if attempt.mismatch and self._has_lent_dialect():
+        if attempt.mismatch and self.has_lent_dialect():
             # Variants may differ in lawful ways, which is only worth looking into when one seems wrong.
             if not self._is_spent():
-                self._infer_own_dialect()
+                self.infer_own_dialect()
                 self.settle(replace(attempt), twin and replace(twin))
             return
         # Its more ordinary forms come first, so that a rare value neither hides a common fault nor stands for it.
@@ -184,7 +178,7 @@ class Collector:
                 outgrown &= set(causes.VAGUE_SLUGS)
             for failure in failures:
                 if failure.cause.slug in outgrown:
-                    self._add_spread(failure)
+                    self.add_spread(failure)
                 else:
                     self.add(failure)
         if self._lost_seconds > self._effort.lost_seconds:
@@ -206,7 +200,8 @@ class Collector:
         finding = Finding(failure, failure, earlier.known if earlier else None, remarks=[remark] if remark else [])
         self.findings[finding.slug] = finding
         self._tell(f"shrinking {finding.slug}")
-        finding.shrink(self.caller_of(finding.variant), self._effort.shrink_seconds)
+        with self.under(finding.variant) as caller:
+            finding.shrink(caller, self._effort.shrink_seconds, self.foresee)
         if sum(finding.known is None for finding in self.findings.values()) >= _MOST_FINDINGS:
             raise StopError(f"The remaining cases did not run, after {_MOST_FINDINGS} findings.")
 
@@ -275,89 +270,11 @@ class Collector:
     def _has_failed(self) -> bool:
         return any(finding.known is None for finding in self.findings.values())
 
-    # Saved cases
-
-    def replay(self, saved: SavedCase) -> None:
-        for failure in self._failures_of(saved):
-            self.add(failure)
-
-    def replay_known(self) -> None:
-        others = []
-        by_cause: dict[str, list[tuple[Failure, SavedCase]]] = {}
-        for entry in self._known:
-            untried = self.tally.skipped, self.tally.refusals[_NEEDS_A_GPU]
-            failures = self._failures_of(entry.saved)
-            accepted = [failure for failure in failures if failure.cause.slug == entry.cause]
-            for failure in accepted:
-                self.findings.setdefault(entry.cause, Finding(failure, failure, known=entry.reason))
-                by_cause.setdefault(entry.cause, []).append((failure, entry.saved))
-            if not accepted and (self.tally.skipped, self.tally.refusals[_NEEDS_A_GPU]) == untried:
-                self.stale.append(entry)
-            others += failures
-        # Whatever else an accepted case shows is a finding like any other.
-        for failure in others:
-            self.add(failure)
-        for pairs in by_cause.values():
-            self._check_edges(pairs)
-
-    def _check_edges(self, accepted: list[tuple[Failure, SavedCase]]) -> None:
-        """Of several entries for one cause, the least case says how far it goes."""
-        failure, saved = min(accepted, key=lambda pair: (pair[0].attempt.rank, pair[1].case.size))
-        if attempt := spread.past_an_edge(self.caller_of(failure.attempt.variant), failure, saved):
-            self._add_spread(restated(failure, attempt))
-
-    def _add_spread(self, failure: Failure) -> None:
+    def add_spread(self, failure: Failure) -> None:
         if self.findings[failure.cause.slug].known is not None:
             del self.findings[failure.cause.slug]
         self.add(failure, spread.REMARK)
 
     def _outgrown(self, attempt: Attempt) -> set[str]:
         accepted = {slug for slug, finding in self.findings.items() if finding.known is not None}
-        return spread.outgrown(attempt, self._known) & accepted
-
-    def _failures_of(self, saved: SavedCase) -> list[Failure]:
-        with self.under(saved.variant or None):
-            if self._has_lent_dialect() and not saved.wiring:
-                self._infer_own_dialect()
-            return self._replayed(saved)
-
-    def _replayed(self, saved: SavedCase) -> list[Failure]:
-        if not saved.is_admitted(self.caller.referee.operation):
-            self.tally.refusals["the subject no longer admits a saved case"] += 1
-            return []
-        if (saved.flaky or saved.cause == causes.OVERWRITES.slug) and (other := decoy(self.caller.referee, saved.case)):
-            self.caller.run(other, saved.poison)
-        attempt = self.call(saved.case, saved.poison)
-        if saved.cause in causes.LAUNCHED and attempt.returned and not attempt.can_be_launched:
-            self.tally.refusals[_NEEDS_A_GPU] += 1
-            return []
-        hint = self.wiring_failure(attempt) if saved.wiring else None
-        self.count(attempt, judged=False)
-        if hint:
-            return [hint]
-        twin = self.call(saved.case, other_poison(saved.poison)) if attempt.returned else None
-        failures = triage(self.caller, attempt, twin, ())
-        if saved.cause in causes.LAUNCHED and attempt.returned:
-            return [*failures, *filter(None, [launch_failure(self.caller, saved.cause, saved.case, saved.poison)])]
-        slugs = {failure.cause.slug for failure in failures}
-        if saved.cause in slugs or not attempt.ran:
-            return failures
-        # On one small input several explanations may fit, and the diagnosis may now prefer another.
-        if shown := self._shows(attempt, saved):
-            return [shown] + [failure for failure in failures if failure.cause.slug in OF_CALLS]
-        for again in repeats(self.caller, saved.case, saved.poison, 3 * FLAKY_CALLS if saved.flaky else 0):
-            if again.differs(attempt):
-                return [*failures, Failure(causes.NONDETERMINISTIC, attempt if attempt.wrong else again, flaky=True)]
-            if again.broke or again.reply.did_damage:
-                return failures + [replace(failure, flaky=True) for failure in triage(self.caller, again, None, ())]
-        return failures
-
-    def _shows(self, attempt: Attempt, saved: SavedCase) -> Failure | None:
-        cause, mismatch = Cause(saved.cause, saved.summary, saved.rule), attempt.mismatch
-        if mismatch is None or saved.wiring or cause.slug in OF_CALLS:
-            return None
-        outputs = attempt.reply.outputs
-        shown = output_digest(outputs) == saved.output or self.caller.referee.shows(
-            attempt.case, mismatch, cause, self.caller.probe
-        )
-        return Failure(cause, attempt) if shown else None
+        return spread.outgrown(attempt, self.known) & accepted

@@ -13,7 +13,7 @@ from conformance._core.variants import Variant
 from conformance._engine import causes
 from conformance._engine.caller import Attempt, Caller
 from conformance._engine.reproducer import write_script
-from conformance._engine.shrinking import Shrinker, neighbours
+from conformance._engine.shrinking import Foresee, Shrinker, ignore, neighbours
 from conformance._engine.triage import FLAKY_CALLS, Failure, failure_rate, reproduce, restated
 from conformance._files.runs.cases import replay_command
 from conformance._files.saved import SavedCase, output_digest
@@ -56,7 +56,7 @@ class Finding:
     def variant(self) -> Variant:
         return self.first.attempt.variant
 
-    def shrink(self, caller: Caller, seconds: float) -> None:
+    def shrink(self, caller: Caller, seconds: float, foresee: Foresee = ignore) -> None:
         """With no seconds, only more ordinary values are tried."""
 
         def fails(case: Case) -> bool:
@@ -71,7 +71,7 @@ class Finding:
         with caller.impatient(self.slug == "timeout"):
             lethal = self.first.attempt.reply.kind in causes.LETHAL_SLUGS
             shrinker = Shrinker(
-                caller.referee, self.first.attempt.case, fails, max(seconds, _LETHAL_SECONDS * lethal), lethal
+                caller.referee, self.first.attempt.case, fails, max(seconds, _LETHAL_SECONDS * lethal), lethal, foresee
             )
             shrinker.tame()
             if not seconds:
@@ -80,6 +80,7 @@ class Finding:
             if not shrinker.finished:
                 self.remarks.append("Shrinking ran out of time, so a smaller case may fail too.")
             elif not (self.first.flaky or self.first.attempt.launch):
+                foresee(neighbours(caller.referee, shrinker.case))
                 self._try_neighbours(caller, shrinker.case)
             # With fewer values a race or a misplaced read is only harder to see.
             if not self.first.flaky and self.slug not in causes.VIEW_SLUGS:

@@ -76,7 +76,7 @@ def do_job(
     except Exception:
         return Outcome(blank_record(job, "error", _own_fault()))
     record.seconds = round(time.monotonic() - started, 3)
-    stale = [StaleEntry(record.name, entry.cause, entry.reason) for entry in schedule.collector.stale]
+    stale = [StaleEntry(record.name, entry.cause, entry.reason) for entry in schedule.stale]
     return Outcome(record, stale, halts)
 
 

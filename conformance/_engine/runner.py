@@ -23,7 +23,6 @@ from conformance._worker.targets import Target, picked, selected
 
 _LANES_A_DEVICE = 4
 _MOST_SCOUTS = 16
-_GPU_BYTES_A_SCOUT = 2**32
 
 
 class Progress:
@@ -124,9 +123,7 @@ class Runner:
         """How many may share a few subjects' cases. Without a GPU, the quick level ends before they would start."""
         if self._settings.jobs:
             return self._settings.jobs
-        if gpus:
-            return min(cores, _MOST_SCOUTS, self._worker.gpu_bytes // _GPU_BYTES_A_SCOUT)
-        return 1 if self._settings.level == "quick" else min(cores, _MOST_SCOUTS)
+        return min(cores, _MOST_SCOUTS, self._worker.room) if gpus or self._settings.level != "quick" else 1
 
     def _outcomes(self, jobs: Sequence[Job], lanes: int) -> Generator[tuple[int, Outcome], None, None]:
         if lanes > 1 and isinstance(self._worker, ForkedWorker):

@@ -20,11 +20,13 @@ from conformance._engine.gaps import find_gaps, unjudged_views, with_stand_ins
 from conformance._engine.impact import measure_impacts
 from conformance._engine.large import LargeCases, large_task
 from conformance._engine.launching import Launches
+from conformance._engine.revisiting import replay, replay_known
 from conformance._engine.scouts import Scouts, Task
 from conformance._engine.settings import Settings, Shard
 from conformance._engine.sources import drawn_case, enlarged, generator, viewed_cases
 from conformance._engine.spread import edges
 from conformance._engine.tasks import check_case, look_for_a_race
+from conformance._files.known import Known
 from conformance._files.saved import SavedCase
 from conformance._sweeps import obstacle, plan
 from conformance._worker.messages import Sweep
@@ -47,6 +49,7 @@ class Schedule:
         self.collector = Collector(caller, settings.effort, known, tell)
         self.notes: list[str] = []
         self.gaps: list[str] = []
+        self.stale: list[Known] = []
         self.calibrated = False
         self.finished: bool | None = None
         self._referee = caller.referee
@@ -67,7 +70,7 @@ class Schedule:
             self.start()
             for saved in self._settings.corpus:
                 if saved.fits(self._referee.subject) and self._shard.owns(next(self._numbers)):
-                    self.collector.replay(saved)
+                    replay(self.collector, saved)
             if fuzz_until is None:
                 self._check_level(scouts)
             else:
@@ -103,7 +106,7 @@ class Schedule:
         if not saved.wiring:
             self._referee.calibrate(self.collector.probe)
             self.calibrated = True
-        self.collector.replay(saved)
+        replay(self.collector, saved)
 
     def confirm(self) -> None:
         self.collector.reconsider()
@@ -134,13 +137,13 @@ class Schedule:
                 break
         if hint := collector.wiring_failure(first):
             collector.count(first, judged=False)
-            collector.replay_known()
+            self.stale = replay_known(collector)
             collector.add(hint)
             raise StopError("No other case ran, because the wiring would fail them all.")
         self._tell("inferring the dialect")
         self._referee.calibrate(collector.probe)
         self.calibrated = collector.returned > 0
-        collector.replay_known()
+        self.stale = replay_known(collector)
         if self._shard.owns(next(self._numbers)):
             collector.count(first)
         collector.settle(first)

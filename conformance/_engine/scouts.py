@@ -13,10 +13,12 @@ import signal
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor, ThreadPoolExecutor, wait
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
+from conformance._core.case import Case
 from conformance._core.errors import InputError
 from conformance._core.variants import Variant
 from conformance._engine import causes
@@ -32,6 +34,8 @@ Task: TypeAlias = Callable[[Collector], _T]
 
 _AHEAD_A_SCOUT = 8
 _MOST_SENT_BYTES = 2**24
+_MOST_FORESEEN = 2**20
+_START_SECONDS = 30.0
 
 # In a scout's own process.
 _collector: Collector
@@ -59,11 +63,18 @@ class Scouts:
         self._workers = worker.siblings(count) if count and isinstance(worker, ForkedWorker) else []
         self._starting = ThreadPoolExecutor(max(count, 1))
         self._pool: ProcessPoolExecutor | None = None
-        for sibling in self._workers:
-            self._starting.submit(sibling.prepare)
+        name = collector.caller.referee.subject.name
+        self._started = {sibling: self._starting.submit(sibling.prepare, name) for sibling in self._workers}
+        self._foreseen: set[object] = set()
 
     def begin(self) -> None:
         """Each scout is a fork of this process, with all that it knows of the subject."""
+        wait(self._started.values(), _START_SECONDS)
+        # A target may hold something that only one process can have, such as a port or the whole GPU.
+        for sibling, future in self._started.items():
+            if not future.done() or future.exception() or not future.result():
+                sibling.server.hang_up()
+                self._workers.remove(sibling)
         self._starting.shutdown()
         if not (self._workers and self._collector.returned):
             return
@@ -72,6 +83,17 @@ class Scouts:
         self._pool = ProcessPoolExecutor(len(self._workers), context, _become_a_scout, arguments)
         # The first task makes the pool fork.
         self._pool.submit(int)
+        if self._collector.base.is_on_gpu:
+            self._collector.foresee = self.foresee
+
+    def foresee(self, cases: Iterable[Case]) -> None:
+        """Have shapes compiled that the collector may soon call, into the cache on disk that it shares with them."""
+        caller = self._collector.caller
+        for case in itertools.islice(cases, len(self._workers)):
+            key = caller.variant, *case.views.items(), *((each.dtype, each.shape) for each in case.arrays.values())
+            if key not in self._foreseen and case.size <= _MOST_FORESEEN and "far" not in case.views.values():
+                self._foreseen.add(key)
+                self._send(partial(_call, case=case), caller.variant)
 
     def close(self) -> None:
         # Without its worker, a scout's task ends at once.
@@ -80,8 +102,6 @@ class Scouts:
         if self._pool is not None:
             self._pool.shutdown(cancel_futures=True)
         self._starting.shutdown()
-        for worker in self._workers:
-            worker.close()
         self._pool, self._workers = None, []
 
     def run(self, tasks: Iterable[Task[_T]], variants: Iterable[Variant] = ()) -> Iterator[tuple[Any, _T]]:
@@ -129,6 +149,10 @@ class Scouts:
         caller.referee.note_kinds(report.kinds_of_case)
         result: _T = report.result
         return result
+
+
+def _call(collector: Collector, case: Case) -> bool:
+    return collector.call(case).returned
 
 
 def _can_stand(called: Called) -> bool:

@@ -2,7 +2,8 @@
 
 import bisect
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeAlias
 
 import numpy as np
 
@@ -14,6 +15,15 @@ from conformance._diagnosis.referee import Referee
 _MOST_ATTEMPTS = 1500
 _SMALL_SIZES = 8
 _MOST_WINDOWS = 64
+_MOST_HALVINGS = 8
+
+
+# Hears of cases that may soon be called.
+Foresee: TypeAlias = Callable[[Iterable[Case]], None]
+
+
+def ignore(cases: Iterable[Case]) -> None:
+    pass
 
 
 class Shrinker:
@@ -23,9 +33,15 @@ class Shrinker:
     """
 
     def __init__(
-        self, referee: Referee, case: Case, fails: Callable[[Case], bool], seconds: float, lethal: bool
+        self,
+        referee: Referee,
+        case: Case,
+        fails: Callable[[Case], bool],
+        seconds: float,
+        lethal: bool,
+        foresee: Foresee = ignore,
     ) -> None:
-        self._lethal = lethal
+        self._lethal, self._foresee = lethal, foresee
         self.case = case
         self.finished = True
         self._referee = referee
@@ -79,6 +95,10 @@ class Shrinker:
         case = self.case
         axis = self._referee.signature.axes(case)[index]
         windows = list(_windows(axis))
+        # A bad value is found by halving again and again, and a bad size among the windows.
+        halves = [-(-axis.size // (axis.step << times)) * axis.step for times in range(1, _MOST_HALVINGS)]
+        sizes = dict.fromkeys([*halves, *(stop - start for start, stop in windows)])
+        self._foresee(filter(None, (self._referee.signature.take(case, axis.name, np.arange(n)) for n in sizes)))
         # Where a failure costs a new worker and a pass next to nothing, the smallest come first.
         for start, stop in sorted(windows, key=lambda run: run[1] - run[0]) if self._lethal else windows:
             if not self.finished:

@@ -48,7 +48,7 @@ class Worker(ABC):
         self._target: Target | None = None
         self._listing: Listing | None = None
         self.environment: Mapping[str, Any] = {}
-        self.gpu_bytes = 0
+        self.room = 1
         self._preloads: list[tuple[str, ...]] = []
         # The subjects that this process has called since it started.
         self.served: set[str] = set()
@@ -67,7 +67,7 @@ class Worker(ABC):
                 raise InputError(f"cannot load {target.text}: the worker {answer.message}. {last}".strip())
             if isinstance(answer, InputError):
                 raise answer
-            self._listing, self.environment, self.gpu_bytes = answer, answer.environment, answer.gpu_bytes
+            self._listing, self.environment, self.room = answer, answer.environment, answer.room
             self._preloads.append(answer.preload)
         return self._listing
 
@@ -220,6 +220,7 @@ class ForkedWorker(_ProcessWorker):
         self._settings = gpu, threads
         self._preload: tuple[str, ...] = ()
         self._interpret = False
+        self._siblings: list[ForkedWorker] = []
 
     def expect_no_other_target(self) -> None:
         shared = set(self._preloads[0]).intersection(*self._preloads)
@@ -229,16 +230,23 @@ class ForkedWorker(_ProcessWorker):
     def siblings(self, count: int) -> list["ForkedWorker"]:
         """More workers like this one, for the same target. Each has a server of its own, and has not started."""
         self.server.ask("preload", self._preload, self._interpret)
-        made = [ForkedWorker(self.server.clone(), *self._settings) for _ in range(count)]
-        for sibling in made:
+        self._close_siblings()
+        self._siblings = [ForkedWorker(self.server.clone(), *self._settings) for _ in range(count)]
+        for sibling in self._siblings:
             sibling._target = self._target
-        return made
+        return list(self._siblings)
 
-    def prepare(self) -> None:
-        """Do now what a first call would wait for."""
+    def _close_siblings(self) -> None:
+        """Left until the last moment, because a process takes a second to let go of a GPU."""
+        for sibling in self._siblings:
+            sibling.close()
+        self._siblings = []
+
+    def prepare(self, name: str) -> bool:
+        """Do now what a subject's first call would wait for. False if that fails."""
         assert self._target is not None
         self.load(self._target)
-        self._request("prepare", (), _LOAD_SECONDS)
+        return self._request("prepare", (name,), _LOAD_SECONDS) is None
 
     def hand_over(self) -> ForkServer:
         """End this worker, and give its server, ready to be cloned."""
@@ -265,6 +273,8 @@ class ForkedWorker(_ProcessWorker):
         )
 
     def close(self) -> None:
+        self.server.hang_up()
+        self._close_siblings()
         self.server.close()
         if self._connection is not None:
             self._connection.close()

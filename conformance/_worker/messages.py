@@ -29,7 +29,8 @@ class Listing:
     environment: Mapping[str, Any]
     # Modules that the fork server may import once, to spare each later worker the time.
     preload: tuple[str, ...]
-    gpu_bytes: int = 0
+    # How many workers like this one the machine's memory and the GPU's can hold.
+    room: int = 1
 
 
 @dataclass(frozen=True, eq=False)

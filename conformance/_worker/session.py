@@ -6,6 +6,7 @@ import importlib
 import importlib.metadata
 import os
 import platform
+import resource
 import sys
 import traceback
 from collections import Counter
@@ -33,6 +34,8 @@ from conformance._worker.tensors import to_outputs
 from conformance._worker.tuning import Pin
 
 _PACKAGES = ("torch", "triton", "numpy", "ml_dtypes", "hypothesis")
+# Beyond what the target takes to load.
+_HOST_BYTES_A_WORKER, _GPU_BYTES_A_WORKER = 2**31, 2**32
 
 
 class Session:
@@ -88,8 +91,14 @@ class Session:
         }
         # A target that configures Triton before importing it must go on doing both itself.
         preload = self._preloadable(target, imported) if settings == _triton_settings() else ()
-        memory = torch.cuda.get_device_properties(self._gpu).total_memory if self._gpus else 0
-        return Listing(tuple(listed), environment, preload, memory)
+        return Listing(tuple(listed), environment, preload, self._room())
+
+    def _room(self) -> int:
+        own = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        room = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // (own + _HOST_BYTES_A_WORKER)
+        if self._gpus:
+            room = min(room, torch.cuda.get_device_properties(self._gpu).total_memory // _GPU_BYTES_A_WORKER)
+        return int(room)
 
     def _preloadable(self, target: Target, imported: set[str]) -> tuple[str, ...]:
         """The slow imports that a fork may follow. With a GPU, only what is known not to touch it."""
@@ -120,10 +129,10 @@ class Session:
             torch.cuda.empty_cache()
         return reply
 
-    def prepare(self) -> None:
+    def prepare(self, name: str) -> None:
         """Make the GPU's context, and set Triton up if the target uses it."""
-        if self._gpus:
-            torch.full((1,), 0, dtype=torch.uint8, device="cuda").cpu()
+        if (device := self._subjects[name][1]) != "cpu":
+            torch.full((1,), 0, dtype=torch.uint8, device=device).cpu()
             if triton := sys.modules.get("triton"):
                 triton.runtime.driver.active.get_current_target()
                 triton.runtime.cache.triton_key()

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import mxref
+from conformance._engine.revisiting import replay
 from conformance._files.saved import SavedCase
 from conformance._worker.messages import Reply
 from tests.engine.driving import SUBJECTS, by_name, causes, environment, mxcheck, results_in
@@ -68,7 +69,7 @@ def test_what_cannot_be_captured_gets_a_note():
 @pytest.mark.parametrize(("kind", "found", "cases"), [("gpu", ["graph-replay"], 1), ("cpu", [], 0)])
 def test_a_saved_case_is_launched_again_and_does_not_pass_without_a_gpu(kind, found, cases):
     engine = engine_on_a_gpu(stale_in("from_a_graph"), kind)
-    engine.collector.replay(SavedCase(engine.referee.cases.wiring(), engine.referee.subject, "", "", "graph-replay"))
+    replay(engine.collector, SavedCase(engine.referee.cases.wiring(), engine.referee.subject, "", "", "graph-replay"))
     assert (list(engine.findings), engine.collector.tally.cases) == (found, cases)
 
 

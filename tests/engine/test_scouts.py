@@ -1,8 +1,12 @@
 """A lone subject's cases are shared among workers, and nothing else changes."""
 
+import numpy as np
 import pytest
 
+import mxref
+from conformance._core.case import Case
 from tests.engine.driving import causes
+from tests.harness import Engine, referee_for
 
 pytestmark = pytest.mark.slow
 
@@ -45,3 +49,23 @@ def test_the_findings_are_the_same_with_any_number_of_workers(check, tmp_path, f
 
 def test_what_only_a_spare_worker_saw_is_not_lost(check, tmp_path):
     assert causes(check(RARE.format(folder=tmp_path), jobs=2)["subjects"][0]) == ["nondeterministic"]
+
+
+def test_a_target_that_only_one_process_can_load_is_checked_alone(check, tmp_path):
+    source = f"import fcntl\nlock = open('{tmp_path}/lock', 'w')\nfcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)\n"
+    assert check(source + "subject(strided=False)(quantize)", jobs=2)["subjects"][0]["verdict"] == "pass"
+
+
+def test_shrinking_announces_the_shapes_that_it_goes_on_to_try():
+    called, foreseen = [], set()
+
+    def quantize(x):
+        called.append(x.shape)
+        mx = mxref.quantize(x, "mxfp8")
+        return mx.codes, mx.scales + (len(x) > 16)
+
+    engine = Engine(referee_for("quantize", "mxfp8", scale_rule="floor"), quantize)
+    engine.collector.foresee = lambda cases: foreseen.update(case.arrays["x"].shape for case in cases)
+    engine.check([Case({"x": np.ones((100, 256), np.float32)})])
+    # The case itself and the probes of the diagnosis are not announced.
+    assert (17, 32) in called and len(set(called) - foreseen) <= 3
