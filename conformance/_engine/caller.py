@@ -28,6 +28,7 @@ _MOST_EXTRA_SECONDS = 300.0
 _IMPATIENT_SECONDS = 1.0
 _TELLING_WORK = 2**15
 _HUGE_SECONDS = 30.0
+_LARGE_GPU_SECONDS = 8.0
 _SWEEP_SECONDS = 600.0
 
 
@@ -257,6 +258,8 @@ class Caller:
 
     def can_finish(self, sizes: Mapping[str, int], seconds: float) -> bool:
         """Whether some earlier call shows that these sizes take no longer, if time grows in proportion to each."""
+        # On a GPU the earlier calls were nearly all overhead.
+        seconds = max(seconds, _LARGE_GPU_SECONDS) if self.is_on_gpu else seconds
         limit = min(seconds, self._timeout / 2) if self._timeout else seconds
         return any(
             took * math.prod(max(1, size / max(seen.get(name, 1), 1)) for name, size in sizes.items()) <= limit

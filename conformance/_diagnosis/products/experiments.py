@@ -35,31 +35,44 @@ INTERFERENCE = cause(
 )
 
 
-def by_experiment(dense: Judged, cases: ProductCases, rerun: Rerun) -> Bug | None:
-    """For wrong results on dense data. The bug bends nothing: it has an envelope, or stands for any wrong result."""
+def by_experiment(judged: Judged, dense: Judged | None, cases: ProductCases, rerun: Rerun) -> Bug | None:
+    """`dense` is a wrong result on dense data of the same shape, if there is one that nothing explains.
+
+    The bug bends nothing: it has an envelope, or else stands for any wrong result.
+    """
 
     def is_right(problem: Problem) -> bool:
-        judged = rerun(problem)
-        return judged is not None and bool(judged.checked.any()) and not judged.wrong.any()
+        again = rerun(problem)
+        return again is not None and bool(again.checked.any()) and not again.wrong.any()
 
-    def like(make: Callable[..., Problem], **keywords: bool) -> Problem:
-        return cases.fresh(partial(make, **keywords), dense.problem.shape, dense.problem.group_sizes)
-
-    errors, expected = (dense.actual - dense.lawful.expected)[dense.wrong], dense.lawful.expected[dense.checked]
-    if np.abs(errors).max() <= np.abs(expected).max() / 32:
-        has_wide_scales = any(dense.problem.side(side).kind.has_wide_scales for side in SIDES)
-        if has_wide_scales and is_right(like(cases.inputs.dense_at_any_size, powers=True)):
-            return _SCALES_NARROWLY
-        short = replace(cases.inputs, bits=7, bare_bits=7)
-        is_narrow = all(is_right(like(short.dense_at_any_size, powers=True)) for _ in range(3))
+    problem = judged.problem
+    has_wide_scales = problem.a.kind.has_wide_scales or problem.b.kind.has_wide_scales
+    if has_wide_scales and _is_close(judged) and is_right(replace(problem, a=_powers(problem.a), b=_powers(problem.b))):
+        return _SCALES_NARROWLY
+    if dense is None:
+        return None
+    if _is_close(dense):
+        short = partial(replace(cases.inputs, bits=7, bare_bits=7).dense_at_any_size, powers=True)
+        is_narrow = all(is_right(cases.fresh(short, problem.shape, problem.group_sizes)) for _ in range(3))
         return _LOSES_BITS if is_narrow else None
     # A wrong index into a layout may land in its padding, of which whole tiles have none.
     whole = rerun(cases.in_whole_tiles()) if cases.has_layouts else None
-    for judged in (dense, *([whole] if whole and whole.wrong.any() else [])):
-        for bug, even in _evened(judged.problem, cases):
+    for each in (dense, *([whole] if whole and whole.wrong.any() else [])):
+        for bug, even in _evened(each.problem, cases):
             if is_right(even):
                 return bug
     return None
+
+
+def _is_close(judged: Judged) -> bool:
+    errors, expected = (judged.actual - judged.lawful.expected)[judged.wrong], judged.lawful.expected[judged.checked]
+    return bool(np.abs(errors).max() <= np.abs(expected).max() / 32)
+
+
+def _powers(tensor: Tensor) -> Tensor:
+    """Under scales that have lost their mantissas."""
+    bits = tensor.kind.scale.mantissa_bits if tensor.kind.has_wide_scales else 0
+    return tensor.with_scales(tensor.scales >> bits << bits) if bits else tensor
 
 
 def _evened(problem: Problem, cases: ProductCases) -> Iterator[tuple[Bug, Problem]]:

@@ -23,7 +23,7 @@ from conformance._diagnosis.products.experiments import (
 from conformance._diagnosis.products.identification import other_model
 from conformance._stages.matmul.cases import ProductCases
 from conformance._stages.matmul.model import EXACT, UNCHECKED, Judged, Lawful, lawful
-from conformance._stages.matmul.problem import Problem, Window
+from conformance._stages.matmul.problem import SIDES, Problem, Window
 
 # Each candidate is first tried on the rows and columns of this many wrong outputs.
 _SCREENED = 5
@@ -77,6 +77,10 @@ class Explanation:
             other = Explanation(self.judged, bugs)
             touched = ~self.wrong | _differ(before, other.bent.lawful.expected)
             if (other.wrong & touched).any() or self.wrong.sum() - other.wrong.sum() < least:
+                continue
+            # A bug that only widens the bound fits any small error.
+            is_telling = other.bent.lawful.refuses(before) | ~other.bent.checked | (self.judged.lawful.judge != EXACT)
+            if not (self.wrong & is_telling).any():
                 continue
             if other.complete:
                 return other
@@ -151,10 +155,10 @@ class ProductSearch:
         causes = list({bug.cause.slug: bug.cause for bug in found.bugs}.values())
         if found.complete:
             return causes
-        if dense is not None and (shown := by_experiment(dense, self._cases.using(np.random.default_rng(3)), rerun)):
+        if shown := by_experiment(bounded, dense, self._cases.using(np.random.default_rng(3)), rerun):
             # An accumulator that was identified says more than the experiment does.
             weak = [bug for bug in self._numeric if bug.answer and shown.envelope]
-            self._shown.append(within_envelope(dense, weak) or shown)
+            self._shown.append(within_envelope(bounded, weak) or shown)
             if loose := self._shown_in(bounded):
                 return [loose.cause]
         if interferes(bounded, found.wrong, rerun):
@@ -195,19 +199,31 @@ class ProductSearch:
         """The best explanation whose new bugs hold on fresh data too."""
 
         @cache
-        def fresh() -> list[Judged]:
-            problems = self._dense(judged.problem, seed=2), reshuffled(judged.problem, np.random.default_rng(2))
+        def fresh(of_codes: bool = False) -> list[Judged]:
+            cases = self._cases.using(rng := np.random.default_rng(2))
+            if of_codes:
+                shape = cases.round_shape(32, 32, 32)
+                problems = [cases.repeated(cases.inputs.every_code(side, shape)) for side in SIDES]
+            else:
+                problems = [self._dense(judged.problem, seed=2), reshuffled(judged.problem, rng)]
             return [each.bounded() for each in map(rerun, problems) if each is not None]
 
         def is_refuted(bug: Bug) -> bool:
             # A narrow sum is still one if the model of it rounds at other places.
             if bug in self._known or bug.one_case or bug.envelope:
                 return False
-            return any(refutes(each, bug, [other for other in found.bugs if other is not bug]) for each in fresh())
+            others = [other for other in found.bugs if other is not bug]
+            return any(refutes(each, bug, others) for each in fresh(bug.cause.slug == "wrong-element"))
 
         refuted: set[Cause] = set()
         while True:
             found = self._search(judged, indexing, refuted)
+            if found.bugs and found.bugs[-1].cause.slug == "scale-bias" and fresh(True):
+                # Reading fn as fnuz halves every value too, and only the rare codes tell the two apart.
+                elements = (
+                    bug for bug in self._numeric if bug.cause.slug == "wrong-element" and bug.cause not in refuted
+                )
+                found = Explanation(judged, found.bugs[:-1]).extended(elements, whole=True) or found
             if not (wrong := {bug.cause for bug in found.bugs if is_refuted(bug)}):
                 return found
             if len(refuted) >= _MOST_REFUTED:
