@@ -8,6 +8,7 @@ import numpy as np
 
 from conformance._core.arguments import case_of
 from conformance._core.case import Array
+from conformance._core.definition import Definition
 from conformance._core.results import Cell
 from conformance._core.subject import Described
 from conformance._diagnosis.at_hand import Discrepancy, verify
@@ -17,7 +18,9 @@ from conformance._subject import declare
 _MOST_ROWS = 8
 
 
-def assert_conforms(op: str, *formats: Described, inputs: object, result: object, **keywords: Any) -> Mapping[str, str]:
+def assert_conforms(
+    op: str | Definition, *formats: Described, inputs: object, result: object, **keywords: Any
+) -> Mapping[str, str]:
     """Raise AssertionError, naming the cause, unless `result` is lawful for `inputs`. Return the dialect that it shows.
 
     Args:
@@ -43,7 +46,8 @@ def assert_conforms(op: str, *formats: Described, inputs: object, result: object
     if found := verify(referee, [(case, made)]):
         dialect = ", ".join(f"{name}={value}" for name, value in referee.describe().items())
         wrong, compared = found[0].mismatch.wrong, found[0].mismatch.compared
-        heading = f"{subject.op} {' × '.join(subject.format_names)}: {wrong:,} of {compared:,} values are wrong"
+        title = f"{subject.op} {' × '.join(subject.format_names)}".strip()
+        heading = f"{title}: {wrong:,} of {compared:,} values are wrong"
         raise AssertionError("\n\n".join([f"{heading} ({dialect})" if dialect else heading, *map(_described, found)]))
     return referee.describe()
 

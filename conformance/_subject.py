@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from conformance._core.case import VIEWS
+from conformance._core.definition import Definition
 from conformance._core.keywords import flag, positive
 from conformance._core.subject import ARRAYS, DTYPES, Described, Subject, dtype_name
 from conformance._core.variants import labelled
@@ -45,7 +46,7 @@ def is_collecting() -> bool:
 
 
 def subject(
-    op: str,
+    op: str | Definition,
     *formats: Described,
     name: str | None = None,
     device: object = None,
@@ -62,7 +63,7 @@ def subject(
     """Mark a function as an implementation of `op` on `formats`, for `mxcheck run`. The function is returned unchanged.
 
     Args:
-        op: encode, decode, quantize, dequantize, swizzle, gemm or grouped_gemm.
+        op: The name of a built-in operation, such as quantize or gemm, or what `operation` has made.
         formats: The element, format or layout, by its name or as a value from `mxref`; two formats for a GEMM.
         name: The name in results. The default is the function's.
         device: Where the operands live. The default is CUDA if present, else the CPU.
@@ -76,8 +77,11 @@ def subject(
         variants: Keyword arguments of the function and their values, as in {"tactic": range(8)}. Each is checked.
         options: The operation's own keywords, such as `scale_rule`, `accumulator` or `sizes`.
     """
-    if callable(op):
-        raise TypeError('subject needs arguments, as in @conformance.subject("quantize", "mxfp4")')
+    if callable(op) and not isinstance(op, Definition):
+        raise TypeError(
+            'subject needs arguments, as in @conformance.subject("quantize", "mxfp4"); '
+            "a reference of your own needs @conformance.operation"
+        )
     for keyword, text in (("name", name), ("library", library)):
         if text is not None and not (isinstance(text, str) and text):
             raise ValueError(f"{keyword}: expected a non-empty string, got {text!r}")
@@ -87,7 +91,7 @@ def subject(
     values = labelled({} if variants is None else variants)
     operation = operation_of(
         Subject(
-            op,
+            op.name if isinstance(op, Definition) else op,
             formats,
             device=_device(device),
             dtypes=_dtypes(dtypes),
@@ -100,6 +104,7 @@ def subject(
             options=options,
             arrays=arrays,
             variants={keyword: list(by_label) for keyword, by_label in values.items()},
+            definition=op if isinstance(op, Definition) else None,
         )
     )
 
@@ -114,7 +119,7 @@ def subject(
     return register
 
 
-def declare(op: str, formats: Sequence[Described], keywords: Mapping[str, Any]) -> Subject:
+def declare(op: str | Definition, formats: Sequence[Described], keywords: Mapping[str, Any]) -> Subject:
     """What the decorator makes of these arguments."""
     with collecting() as registrations:
         subject(op, *formats, **keywords)(declare)

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 import mxref
 from conformance._core.arguments import inputs_of
 from conformance._core.case import Array
+from conformance._core.definition import Definition
 from conformance._core.keywords import one_of
 from conformance._core.kind import Kind
 from conformance._core.picking import Pick, pick_size, strategy
@@ -36,7 +37,7 @@ _ROWS, _K = _Usual(64), _Usual(512)
 
 
 def cases(
-    op: str,
+    op: str | Definition,
     *formats: Described,
     classes: Iterable[str] | None = None,
     max_rows: int = _ROWS,
@@ -69,7 +70,9 @@ def cases(
 
     def inputs(pick: Pick) -> tuple[Any, ...]:
         case = referee.cases.drawn(pick, names, up_to_limits=True)
-        return tuple(None if array is None else convert(array) for array in inputs_of(referee.signature, case))
+        return tuple(
+            convert(each) if isinstance(each, np.ndarray) else each for each in inputs_of(referee.signature, case)
+        )
 
     return strategy(inputs)
 

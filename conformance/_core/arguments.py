@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -13,10 +14,10 @@ from conformance._core.numbers import FLOATS
 from conformance._core.signature import Parameter, Signature
 
 
-def inputs_of(signature: Signature, case: Case) -> tuple[Array | None, ...]:
+def inputs_of(signature: Signature, case: Case) -> tuple[Any, ...]:
     call = signature.call(case)
     arguments = (*call.args, *(call.kwargs[name] for name in signature.keyword_tensors))
-    return tuple(each.array if isinstance(each, Operand) else None for each in arguments if not isinstance(each, DType))
+    return tuple(each.array if isinstance(each, Operand) else each for each in arguments if not isinstance(each, DType))
 
 
 def case_of(signature: Signature, inputs: Sequence[Array | None], outputs: Outputs) -> tuple[Case, Outputs]:
@@ -40,7 +41,7 @@ def case_of(signature: Signature, inputs: Sequence[Array | None], outputs: Outpu
 
 def input_names(signature: Signature) -> list[str]:
     names = []
-    for parameter in signature.inputs:
+    for parameter in (each for each in signature.inputs if not each.by_keyword):
         names += [parameter.name, parameter.scales_name] if parameter.paired else parameter.part_names[:2]
     names += [signature.offsets.name] if signature.offsets else []
     return names + signature.keyword_tensors
@@ -61,6 +62,8 @@ def _named(signature: Signature, inputs: Sequence[Array | None]) -> dict[str, Ar
             ):
                 if dtype == np.uint8:
                     named[name] = _bytes(layout_bytes(named[name], layout), name)
+        elif parameter.is_number or (parameter.indexes and named[parameter.name].dtype.kind in "iu"):
+            named[parameter.name] = named[parameter.name].astype(np.int32 if parameter.indexes else np.float32)
     return named
 
 
@@ -76,7 +79,7 @@ def _fold(signature: Signature, named: dict[str, Array], outputs: Outputs) -> Ou
     kept = len(first.dims or ()) - 1
     shape = named[first.name].shape or (1,)
     leading = shape[:-kept]
-    if len(leading) == 1 or (not leading and (first.batched or first.layouts[0])):
+    if kept < 1 or len(leading) == 1 or (not leading and (first.batched or first.layouts[0])):
         return outputs
 
     if len(leading) > 1 and first.kind and first.kind.block_shape[0] > 1:
@@ -86,7 +89,8 @@ def _fold(signature: Signature, named: dict[str, Array], outputs: Outputs) -> Ou
         own = array.shape or (1,)
         return array.reshape(math.prod(leading), *own[-kept:]) if own[:-kept] == leading else array
 
-    named |= {name: folded(named[name]) for name in first.part_names}
+    alike = [each for each in signature.inputs if (each.dims or ())[:1] == (first.dims or ())[:1]]
+    named |= {name: folded(named[name]) for each in alike for name in each.part_names}
     return tuple(map(folded, outputs))
 
 
@@ -105,11 +109,9 @@ def sizes_of(signature: Signature, named: dict[str, Array], outputs: Outputs) ->
                 is_odd = sizes.get(dims[-1]) == 2 * shape[-1] - 1
                 shape[-1] = 2 * shape[-1] - is_odd
             sizes.update(zip(reversed(dims), reversed(shape), strict=False))
-    for parameter in signature.inputs:
-        *leading, last = parameter.dims or ()
-        if parameter.layouts[0]:
-            sizes = dict(zip(leading, named[parameter.name].shape, strict=False)) | sizes
-    if last not in sizes:
+    for parameter in (each for each in signature.inputs if each.layouts[0]):
+        sizes = dict(zip((parameter.dims or ())[:-1], named[parameter.name].shape, strict=False)) | sizes
+    if (last := (signature.inputs[0].dims or ())[-1]) not in sizes:
         sizes[last] = _length(signature, named, sizes)
     return sizes
 

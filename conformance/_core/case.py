@@ -62,6 +62,8 @@ class Operand:
     name: str
     array: Array
     viewable: bool = True
+    # An output may be written into it.
+    writable: bool = False
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,8 @@ _CODES = "Each code has the value that its element defines."
 _LAYOUT = "Each byte goes where the layout's formula puts it."
 _EVERY_TERM = "Each output is the sum of all K products, each taken once."
 _GROUP = "Rows offsets[g] to offsets[g + 1] use the elements and scales of weight g, even if other groups are empty."
+_FORMULA = "Each output is what some float32 evaluation of the operation's formula gives."
+_BIAS = "Each column's own bias is added once, after every scale."
 _RETURNS = "A subject returns a result for every case it admits, or raises NotImplementedError."
 ANY_VIEW = "A view gives the result of its contiguous copy, unless the subject declares strided=False."
 
@@ -96,6 +98,11 @@ OF_VALUES: Mapping[str, str] = {
     "inf-as-number": _CODES,
     "wrong-element": _CODES,
     "code-misread": _CODES,
+    # Fused steps
+    "wrong-activation": _FORMULA,
+    "approximate-activation": "An activation is as accurate as float32 and the GPU's exp and division make it.",
+    "eps-misplaced": "A norm divides by the square root of the mean of the squares plus eps.",
+    "mean-count": "A mean over a row divides by the length of that row.",
     # Summing, and rounding to the output
     "narrow-sum": "The accumulator is as good as the declared one: by default, float32 or a 16-bit tensor core.",
     "accumulator-differs": "Where the accumulator is known, the result has all of its model's bits.",
@@ -133,6 +140,17 @@ _OF_PLACES = {
     "group-weight-wrong": _GROUP,
     "group-scales-shared": _GROUP,
     "tensor-scale-shared": "Each group's weight has a tensor scale of its own.",
+    # Fused steps
+    "gate-up-swapped": "The activation is applied to the first input, gate.",
+    "inputs-swapped": "A subject gets its inputs in the order of the operation's signature.",
+    "weight-misapplied": _FORMULA,
+    "residual-not-added": "The norm is taken of x plus the residual.",
+    "residual-not-written": "An output that has an input's name holds the new values, in place or not.",
+    "bias-before-scale": _BIAS,
+    "bias-twice": _BIAS,
+    "bias-dropped": _BIAS,
+    "bias-misplaced": _BIAS,
+    "wrong-expert": "Each row uses the weights that its indices name.",
     # Layouts
     "padding-nonzero": "Padding is zero.",
     "padding-read": 'With padding="any", the result does not depend on the padding of an operand.',

@@ -72,6 +72,9 @@ class Stage:
         """None if the stage has no inputs of its own to ask for."""
         return None
 
+    def connect(self, ask: Callable[[Any], Any]) -> None:
+        """`ask` runs a user's reference in the process that has loaded their file."""
+
     def bugs(self) -> Sequence[Bug]:
         """The known ways to go wrong in this stage, in whichever operation it stands."""
         return ()

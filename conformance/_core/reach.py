@@ -58,7 +58,7 @@ def ranks_of_rows(signature: Signature, parameter: Parameter, case: Case) -> Arr
     """For each row of one input, by its values and the tensor scales."""
     is_extreme = np.array(not all(_is_usual(case.arrays[name]).all() for name in signature.tensor_scale_names))
     if parameter.kind is None:
-        values = case.arrays[parameter.key].astype(np.float32, copy=False)
+        values = np.atleast_1d(case.arrays[parameter.key].astype(np.float32, copy=False))
     else:
         tensor = _meant(parameter, case)
         values = tensor.values()
@@ -139,13 +139,13 @@ def _zeroed(tensor: Tensor, where: Array) -> Tensor:
 
 
 def _moved_floats(x: Array, block: int) -> Array:
-    blocks = in_blocks(widen(x), block)
+    blocks = in_blocks(matrix := widen(x).reshape(-1, *x.shape[-1:] or (1,)), block)
     amax = np.abs(blocks).max(axis=-1, keepdims=True)
     # Each block is divided down to a largest magnitude from a half up to 1, and then multiplied by its new top.
     fractions = np.ldexp(blocks, -np.frexp(amax)[1])
     low = np.ldexp(2 * LEAST, np.arange(amax.size).reshape(amax.shape) % _LOW_BINADES)
     moved = np.where(is_ordinary(amax), blocks, fractions * np.where(amax > MOST, MOST, low))
-    return np.ascontiguousarray(cast(in_rows(np.where(is_ordinary(moved), moved, 0), x.shape[1]), x.dtype))
+    return cast(in_rows(np.where(is_ordinary(moved), moved, 0), matrix.shape[1]), x.dtype).reshape(x.shape).copy()
 
 
 def _moved_codes(tensor: Tensor) -> Tensor:

@@ -86,6 +86,21 @@ class Parameter:
     paired: bool = False
     # Its first dimension may be left out.
     batched: bool = False
+    # Its entries are positions along this dimension.
+    indexes: str = ""
+    # It is passed as a Python float; as a keyword argument; and the subject may write to it.
+    is_number: bool = False
+    by_keyword: bool = False
+    is_written: bool = False
+
+    @property
+    def takes_any_float(self) -> bool:
+        """Whether it has whichever of the subject's `dtypes` a case is in."""
+        return self.kind is None and len(self.dtypes) > 1
+
+    @property
+    def holds_integers(self) -> bool:
+        return self.kind is not None and self.kind.element.is_integer and not self.kind.scaled
 
     @property
     def key(self) -> str:
@@ -216,7 +231,7 @@ class Signature:
         """Which of the subject's `dtypes` the case is in, if the operation has such a choice."""
         if self.takes_dtype:
             return str(case.params["dtype"])
-        return next((case.arrays[each.key].dtype.name for each in self.inputs if each.kind is None), None)
+        return next((case.arrays[each.key].dtype.name for each in self.inputs if each.takes_any_float), None)
 
     # Calling
 
@@ -233,8 +248,11 @@ class Signature:
                         # All ones are NaN in every type of scale.
                         bits_of(part)[padding] = np.iinfo(bits_of(part).dtype).max
             named = zip(parameter.part_names, parts, parameter.layouts, strict=False)
-            operands = [Operand(name, part, viewable=not layout) for name, part, layout in named]
-            args += operands[:2]
+            operands = [Operand(name, part, not layout, parameter.is_written) for name, part, layout in named]
+            if parameter.by_keyword:
+                kwargs[parameter.name] = operands[0]
+            else:
+                args += [float(parts[0])] if parameter.is_number else operands[:2]
             kwargs |= {zero_points.name: zero_points for zero_points in operands[2:]}
             if parameter.paired and len(parts) == 1:
                 args.append(None)
@@ -262,12 +280,13 @@ class Signature:
 
     @property
     def tensor_scale_names(self) -> list[str]:
-        return [name for parameter in (*self.inputs, *self.outputs) if (name := parameter.given_tensor_scale)]
+        return list(dict.fromkeys(filter(None, (each.given_tensor_scale for each in (*self.inputs, *self.outputs)))))
 
     @property
     def keyword_tensors(self) -> list[str]:
-        """The names of the tensors that a subject gets by keyword: the tensor scales, and then the zero points."""
-        return [*self.tensor_scale_names, *filter(None, (parameter.zero_points_name for parameter in self.inputs))]
+        """The names of the tensors that a subject gets by keyword: a bias, the tensor scales, and the zero points."""
+        whole = (parameter.name for parameter in self.inputs if parameter.by_keyword)
+        return [*whole, *self.tensor_scale_names, *filter(None, (each.zero_points_name for each in self.inputs))]
 
     def offsets_of(self, parameter: Parameter, arrays: Mapping[str, Array]) -> Array | None:
         """The offsets that cut this tensor's rows, if any do. A layout pads each run on its own."""
@@ -293,6 +312,12 @@ class Signature:
         for parameter in (*self.inputs, *self.outputs):
             if keyword := parameter.given_tensor_scale:
                 _required(case, keyword, ["float32"], tuple(sizes[dim] for dim in (parameter.dims or ())[:-2]))
+        for parameter in (each for each in self.inputs if each.indexes):
+            count, indices = sizes[parameter.indexes], case.arrays[parameter.key]
+            if ((indices < 0) | (indices >= count)).any():
+                raise InputError(
+                    f"{parameter.key}: expected positions along {parameter.indexes}, from 0 to {count - 1}"
+                )
         if self.offsets:
             name, total = self.offsets.name, sizes[self.offsets.cuts]
             offsets = _required(case, name, ["int32"], (sizes[self.offsets.into] + 1,))
@@ -324,16 +349,22 @@ class Signature:
                 lengths = lengths[indices]
             arrays[self.offsets.name] = offsets_of(lengths)
         for name, positions in chosen.items():
-            for parameter, tensor, axis in self._along(case, name):
+            for parameter, axis in self._along(name):
+                tensor = parameter.tensor(case.with_arrays(**arrays))
                 arrays |= tensor.take(axis, positions).to_arrays(parameter.key, parameter.prefix)
+        for parameter in (each for each in self.inputs if each.indexes == dimension):
+            # An entry whose position is gone takes the first.
+            moved = np.zeros(self.sizes(case)[dimension], np.int32)
+            moved[indices] = np.arange(len(indices))
+            arrays[parameter.key] = moved[arrays.get(parameter.key, case.arrays[parameter.key])]
         return self.changed(case, arrays)
 
     def zero(self, case: Case, dimension: str, start: int, stop: int) -> Case | None:
         """The same shape with neutral values from `start` to `stop`, or None if nothing changes."""
         positions = np.arange(self.sizes(case)[dimension])
         arrays: dict[str, Array] = {}
-        for parameter, tensor, axis in self._along(case, dimension):
-            zeroed = tensor.zero(axis, (positions >= start) & (positions < stop))
+        for parameter, axis in self._along(dimension):
+            zeroed = parameter.tensor(case).zero(axis, (positions >= start) & (positions < stop))
             arrays |= zeroed.to_arrays(parameter.key, parameter.prefix)
         return self.changed(case, arrays)
 
@@ -343,10 +374,10 @@ class Signature:
         is_same = same_bits(tuple(arrays.values()), tuple(case.arrays[name] for name in arrays))
         return other if not is_same and all(self.sizes(other).values()) and self.admits(other) else None
 
-    def _along(self, case: Case, dimension: str) -> Iterator[tuple[Parameter, Tensor, int]]:
+    def _along(self, dimension: str) -> Iterator[tuple[Parameter, int]]:
         for parameter in self.inputs:
-            if axis := parameter.axis(dimension):
-                yield parameter, parameter.tensor(case), axis
+            dims = parameter.dims or ()
+            yield from ((parameter, axis - len(dims)) for axis, name in enumerate(dims) if name == dimension)
 
 
 def offsets_of(lengths: Array | list[int]) -> Array:

@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 
 import mxref
 from conformance._core.case import VIEWS
+from conformance._core.definition import Definition
 from conformance._core.numbers import FLOATS
 
 DTYPES = tuple(FLOATS)
@@ -35,6 +36,8 @@ class Subject:
     timeout: float | None = None
     # The operation's own keywords: dialect choices, accumulator, layouts, size limits. Absent means undeclared.
     options: Mapping[str, Any] = field(default_factory=dict)
+    # Set if `op` is the name of a user's own operation.
+    definition: Definition | None = None
     arrays: str = "torch"
     # For each keyword of its variants, the labels of its values.
     variants: Mapping[str, Sequence[str]] = field(default_factory=dict)

@@ -8,7 +8,7 @@ import numpy as np
 import mxref
 from conformance._core.case import Array, bits_of
 from conformance._core.kind import Kind
-from conformance._core.numbers import quietly
+from conformance._core.numbers import quietly, widen
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,7 +66,7 @@ class Tensor:
     @property
     def array(self) -> Array:
         """The codes in their own dtype."""
-        return np.ascontiguousarray(self.codes).view(self.kind.dtype)
+        return np.asarray(self.codes, order="C").view(self.kind.dtype)
 
     @property
     def scales(self) -> Array:
@@ -87,7 +87,7 @@ class Tensor:
 
     def elements(self) -> Array:
         """Less any zero points."""
-        elements = self.kind.table.take(self.codes)
+        elements = widen(self.array) if self.codes.itemsize > 2 else self.kind.table.take(self.codes)
         if self.zero_points is not None:
             elements -= self.kind.per_element(self.kind.table.take(self.per_run(self.zero_points)), self.k)
         return elements

@@ -28,7 +28,9 @@ def read_outputs(signature: Signature, case: Case, outputs: Outputs) -> list[Ten
     try:
         return _tensors(signature, case, outputs)
     except _MisfitError as misfit:
-        if names[1:2] == ["scales"] and _fits(signature, case, (outputs[1], outputs[0], *outputs[2:])):
+        if names[1:2] == [signature.outputs[0].scales_name] and _fits(
+            signature, case, (outputs[1], outputs[0], *outputs[2:])
+        ):
             return cause("outputs-swapped", "It returns (scales, data): swap them.")
         return misfit.cause
 
@@ -40,9 +42,8 @@ def annotation(outputs: Outputs) -> str:
 
 def padding_causes(signature: Signature, case: Case, outputs: Outputs) -> Iterator[Cause]:
     """For outputs that can be read: what is wrong with the bytes that their layouts add."""
-    sizes, remaining = signature.sizes(case), iter(outputs)
-    for parameter in signature.outputs:
-        parts = [next(remaining) for _ in _returned_names(parameter)]
+    sizes = signature.sizes(case)
+    for parameter, parts in zip(signature.outputs, parts_of(signature, outputs), strict=True):
         shapes = parameter.kind.part_shapes(_shape(parameter, sizes)) if parameter.kind and parameter.dims else []
         for name, part, shape, layout in zip(parameter.part_names, parts, shapes, parameter.layouts, strict=False):
             if layout and not signature.any_padding and not _is_padded(layout_bytes(part, layout), layout, shape):
@@ -53,6 +54,12 @@ def padding_causes(signature: Signature, case: Case, outputs: Outputs) -> Iterat
 def _is_padded(part: Array, layout: mxref.Layout, shape: tuple[int, ...]) -> bool:
     padding = mxref.padding_mask(layout, shape).ravel()
     return bool((bits_of(part).ravel() == mxref.swizzle(np.zeros(shape, np.uint8), layout).ravel())[padding].all())
+
+
+def parts_of(signature: Signature, outputs: Outputs) -> list[Outputs]:
+    """The tensors that belong to each output parameter."""
+    remaining = iter(outputs)
+    return [tuple(next(remaining) for _ in _returned_names(parameter)) for parameter in signature.outputs]
 
 
 def _returned_names(parameter: Parameter) -> list[str]:
@@ -72,9 +79,9 @@ def _fits(signature: Signature, case: Case, outputs: Outputs) -> bool:
 
 
 def _tensors(signature: Signature, case: Case, outputs: Outputs) -> list[Tensor]:
-    sizes, remaining, tensors = signature.sizes(case), iter(outputs), []
-    for parameter in signature.outputs:
-        parts, shape = [next(remaining) for _ in _returned_names(parameter)], _shape(parameter, sizes)
+    sizes, tensors = signature.sizes(case), []
+    for parameter, parts in zip(signature.outputs, parts_of(signature, outputs), strict=True):
+        shape = _shape(parameter, sizes)
         if parameter.kind is None:
             tensors.append(_numbers(parameter, parts[0], shape, signature.dtype(case)))
         else:
@@ -83,7 +90,7 @@ def _tensors(signature: Signature, case: Case, outputs: Outputs) -> list[Tensor]
 
 
 def _numbers(parameter: Parameter, part: Array, shape: tuple[int, ...], asked_for: str | None) -> Tensor:
-    if asked_for and part.dtype.name != asked_for:
+    if asked_for and parameter.takes_any_float and part.dtype.name != asked_for:
         hint = "Convert the result, or list only the dtypes that it makes in dtypes=."
         raise _MisfitError("wrong-dtype", f"It returns {part.dtype} when asked for {asked_for}. {hint}")
     if part.dtype.name not in parameter.dtypes:
@@ -93,7 +100,7 @@ def _numbers(parameter: Parameter, part: Array, shape: tuple[int, ...], asked_fo
     return Tensor.of_array(part)
 
 
-def _codes(parameter: Parameter, parts: list[Array], shape: tuple[int, ...], case: Case) -> Tensor:
+def _codes(parameter: Parameter, parts: Outputs, shape: tuple[int, ...], case: Case) -> Tensor:
     kind, plain = parameter.kind, []
     assert kind is not None
     shapes = kind.part_shapes(shape if parameter.dims else parts[0].shape)

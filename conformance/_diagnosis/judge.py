@@ -109,6 +109,10 @@ class Judge(ABC, Generic[Dialect]):
     def notes(self, dialect: Dialect) -> Sequence[str]:
         return ()
 
+    def remarks(self, judged_by: Mapping[str, int]) -> Sequence[str]:
+        """Notes on how the outputs were judged. `judged_by` is the sum over a run's judgements."""
+        return ()
+
     def gaps(self, dialect: Dialect, judged_by: Mapping[str, int]) -> Sequence[str]:
         """Why a run with no finding is still no pass, a sentence each. `judged_by` is the sum over its judgements."""
         return ()

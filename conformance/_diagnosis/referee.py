@@ -17,10 +17,12 @@ from conformance._core.sized import cases_of
 from conformance._core.subject import Subject
 from conformance._core.tensor import Tensor
 from conformance._diagnosis.casts.judge import CastJudge
+from conformance._diagnosis.formulas.judge import FormulaJudge
 from conformance._diagnosis.judge import Calls, Judge, Memory
 from conformance._diagnosis.layouts.judge import LayoutJudge
 from conformance._diagnosis.products.judge import ProductJudge
 from conformance._operations import operation_of
+from conformance._stages.formula.stage import Formula
 from conformance._stages.layout import Rearrange
 from conformance._stages.matmul.stage import Matmul
 
@@ -71,6 +73,9 @@ class Referee:
 
     def notes(self) -> Sequence[str]:
         return self._judge.notes(self.dialect)
+
+    def remarks(self, judged_by: Mapping[str, int]) -> Sequence[str]:
+        return self._judge.remarks(judged_by)
 
     def gaps(self, judged_by: Mapping[str, int]) -> Sequence[str]:
         return self._judge.gaps(self.dialect, judged_by)
@@ -184,6 +189,8 @@ def _unchecked(expected: Expected | None, padding: Array | None) -> Expected | N
 
 def _judge_of(operation: Operation) -> Judge[Any]:
     """A sum hides the values that went into it and a layout has none, so each needs a judge of its own."""
+    if operation.stages_of(Formula):
+        return FormulaJudge(operation)
     if operation.stages_of(Matmul):
         return ProductJudge(operation)
     return LayoutJudge(operation) if operation.stages_of(Rearrange) else CastJudge(operation)

@@ -47,6 +47,8 @@ try:
     import conformance
 except ImportError:
     conformance = sys.modules["conformance"] = types.ModuleType("conformance")
+    conformance.operation = lambda **_: lambda reference: reference
+    conformance.may_round = conformance.erf = None
 subjects = []
 conformance.subject = lambda *_, name=None, variants=None, **__: lambda f: subjects.append((name, f, variants)) or f
 """
@@ -198,7 +200,9 @@ def _call_function(failure: Failure, words: Words) -> str:
     lines += [f"    {line}" for line in words.wait]
     lines.append("    results = list(result) if isinstance(result, (tuple, list)) else [result]")
     if slug == "input-changed":
-        originals = ", ".join(map(_variable, call.operands))
+        originals = ", ".join(
+            f"inputs[{i}]" if each.writable else _variable(each) for i, each in enumerate(call.operands)
+        )
         lines += [f'    assert as_bytes(inputs) == as_bytes([{originals}]), "the call changed its input"']
     if slug == causes.OVERWRITES.slug:
         lines += ["    before = as_bytes(results)", f"    {decoy_call}"]

@@ -92,7 +92,7 @@ class Schedule:
         if not tally.cases:
             return
         offers, (notes, gaps) = with_stand_ins(tally.offers, tally.extra_offers), self._dealer.summary()
-        self.notes += notes
+        self.notes += [*notes, *self._referee.remarks(tally.judged_by)]
         self.gaps += [*gaps, *find_gaps(self._referee, offers), *self._referee.gaps(tally.judged_by)]
         if refused := unjudged_views(offers) - {HUGE}:
             taken = [view for view in subject.views if view not in refused]

@@ -18,6 +18,7 @@ import numpy as np
 
 import mxref
 from conformance._core.case import ALL_VIEWS, NAN_POISON, Array, Case, Outputs, Poison, bits_of
+from conformance._core.definition import Definition
 from conformance._core.errors import InputError
 from conformance._core.operation import Operation
 from conformance._core.subject import DTYPES, Subject
@@ -196,6 +197,7 @@ def _from_header(header: Mapping[str, Any], arrays: Mapping[str, Array]) -> Save
     }
     fields["formats"] = tuple(map(_described, fields["formats"]))
     fields["options"] = {keyword: _described(value) for keyword, value in fields["options"].items()}
+    fields["definition"] = msgspec.convert(fields.get("definition"), Definition | None)
     subject = replace(operation_of(Subject(**fields)).subject, name=str(fields["name"]))
     views, poison, footprint = typed("views", dict), Poison(*typed("poison", list)), typed("footprint", dict)
     if not set(views.values()) <= set(ALL_VIEWS) or not set(subject.dtypes) <= set(DTYPES):

@@ -22,7 +22,7 @@ _SATURATED = 20.0
 _MOST_WHOLE_POWER = 8
 
 _ONE = Bounds.of(1)
-_erf = np.vectorize(math.erf, otypes=[np.float64])
+exact_erf = np.vectorize(math.erf, otypes=[np.float64])
 
 
 def add(a: Bounds, b: Bounds) -> Bounds:
@@ -105,7 +105,7 @@ def tanh(a: Bounds) -> Bounds:
 
 
 def erf(a: Bounds) -> Bounds:
-    return _saturating(_erf, a, 8 * ULP)
+    return _saturating(exact_erf, a, 8 * ULP)
 
 
 def power(a: Bounds, b: Bounds) -> Bounds:

@@ -34,6 +34,11 @@ def bounds_of(value: object) -> Bounds:
     return value.bounds if isinstance(value, Interval) else Bounds.of(value)  # type: ignore[arg-type]
 
 
+def erf(x: Any) -> Any:
+    """The error function, which NumPy lacks, for an operation's reference. It takes plain arrays too."""
+    return Interval(arithmetic.erf(x.bounds)) if isinstance(x, Interval) else arithmetic.exact_erf(x)
+
+
 def _clip(a: object, a_min: object = None, a_max: object = None, *, min: object = None, max: object = None) -> Bounds:
     result = bounds_of(a)
     for function, limits in ((arithmetic.maximum, (a_min, min)), (arithmetic.minimum, (a_max, max))):

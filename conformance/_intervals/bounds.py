@@ -106,7 +106,7 @@ def after_step(low: Array, high: Array, error: Array | float, operands: Sequence
     is_beyond = ~(reduce(np.maximum, (each.magnitude for each in operands), result.magnitude) <= _FLOAT32_MAX)
     if not is_beyond.any():
         return result
-    is_nan = reduce(np.logical_or, (np.isnan(each.low) for each in operands), np.False_)
+    is_nan = np.isnan(sum(each.magnitude for each in operands))
     return result.freed(is_beyond).moved(lambda end: np.where(is_nan, np.nan, end))
 
 

@@ -46,6 +46,10 @@ def extreme(function: Callable[..., Array], a: Bounds, axis: Axes = None, keepdi
     return result.freed(np.asarray(is_unordered(a).any(axis, keepdims=keepdims)))
 
 
+def _finite(a: Bounds) -> Bounds:
+    return a.moved(lambda end: np.where(np.isfinite(a.magnitude), end, 0.0))
+
+
 def contraction(product: Callable[[Array, Array], Array], a: Bounds, b: Bounds) -> Bounds:
     """For a sum of products, such as `np.matmul`, on tensor cores that truncate or in float32."""
 
@@ -55,7 +59,7 @@ def contraction(product: Callable[[Array, Array], Array], a: Bounds, b: Bounds) 
             return np.zeros(centre.shape, bool)
         return np.asarray(product(left * 1.0, np.ones(right.shape)) + product(np.ones(left.shape), right * 1.0) > 0)
 
-    x, y = (each.moved(lambda end, each=each: np.where(np.isfinite(each.magnitude), end, 0.0)) for each in (a, b))
+    x, y = _finite(a), _finite(b)
     centre, gross = np.asarray(product(x.middle, y.middle)), np.asarray(product(x.magnitude, y.magnitude))
     radius: Array | float = 0.0
     if not (x.is_exact.all() and y.is_exact.all()):

@@ -28,7 +28,7 @@ class Declaration:
         self.subject = subject
         self.options: dict[str, Any] = {}
         self._formats: list[Described] = []
-        self._keywords: list[str] = []
+        self.keywords: list[str] = []
         self._k_multiple = 1
         self._sizes: Mapping[str, list[int]] = self.get("sizes", listed_sizes, {})
 
@@ -61,7 +61,7 @@ class Declaration:
     # Keywords
 
     def get(self, keyword: str, check: Check, default: Any = None) -> Any:
-        self._keywords.append(keyword)
+        self.keywords.append(keyword)
         given = self.subject.options.get(keyword)
         if given is not None and (value := check(keyword, given)) is not None:
             self.options[keyword] = value
@@ -71,9 +71,9 @@ class Declaration:
         for keyword, check in keywords.items():
             self.get(keyword, check)
 
-    def dimension(self, name: str, multiple: str, limit: str, label: str = "") -> Dimension:
+    def dimension(self, name: str, multiple: str, limit: str, label: str = "", default: int = 1) -> Dimension:
         """With the sizes that these two keywords admit."""
-        return self._limited(Dimension(name, self.get(multiple, positive, 1), label=label), multiple, limit)
+        return self._limited(Dimension(name, self.get(multiple, positive, default), label=label), multiple, limit)
 
     def last_dimension(self, name: str, default: int, label: str = "", even: bool = False) -> Dimension:
         default = math.gcd(default, *self._sizes.get(name, ()))
@@ -102,8 +102,8 @@ class Declaration:
         signature = replace(signature, any_padding=self.get("padding", named("zero", "any")) == "any")
         signature = self._with_sizes(signature)
         for keyword in self.subject.options:
-            if keyword not in self._keywords:
-                known = ", ".join((*_COMMON_KEYWORDS, *self._keywords))
+            if keyword not in self.keywords:
+                known = ", ".join((*_COMMON_KEYWORDS, *dict.fromkeys(self.keywords)))
                 raise TypeError(f"{keyword}: not a keyword of {self.subject.op} subjects; expected one of {known}")
         subject = replace(self.subject, formats=tuple(self._formats), k_multiple=self._k_multiple, options=self.options)
         return Operation(subject, signature, stages, allowable)
@@ -137,6 +137,13 @@ def require_row_blocks(kind: Kind) -> None:
     )
     if not is_modelled:
         raise ValueError(f"format: {kind.name} cannot be checked in this operation")
+
+
+def format_keyword(keyword: str, given: Any) -> Described:
+    try:
+        return _portable(mxref.get_format(given), mxref.FORMATS)
+    except ValueError as error:
+        raise ValueError(f"{keyword}: {str(error).removeprefix('format: ')}") from None
 
 
 def _portable(described: _Described, built_in: Mapping[str, _Described]) -> Described:

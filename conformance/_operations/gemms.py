@@ -16,20 +16,25 @@ from conformance._core.kind import Kind
 from conformance._core.numbers import FLOATS
 from conformance._core.operation import Operation
 from conformance._core.signature import SIZES_KEYWORD, Dimension, Offsets, Parameter, Signature
-from conformance._operations.declaration import Declaration
+from conformance._operations.declaration import Declaration, format_keyword
+from conformance._operations.fused import gemm_quantize
 from conformance._stages.dequantize.stage import Dequantize
 from conformance._stages.matmul.stage import FITTED_CAUSES, PER_SHAPE, Matmul
 from conformance._stages.rounding import Round
 
+_RESULT_DTYPES = (*FLOATS, "float64", "int32")
 _SIZES = ("m", "n", "k")
 _NARROW_REDUCTIONS = ("allow_bf16_reduced_precision_reduction", "allow_fp16_reduced_precision_reduction")
 
 
 def gemm(declared: Declaration, groups: tuple[Dimension, ...] = ()) -> Operation:
     """`f(a, a_scales, b, b_scales) -> a × bᵀ`."""
+    has_bias, output = declared.get("bias", flag, False), declared.subject.options.get("output")
+    if not groups and output is not None and output not in _RESULT_DTYPES:
+        return gemm_quantize(declared, Kind.named(declared.get("output", format_keyword)), has_bias)
     example = f'one for a and one for b, as in ("{declared.subject.op}", "bf16", "mxfp4")'
     a, b = map(declared.operand, declared.formats(2, example))
-    matmul = Matmul(a, b, grouped=bool(groups))
+    matmul = Matmul(a, b, grouped=bool(groups), has_bias=has_bias)
     declared.accept(matmul.keywords())
     if declared.options.get("bit_exact") and "accumulator" not in declared.options:
         raise ValueError("bit_exact: needs accumulator=, the model whose bits the result must have")
@@ -37,12 +42,13 @@ def gemm(declared: Declaration, groups: tuple[Dimension, ...] = ()) -> Operation
     k = declared.last_dimension("k", math.lcm(a.block, b.block, 1 + (a.is_packed or b.is_packed)), "K")
     weight_dims = ("groups", "n", "k") if groups else ("n", "k")
     operands = _operand(declared, "a", a, ("m", "k")), _operand(declared, "b", b, weight_dims)
-    dtypes: tuple[str, ...] = (*FLOATS, "float64", "int32") if matmul.of_integers else (*FLOATS, "float64")
+    bias = [Parameter("bias", weight_dims[:-1], dtypes=("float32",), by_keyword=True)] if has_bias else []
+    dtypes: tuple[str, ...] = _RESULT_DTYPES if matmul.of_integers and not has_bias else _RESULT_DTYPES[:-1]
     if output := declared.get("output", named(*dtypes)):
         dtypes = (output,)
     signature = Signature(
         (*groups, m, n, k),
-        operands,
+        (*operands, *bias),
         (Parameter("result", ("m", "n"), dtypes=dtypes),),
         offsets=Offsets("offsets", cuts="m", into="groups") if groups else None,
         takes_sizes=_SIZES if declared.get("pass_shape", flag) else (),

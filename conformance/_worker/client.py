@@ -23,6 +23,7 @@ from conformance._worker.messages import Listing, Reply
 from conformance._worker.targets import Target
 
 _LOAD_SECONDS = 600.0
+_REFERENCE_SECONDS = 120.0
 _COMPILE_SECONDS = 600.0
 _RESTART_SECONDS = 30.0
 _POLL_SECONDS = 0.1
@@ -87,6 +88,17 @@ class Worker(ABC):
             self.replace()
             return self.run(method, name, *args, seconds=max(seconds, _RESTART_SECONDS))
         return reply
+
+    def evaluate(self, name: str, request: object) -> Any:
+        """Run the reference of a subject's own operation."""
+        assert self._target is not None
+        self.load(self._target)
+        answer = self._request("evaluate", (name, request), _REFERENCE_SECONDS)
+        if isinstance(answer, Reply):
+            raise InputError(f"the reference of {name} {answer.message}")
+        if isinstance(answer, InputError):
+            raise answer
+        return answer
 
     def expect_no_other_target(self) -> None:  # noqa: B027
         """What all the targets so far import may now be imported once, to spare each later worker the time."""

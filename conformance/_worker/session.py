@@ -19,6 +19,7 @@ import torch
 from conformance._core.case import NO_POISON, Argument, Call, DType, Operand, Poison
 from conformance._core.errors import InputError
 from conformance._core.variants import Tuning, Variant
+from conformance._stages.formula.evaluation import Evaluation, Request, evaluate
 from conformance._subject import Registration
 from conformance._worker import launches
 from conformance._worker.allocations import GuardedAllocations, poisoned_allocator
@@ -54,6 +55,7 @@ class Session:
         self._adapted: dict[str, Adapted] = {}
         self._variants: dict[str, Mapping[str, Mapping[str, Any]]] = {}
         self._loaded: dict[str, list[Registration]] = {}
+        self._definitions: dict[str, Any] = {}
         self._unguarded: set[str] = set()
         self._last: dict[str, KeptResult] = {}
         self._checks_triton = False
@@ -80,6 +82,7 @@ class Session:
                 if adapted := _adapt(entry):
                     self._adapted[name], device, function = adapted, "cpu", adapted.function
             self._subjects[name], self._variants[name] = (function, device or "cpu"), entry.variants
+            self._definitions[name] = entry.subject.definition
             version = _version(entry.subject.library) if entry.subject.library else None
             listed.append(Listed(replace(entry.subject, name=name), declared, occurrence, device, version))
         packages = (*_PACKAGES, *(each.subject.arrays for each in listed))
@@ -139,6 +142,9 @@ class Session:
 
     def unguard(self, name: str) -> None:
         self._unguarded.add(name)
+
+    def evaluate(self, name: str, request: Request) -> Evaluation:
+        return evaluate(self._definitions[name].reference, request)
 
     def sweep(self, name: str, sweep: Sweep, chunk: int, variant: Variant) -> Reply:
         module, _, attribute = sweep.function.partition(":")
@@ -232,7 +238,7 @@ class Session:
         except TypeError as error:
             return Reply("wrong-return", message=str(error))
         damage = {operand.name: operand.damage() for operand in placed.values()}
-        changed = tuple(operand for operand, (inside, _) in damage.items() if inside)
+        changed = tuple(each.name for each in call.operands if damage[each.name][0] and not each.writable)
         overrun = (*(operand for operand, (_, outside) in damage.items() if outside), *allocations.overrun())
         overwrote = name in self._last and self._last[name].has_changed() and not overrun
         self._last = {} if is_far or call.launch else {name: KeptResult(result, outputs)}

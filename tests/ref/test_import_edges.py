@@ -46,8 +46,8 @@ def test_a_package_imports_only_what_it_may(package, allowed):
 
 # Each part of `conformance` may import only those before it.
 LAYERS = (
-    "_core", "_stages", "_operations", "_subject", "_diagnosis", "_files", "_worker", "_sweeps", "_engine", "_dumps",
-    "_diff", "cli",
+    "_core", "_intervals", "_stages", "_operations", "_subject", "_diagnosis", "_files", "_worker", "_sweeps",
+    "_engine", "_dumps", "_diff", "cli",
 )  # fmt: skip
 
 

@@ -31,6 +31,7 @@ from conformance._diagnosis.products.identification import (
 from conformance._diagnosis.products.search import Explanation, ProductSearch, within_envelope
 from conformance._stages.dequantize.stage import Dequantize
 from conformance._stages.matmul.accumulators import is_weaker
+from conformance._stages.matmul.bias import with_any_bias
 from conformance._stages.matmul.bugs_of_sums import weak_accumulator
 from conformance._stages.matmul.cases import ProductCases
 from conformance._stages.matmul.fingerprint import fingerprint
@@ -118,7 +119,7 @@ class ProductJudge(Judge[ProductDialect]):
         return Rules(dtype, envelope, model, declared, dialect.folds, flushes, dequantizes=not is_stated)
 
     def rerun(self, probe: Probe, dialect: ProductDialect, problem: Problem) -> Judged | None:
-        case = problem.case("a probe")
+        case = with_any_bias(self.signature, problem.case("a probe"))
         outputs = probe(case)
         if outputs is None or isinstance(self.read(case, outputs), Cause):
             return None

@@ -1,7 +1,7 @@
 """Which results are lawful: exact where no order of summation can round, a model's bits, or within the bound.
 
-The steps that a bug can bend: problem; for each operand, those of the dequantize stage and then terms; sums; those of
-the rounding stage; and placement, a factor for each output.
+The steps that a bug can bend: problem; for each operand, those of the dequantize stage and then terms; sums; unbiased
+and bias; those of the rounding stage; and placement, a factor for each output.
 """
 
 import math
@@ -53,7 +53,8 @@ def lawful(problem: Problem, window: Window, rules: Rules, bugs: Sequence[Bug] =
     a = fetched(problem.a, "a", rules, bugs)
     for group, rows in problem.groups_in(window):
         b = fetched(problem.b.group(group), "b", rules, bugs)
-        part = _lawful_once(a.rows(window.rows[rows]), b.rows(window.columns), rules, bugs)
+        bias = None if problem.bias is None else widen(np.atleast_2d(problem.bias)[group, window.columns])
+        part = _lawful_once(a.rows(window.rows[rows]), b.rows(window.columns), bias, rules, bugs)
         for each in fields(Lawful):
             getattr(whole, each.name)[rows] = getattr(part, each.name)
     if not steps.bends("placement"):
@@ -63,16 +64,19 @@ def lawful(problem: Problem, window: Window, rules: Rules, bugs: Sequence[Bug] =
     return Lawful(expected, np.minimum(*ends), np.maximum(*ends), whole.judge)
 
 
-def _lawful_once(a: Tensor, b: Tensor, rules: Rules, bugs: Sequence[Bug]) -> Lawful:
+def _lawful_once(a: Tensor, b: Tensor, bias: Array | None, rules: Rules, bugs: Sequence[Bug]) -> Lawful:
     """A large case repeats a few rows, whose products are worked out once."""
+    bias = bias if bias is not None and bias.any() else None
     if a.codes.size + b.codes.size + len(a.codes) * len(b.codes) < _MANY_VALUES:
-        return _lawful_part(a, b, rules, bugs)
+        return _lawful_part(a, b, bias, rules, bugs)
     (a_first, a_sets), (b_first, b_sets) = distinct_rows(a), distinct_rows(b)
-    part = _lawful_part(a.rows(a_first), b.rows(b_first), rules, bugs)
+    if bias is not None:
+        _, b_first, b_sets = np.unique(b_sets + 1j * bias, return_index=True, return_inverse=True)
+    part = _lawful_part(a.rows(a_first), b.rows(b_first), None if bias is None else bias[b_first], rules, bugs)
     return Lawful(*(getattr(part, each.name).take(b_sets, 1).take(a_sets, 0) for each in fields(Lawful)))
 
 
-def _lawful_part(left: Tensor, right: Tensor, rules: Rules, bugs: Sequence[Bug]) -> Lawful:
+def _lawful_part(left: Tensor, right: Tensor, bias: Array | None, rules: Rules, bugs: Sequence[Bug]) -> Lawful:
     a, b = Terms(left, right.kind, "a", rules, bugs), Terms(right, left.kind, "b", rules, bugs)
     factor = a.tensor_scale * b.tensor_scale
     total, quantum, error, in_range = sums_of(a, b, rules, factor)
@@ -90,6 +94,12 @@ def _lawful_part(left: Tensor, right: Tensor, rules: Rules, bugs: Sequence[Bug])
     error = error * abs(factor) + np.where(error == 0, 0.0, left.k * 2.0**-149 * (factor != 1))
 
     centre = sums * factor
+    if bias is not None:
+        steps.step("a_scale", _late_scale(left, a.tensor_scale))
+        steps.step("b_scale", _late_scale(right, b.tensor_scale).T)
+        added = steps.step("bias", bias)
+        centre = steps.step("unbiased", centre) + added
+        error = _with_bias(error, total * abs(factor), quantum * abs(factor), added, left.k)
     # Inf times a value that may become zero, or that a zero point's share cancels, may be NaN.
     may_vanish = a.slack is not None or b.slack is not None or left.kind.has_zero_point or right.kind.has_zero_point
     checked = in_range & np.isfinite(error) & ~(np.isinf(centre) & may_vanish)
@@ -98,7 +108,7 @@ def _lawful_part(left: Tensor, right: Tensor, rules: Rules, bugs: Sequence[Bug])
     result = _rounded(centre, error, judge, steps)
     if rules.envelope.is_exact and not rules.declared:
         result = _also_through_float32(result, centre, error, steps)
-    if rules.model is None or bugs:
+    if rules.model is None or bugs or (bias is not None and not rules.declared):
         return result
     wanted = judge == BOUNDED
     if not rules.declared:
@@ -110,8 +120,23 @@ def _lawful_part(left: Tensor, right: Tensor, rules: Rules, bugs: Sequence[Bug])
         close = _also_through_float32(_rounded(centre, error, judge, steps), centre, error, steps)
         result.low[wanted], result.high[wanted], judge[wanted] = close.low[wanted], close.high[wanted], MODELLED
     else:
-        _apply_model(result, wanted, left, right, rules)
+        _apply_model(result, wanted, left, right, bias, rules)
     return result
+
+
+def _late_scale(operand: Tensor, tensor_scale: float) -> Array:
+    """For each row, what a kernel applies to the finished sum."""
+    factors = operand.factors()
+    return np.where((factors == factors[:, :1]).all(), factors[:, :1], 1.0) * tensor_scale
+
+
+def _with_bias(error: Array, total: Array, quantum: Array, bias: Array, k: int) -> Array:
+    """The bias may be added last, or be what a float32 sum starts from."""
+    fraction, exponent = np.frexp(bias)
+    whole = np.ldexp(fraction, 53).astype(np.int64)
+    quantum = np.minimum(quantum, np.where(bias == 0, np.inf, np.ldexp(whole & -whole, exponent - 53)))
+    is_exact = (error == 0) & (total + np.abs(bias) < quantum * 2.0**23)
+    return np.where(is_exact, 0.0, error + (total + error + (k + 1) * np.abs(bias)) * 2.0**-23)
 
 
 def _rounded(centre: Array, error: Array, judge: Array, steps: Steps) -> Lawful:
@@ -135,7 +160,7 @@ def _also_through_float32(result: Lawful, centre: Array, error: Array, steps: St
     return replace(result, low=np.fmin(result.low, low), high=np.fmax(result.high, high))
 
 
-def _apply_model(result: Lawful, wanted: Array, a: Tensor, b: Tensor, rules: Rules) -> None:
+def _apply_model(result: Lawful, wanted: Array, a: Tensor, b: Tensor, bias: Array | None, rules: Rules) -> None:
     model, stride, (m, n) = rules.model, 1, wanted.shape
     if model is None or not wanted.any():
         return
@@ -144,7 +169,9 @@ def _apply_model(result: Lawful, wanted: Array, a: Tensor, b: Tensor, rules: Rul
         stride *= 2
     sample = Window(covering(m, stride), covering(n, stride))
     a, b = a.rows(sample.rows), b.rows(sample.columns)
-    bits = modelled(a, b, model, rules.dtype)
+    bits = modelled(a, b, model, rules.dtype if bias is None else FLOAT32)
+    if bias is not None:
+        bits = through(through(bits + bias[sample.columns], FLOAT32), rules.dtype)
     chosen = sample.of(wanted) & np.isfinite(bits)
     places = tuple(index[place] for index, place in zip(sample, np.nonzero(chosen), strict=True))
     result.expected[places], result.judge[places] = bits[chosen], MODELLED

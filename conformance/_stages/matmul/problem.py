@@ -39,15 +39,17 @@ class Problem:
     a: Tensor
     b: Tensor
     offsets: Array | None = None
+    # One for each row of b.
+    bias: Array | None = None
 
     @staticmethod
     def of(signature: Signature, case: Case) -> "Problem":
-        a, b = (parameter.tensor(case) for parameter in signature.inputs)
-        return Problem(a, b, case.arrays["offsets"] if signature.offsets else None)
+        a, b = (parameter.tensor(case) for parameter in signature.inputs[:2])
+        return Problem(a, b, case.arrays["offsets"] if signature.offsets else None, case.arrays.get("bias"))
 
     def case(self, label: str = "") -> Case:
-        offsets = {} if self.offsets is None else {"offsets": self.offsets}
-        return Case({**self.a.to_arrays("a", "a_"), **self.b.to_arrays("b", "b_"), **offsets}, label=label)
+        others = {name: each for name, each in (("offsets", self.offsets), ("bias", self.bias)) if each is not None}
+        return Case({**self.a.to_arrays("a", "a_"), **self.b.to_arrays("b", "b_"), **others}, label=label)
 
     @property
     def shape(self) -> Shape:

@@ -14,7 +14,7 @@ from conformance._core.keywords import Keywords, flag, named
 from conformance._core.kind import Kind
 from conformance._core.numbers import FLOAT16
 from conformance._core.operation import Level, Operation, Stage
-from conformance._stages.matmul import bugs_of_indexing, bugs_of_sums
+from conformance._stages.matmul import bias, bugs_of_indexing, bugs_of_sums
 from conformance._stages.matmul.accumulators import default_envelope, exact_bits, is_weaker, of_scaled_sums
 from conformance._stages.matmul.cases import ProductCases
 from conformance._stages.matmul.inputs import Inputs
@@ -54,6 +54,7 @@ class Matmul(Stage):
     a: Kind
     b: Kind
     grouped: bool
+    has_bias: bool = False
 
     @property
     def of_integers(self) -> bool:
@@ -81,10 +82,12 @@ class Matmul(Stage):
         most = 31 if dialect.dtype == np.int32 else 24
         bits, bare_bits = (min(exact_bits(each), most) for each in (of_scaled_sums(self.a, self.b, envelope), envelope))
         inputs = Inputs(self.a, self.b, bits, bare_bits, narrow, np.random.default_rng(0))
-        return ProductCases(operation, inputs, level, dialect.grain, list(self.lawful_models(dialect)))
+        kind = bias.BiasedCases if self.has_bias else ProductCases
+        return kind(operation, inputs, level, dialect.grain, list(self.lawful_models(dialect)))
 
     def bugs(self) -> Sequence[Bug]:
-        return *bugs_of_indexing.bugs(self.b, self.grouped), *bugs_of_sums.bugs(self.of_integers)
+        of_bias = bias.bugs(self.grouped) if self.has_bias else ()
+        return *of_bias, *bugs_of_indexing.bugs(self.b, self.grouped), *bugs_of_sums.bugs(self.of_integers)
 
     def cover(self, operation: Operation, case: Case, dialect: ProductDialect, coverage: Coverage) -> None:
         if dialect.dtype is not None:

@@ -13,7 +13,7 @@ from conformance._core.case import Array, Case, Outputs, bits_of
 from conformance._core.causes import Cause, cause
 from conformance._core.judgement import Coverage, Expected
 from conformance._core.keywords import Keywords, flag, named, number, one_of, only_if, or_varies
-from conformance._core.numbers import finite_amax, through, widen
+from conformance._core.numbers import finite_amax, in_blocks, through, widen
 from conformance._core.operation import Level, Operation
 from conformance._core.signature import Signature
 from conformance._core.tensor import Tensor
@@ -117,7 +117,12 @@ class Quantize(Cast):
             if self.kind.has_tensor_scale:
                 given = self.parameter.given_tensor_scale
                 result = result.with_tensor_scale(case.arrays[given] if given else self._own_tensor_scale(widen(x)))
-        return Trial.of(self.parameter, result, x, narrows=True)
+        trial = Trial.of(self.parameter, result, x, narrows=True)
+        if "low" not in case.arrays:
+            return trial
+        # The input of a fused kernel's cast is known only within bounds.
+        low, high = (in_blocks(case.arrays[end], self.kind.width) for end in ("low", "high"))
+        return replace(trial, bounds=(low, high))
 
     def admitted(self, trial: Trial, outputs: Outputs, choices: Choices) -> tuple[Trial, list[Cause]]:
         causes = []

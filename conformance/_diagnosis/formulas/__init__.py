@@ -1,0 +1,1 @@
+"""Judges and diagnoses an operation whose model is a formula, by the intervals that it gives."""

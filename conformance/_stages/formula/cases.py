@@ -1,0 +1,223 @@
+"""The cases of an operation that is a formula, all derived from its signature and its reference."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import count, cycle, islice
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from conformance._core.case import Array, Case
+from conformance._core.numbers import FLOATS, cast, grid_of, quietly, widen
+from conformance._core.operation import Cases, Level, Operation
+from conformance._core.picking import Pick, pick_generator, pick_size
+from conformance._core.signature import Parameter
+from conformance._core.tensor import Tensor
+from conformance._stages.formula.carriers import Carrier, find_carrier
+from conformance._stages.formula.shapes import Shapes, Sizes, summed_dimensions
+from conformance._stages.formula.values import CLASSES, EXACT_CLASSES, FINITE_CLASSES, holding, of_class, shape_of
+from conformance._stages.quantize.cases import FloatCases
+
+if TYPE_CHECKING:
+    from conformance._stages.formula.stage import Formula
+
+Rng = np.random.Generator
+
+_MOST_CARRIED = 24
+_STEERING_STEPS = 3
+
+
+class FormulaCases(Cases):
+    draws: Mapping[Level, int] = {"quick": 2, "standard": 40, "exhaustive": 400}
+
+    def __init__(self, operation: Operation, formula: "Formula", level: Level) -> None:
+        self._subject, self._signature, self._formula, self._level = (
+            operation.subject,
+            operation.signature,
+            formula,
+            level,
+        )
+        self._shapes = Shapes(operation.signature)
+        self.classes = tuple(FINITE_CLASSES if self._subject.finite else CLASSES)
+        # With no input of the type `float`, the subject's dtypes change nothing.
+        has_floats = any(each.takes_any_float for each in self._signature.inputs)
+        self.dtypes = self._subject.dtypes if has_floats else self._subject.dtypes[:1]
+        self.has_sums = bool(summed_dimensions(self._signature))
+        self._turns = count()
+
+    # Making one case
+
+    def of_classes(self, sizes: Sizes, dtype: str, rng: Rng, usual: str = "normal", /, **classes: str) -> Case:
+        """`classes` names those of the inputs that do not have the `usual` one."""
+        arrays: dict[str, Array] = {}
+        for each in self._signature.inputs:
+            arrays |= of_class(each, classes.get(each.name, usual), sizes, dtype, rng)
+        return self._completed(Case(arrays), exactly=usual in EXACT_CLASSES)
+
+    def _completed(self, case: Case, exactly: bool = False) -> Case:
+        """With the tensor scales that its outputs call for, or with the next powers of two."""
+        given = [each for each in self._signature.outputs if each.given_tensor_scale]
+        outputs = dict(zip(self._signature.outputs, self._formula.bounds(case), strict=True)) if given else {}
+        for output in given:
+            values = cast(outputs[output].middle, FLOATS["float32"])
+            factor = self.cast_cases(output).holding(values).arrays["tensor_scale"]
+            if exactly and not output.from_amax:
+                factor = np.array(np.exp2((np.floor if output.divides else np.ceil)(np.log2(factor))), np.float32)
+            case = case.with_arrays(**{str(output.given_tensor_scale): factor})
+        return case
+
+    def cast_cases(self, output: Parameter) -> FloatCases:
+        cast_ = self._formula.casts[output.name]
+        return FloatCases(cast_, cast_.signature.outputs[0], self._level)
+
+    def _next_dtype(self) -> str:
+        return self.dtypes[next(self._turns) % len(self.dtypes)]
+
+    # Exact inputs, which carry the ties
+
+    def carrying(self, output: Parameter, case: Case) -> Iterator[Case]:
+        """Cases in which `output` is exactly the input of this case of its cast. None, if no inputs give that."""
+        x, name = case.arrays["x"], output.given_tensor_scale
+        carrier = self._carrier(output, x.dtype.name if x.dtype.name in self.dtypes else self.dtypes[0])
+        for carried in islice(carrier.cases(x), _MOST_CARRIED) if carrier else ():
+            whole = self._completed(carried, exactly=True)
+            yield replace(whole.with_arrays(**{name: case.arrays["tensor_scale"]}) if name else whole, label=case.label)
+
+    def stand_ins(self, dtype: str) -> list[Case]:
+        """Fixed cases that tell a cast's dialects and bugs apart, for an output that no inputs can carry."""
+        dtype, rng = dtype if dtype in self.dtypes else self.dtypes[0], np.random.default_rng(2)
+        return [self.of_classes(self._shapes.matrix(96, 256), dtype, rng, "coarse"), self.telling(dtype)]
+
+    def with_tiny_outputs(self, dtype: str) -> Case:
+        """An activation's flat side gives blocks far smaller than any input of the dtype could carry."""
+        first, dtype = self._signature.inputs[0].name, dtype if dtype in self.dtypes else self.dtypes[0]
+        return self.of_classes(
+            self._shapes.matrix(96, 128), dtype, np.random.default_rng(3), "small", **{first: "negative"}
+        )
+
+    def _carrier(self, output: Parameter, dtype: str) -> Carrier | None:
+        index, found = self._signature.outputs.index(output), self._formula.carriers
+        if (key := (output.name, dtype, self._signature.dimensions)) not in found:
+            found[key] = find_carrier(self._signature, output, dtype, lambda case: self._formula.bounds(case)[index])
+        return found[key]
+
+    def _exact(self, dtype: str, rng: Rng) -> Iterator[Case]:
+        for output in (each for each in self._signature.outputs if each.kind):
+            cases, carrier = self.cast_cases(output), self._carrier(output, dtype)
+            own = [*cases.survey(dtype), *cases.calibration(dtype)] if carrier else []
+            if carrier and carrier.is_whole and self._level != "quick":
+                own += cases.sweeps(dtype, rng)
+            for case in own:
+                yield from self.carrying(output, case)
+        for rows in (48,) if self._level == "quick" else (48, 64, 96):
+            case = self.of_classes(self._shapes.matrix(rows, 256), dtype, rng, "coarse")
+            yield replace(case, label="values of a few bits")
+
+    # Values beside the boundaries between codes
+
+    def _steered(self, dtype: str, rng: Rng) -> Iterator[Case]:
+        for index, output in enumerate(self._signature.outputs):
+            alike = (each for each in self._signature.inputs if each.kind is None and each.dims == output.dims)
+            for parameter in alike if output.kind else ():
+                case = self.of_classes(self._shapes.matrix(16 if self._level == "quick" else 64, 512), dtype, rng)
+                yield replace(self._steer(case, index, parameter, rng), label="values beside the boundaries of codes")
+
+    @quietly
+    def _steer(self, case: Case, index: int, parameter: Parameter, rng: Rng) -> Case:
+        """Corrects an input by the missing ratio. If the output is not in proportion to it, that does no harm."""
+        values = self._formula.bounds(case)[index].middle
+        wanted = _beside_boundaries(self._signature.outputs[index], values, case, rng)
+        for _ in range(_STEERING_STEPS):
+            ratio, given = np.clip(np.nan_to_num(wanted / values, nan=1.0), 0.5, 2), case.arrays[parameter.key]
+            case = case.with_arrays(**{parameter.key: cast(widen(given) * ratio, given.dtype)})
+            values = self._formula.bounds(case)[index].middle
+        return case
+
+    # What the engine asks for
+
+    def wiring(self) -> Case:
+        return self.of_classes(self._shapes.matrix(3, 64), self.dtypes[0], np.random.default_rng(0))
+
+    def telling(self, dtype: str) -> Case:
+        """A fixed case with enough ordinary values to show where a kernel rounds."""
+        return self.of_classes(self._shapes.matrix(16, 512), dtype, np.random.default_rng(1))
+
+    def directed(self, rng: Rng) -> Iterator[Case]:
+        for dtype in self.dtypes:
+            yield replace(self.telling(dtype), label="ordinary values")
+        for dtype in self.dtypes:
+            yield from self._by_class(dtype, rng)
+        for dtype in self.dtypes:
+            yield from self._exact(dtype, rng)
+            yield from self._steered(dtype, rng)
+        for sizes in self._shapes.directed(self._level, rng):
+            yield replace(self._of_sizes(sizes, rng), label="sizes")
+
+    def _of_sizes(self, sizes: Sizes, rng: Rng) -> Case:
+        """A long sum's bound would hide a lost term, so sums get values on which they are exact."""
+        exact = "coarse" if self._formula.precision.sum_bits >= 24 else "thin"
+        return self.of_classes(sizes, self._next_dtype(), rng, exact if self.has_sums else "normal")
+
+    def _by_class(self, dtype: str, rng: Rng) -> Iterator[Case]:
+        """Each class in each input alone, and in all that have the first one's shape."""
+        tensors = [each for each in self._signature.inputs if not each.is_number]
+        alike = [each.name for each in tensors if each.dims == tensors[0].dims]
+        groups = list(dict.fromkeys([tuple(alike), *((each.name,) for each in tensors)]))
+        for name in self.classes[1:]:
+            for group in groups[:2] if self._level == "quick" else groups:
+                case = self.of_classes(self._shapes.matrix(12, 128), dtype, rng, **dict.fromkeys(group, name))
+                yield replace(case, label=f"{name} values in {' and '.join(group)}")
+
+    def ordinary(self, rng: Rng) -> Case:
+        return self._of_sizes(self._shapes.ordinary(rng), rng)
+
+    def large_sizes(self) -> Iterable[Sizes]:
+        return self._shapes.large(self._level)
+
+    def pattern(self, sizes: Sizes, rng: Rng) -> Case:
+        return self._of_sizes(self._shapes.shortened(sizes), rng)
+
+    def drawn(self, pick: Pick, classes: Sequence[str], up_to_limits: bool = False) -> Case:
+        sizes = {
+            each.name: pick_size(pick, each.limit if up_to_limits and each.limit < 1 << 20 else self._shapes.most(each))
+            for each in self._signature.dimensions
+        }
+        usual = ["normal", "normal"] if "normal" in classes else []
+        chosen = {each.name: pick([*usual, *classes]) for each in self._signature.inputs}
+        return self.of_classes(self._shapes.fit(sizes), pick(self.dtypes), pick_generator(pick), **chosen)
+
+    def from_data(self, tensor: Array, rng: Rng) -> Iterator[Case]:
+        """The matrix as each input in turn that is one."""
+        data, dtypes = np.nan_to_num(widen(tensor), nan=0.0, posinf=0.0, neginf=0.0), cycle(self.dtypes)
+        sizes = self._shapes.matrix(min(len(data), 16 if self._level == "quick" else 64), min(data.shape[1], 4096))
+        for each in self._signature.inputs:
+            if len(shape := shape_of(each, sizes)) > 1 and not each.holds_integers:
+                rows, columns = np.arange(math.prod(shape[:-1])) % len(data), np.arange(shape[-1]) % data.shape[1]
+                case = self.of_classes(sizes, dtype := next(dtypes), rng)
+                yield self._completed(case.with_arrays(**holding(each, data[rows][:, columns].reshape(shape), dtype)))
+
+    def simpler(self, case: Case) -> Iterator[Case]:
+        """Each input that is not yet all ones as ones, and then each with fewer bits."""
+        floats = {each.key: case.arrays[each.key] for each in self._signature.inputs if each.kind is None}
+        for key, array in floats.items():
+            fraction, exponent = np.frexp(widen(array))
+            plainer = [np.where(array == 0, 0.0, 1.0), *(np.ldexp(np.rint(fraction * n) / n, exponent) for n in (2, 8))]
+            for values in plainer if array.ndim and np.isfinite(fraction).all() else ():
+                if other := self._signature.changed(case, {key: cast(values, array.dtype)}):
+                    yield other
+
+
+def _beside_boundaries(output: Parameter, values: Array, case: Case, rng: Rng) -> Array:
+    """The nearest boundary to each value, missed by a share from 2^-20 to 2^-9. The largest values keep their place."""
+    assert output.kind is not None
+    kind, matrix = output.kind, np.nan_to_num(values).reshape(-1, values.shape[-1])
+    scales = np.ones(())
+    if kind.scaled:
+        scales = Tensor.quantized(kind, matrix).with_codes(kind.encode(np.ones(matrix.shape))).values()
+    grid = grid_of(kind.element)[:-1] * kind.unit
+    boundaries, size = (grid[:-1] + grid[1:]) / 2, np.abs(matrix / scales)
+    nearest = boundaries[np.clip(np.searchsorted(grid, size) - 1, 0, len(boundaries) - 1)]
+    missed = nearest * (1 + np.exp2(rng.uniform(-20, -9, matrix.shape)) * rng.choice([-1, 1], matrix.shape))
+    is_largest = size >= (2.0**kind.emax if kind.scaled else kind.max)
+    return np.where(is_largest, matrix, np.copysign(missed * scales, matrix)).reshape(values.shape)
