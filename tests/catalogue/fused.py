@@ -56,6 +56,19 @@ def gemm_quantizes_through_bfloat16(a, _, b, b_scales, bias):
     return steps.quantize((linear(a, b, b_scales) + bias).bfloat16(), "e4m3")
 
 
+@subject("gemm", "bf16", "nvfp4", bias=True)
+def gemm_adds_its_bias_last(a, _, b, b_scales, b_tensor_scale, bias):
+    return (steps.matmul(a, steps.nvfp4_blocks(b, b_scales)) * b_tensor_scale + bias).bfloat16()
+
+
+@subject("grouped_gemm", "bf16", "mxfp4", bias=True)
+def grouped_starts_from_its_bias(a, _, b, b_scales, offsets, bias):
+    out = bias.repeat_interleave(offsets.diff(), 0)
+    for left, right in zip(a.split(64, -1), steps.dequantize(b, b_scales, "e2m1").split(64, -1), strict=True):
+        out += steps.grouped(left, right, steps.groups(offsets))
+    return out
+
+
 @subject("routed_gemm", "bf16", "mxfp4")
 def routed_gemm_in_float32(a, _, b, b_scales, experts, weights):
     return routed(a, b, b_scales, experts, weights)

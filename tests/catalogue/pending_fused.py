@@ -54,6 +54,17 @@ def add_rms_norm_keeps_the_old_residual(x, residual, weight, eps):
     return *steps.quantize(normalized(x.float() + residual, eps) * weight, "e4m3"), residual
 
 
+@subject("gemm", "bf16", "nvfp4", bias=True)
+def gemm_scales_its_bias(a, _, b, b_scales, b_tensor_scale, bias):
+    return (steps.matmul(a, steps.nvfp4_blocks(b, b_scales)) + bias) * b_tensor_scale
+
+
+@subject("grouped_gemm", "bf16", "mxfp4", bias=True)
+def grouped_adds_its_bias_twice(a, _, b, b_scales, offsets, bias):
+    sums = steps.grouped(a, steps.dequantize(b, b_scales, "e2m1"), steps.groups(offsets))
+    return sums + 2 * bias.repeat_interleave(offsets.diff(), 0)
+
+
 @subject("gemm", "bf16", "mxfp4", output="mxfp4")
 def gemm_quantizes_ties_away(a, _, b, b_scales):
     return steps.quantize(linear(a, b, b_scales), "e2m1", encode=ties_away)

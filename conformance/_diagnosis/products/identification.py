@@ -228,6 +228,7 @@ def folds_tensor_scales(judged: Judged) -> bool:
     window = judged.problem.windows()[0]
     rows, a, b = judged.problem.first_part(window)
     actual, wrong = (window.of(matrix)[rows] for matrix in (judged.actual, judged.wrong))
+    bias = None if judged.problem.bias is None else np.atleast_2d(judged.problem.bias)[0, window.columns]
 
     def dequantized(matrix: Tensor, twice: bool) -> Tensor:
         if matrix.tensor_scale is None:
@@ -238,7 +239,7 @@ def folds_tensor_scales(judged: Judged) -> bool:
 
     # An order of float32 steps other than ours moves a rare value to the neighbouring bf16.
     return bool(wrong.any()) and any(
-        Judged.on(Problem(dequantized(a, twice), dequantized(b, twice)), judged.rules, actual).wrong.mean()
+        Judged.on(Problem(dequantized(a, twice), dequantized(b, twice), bias=bias), judged.rules, actual).wrong.mean()
         < wrong.mean() / 8
         for twice in (False, True)
     )

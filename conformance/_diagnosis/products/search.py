@@ -190,7 +190,7 @@ class ProductSearch:
 
     def _dense(self, like: Problem, seed: int) -> Problem:
         cases = self._cases.using(np.random.default_rng(seed))
-        return cases.fresh(cases.inputs.dense_at_any_size, like.shape, like.group_sizes)
+        return replace(cases.fresh(cases.inputs.dense_at_any_size, like.shape, like.group_sizes), bias=like.bias)
 
     def _shown_in(self, judged: Judged) -> Bug | None:
         return within_envelope(judged, self._shown) or next((bug for bug in self._shown if not bug.envelope), None)
