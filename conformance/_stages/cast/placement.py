@@ -62,7 +62,9 @@ def fixed(parameter: Parameter, narrows: bool) -> tuple[Bug, ...]:
     if kind.scaled:
         bugs += [_halves(narrows)] if kind.width % 2 == 0 else []
         bugs += _word_orders(narrows) if kind.is_packed and kind.element.is_integer else []
-        moves = (*_scale_moves(kind, narrows), *_scale_layouts(kind, parameter.layouts[1], narrows))
+        by_index, by_layout = _scale_moves(kind, narrows), _scale_layouts(kind, parameter.layouts[1], narrows)
+        # On a shape that needs no padding the two can agree. What the subject declares is then the likelier story.
+        moves = (*by_layout, *by_index) if parameter.layouts[1] else (*by_index, *by_layout)
         bugs += [across_blocks(bending(slug, summary, **_moving(move, narrows))) for slug, summary, move in moves]
         bugs += [] if narrows else map(across_blocks, _tile_rows(kind))
     return tuple(bugs)
@@ -190,7 +192,10 @@ def _scale_layouts(kind: Kind, declared: mxref.Layout | None, narrows: bool) -> 
     def words(layout: mxref.Layout | None) -> str:
         return f"in the {layout.name} layout" if layout else "as plain rows"
 
-    usual = () if kind.has_wide_scales else (layout for layout in mxref.LAYOUTS.values() if layout.holds == "scales")
+    usual = [layout for layout in mxref.LAYOUTS.values() if layout.holds == "scales" and not kind.has_wide_scales]
+    if declared and declared.by_columns:
+        # A kernel that forgets the padding of each column.
+        usual.append(mxref.get_layout("column_major_scale"))
     for used in (None, *usual):
         summary = f"The scales are {'written' if narrows else 'read'} {words(used)}, and declared {words(declared)}."
         written, read = (used, declared) if narrows else (declared, used)
