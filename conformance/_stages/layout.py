@@ -102,7 +102,9 @@ class ByteCases(Cases):
 
     def wiring(self) -> Case:
         height, width = self._layout.tile
-        return self._random(max(height, 2), max(width, 2), np.random.default_rng(0))
+        # One small tile can look the same in many layouts.
+        tiles = 1 if self._layout.name in mxref.LAYOUTS else 2
+        return self._random(tiles * height, tiles * width, np.random.default_rng(0))
 
     def directed(self, rng: np.random.Generator) -> Iterator[Case]:
         (height, width), level = self._tile, self._level
