@@ -1,6 +1,7 @@
 """Subjects for mxgpu's casts, which are allowed no dialect."""
 
 import functools
+from typing import Any
 
 import torch
 
@@ -10,6 +11,11 @@ import mxref
 from mxgpu._arguments import SPELLED
 
 _subject = functools.partial(conformance.subject, library="mxcheck", exact=True)
+ON_GPU = torch.cuda.is_available()
+
+
+def in_words(format: str) -> str:
+    return format.removesuffix(":tensor_scale").replace(":", "_")
 
 
 def _quantize(
@@ -17,10 +23,9 @@ def _quantize(
     tensor_scale: torch.Tensor | None = None,
     *,
     format: str,
-    scale_rule: str = "floor",
-    scale_layout: str | None = None,
+    **options: Any,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    mx = mxgpu.quantize(x, format, -1, scale_rule, tensor_scale=tensor_scale, scale_layout=scale_layout)
+    mx = mxgpu.quantize(x, format, tensor_scale=tensor_scale, **options)
     return mx.data, mx.scales
 
 
@@ -61,9 +66,17 @@ for _name, _format in mxref.FORMATS.items():
 
 # The interpreter runs the same code for a kind of block under either scale, so there one of the two will do.
 _SAMPLE = ("e4m3:1x128:float32", "e4m3:128x128:e8m0", "e4m3:row:float32", "e4m3:tensor:float32", SPELLED[-1])
-for _name in SPELLED if torch.cuda.is_available() else _SAMPLE:
-    _words = _name.removesuffix(":tensor_scale").replace(":", "_")
-    _subject("dequantize", _name, name=f"dequantize_{_words}")(functools.partial(_dequantize, format=_name))
+for _name in SPELLED if ON_GPU else _SAMPLE:
+    _length = 8 // mxref.get_format(_name).element.bits
+    for _verb, _function in (("quantize", _quantize), ("dequantize", _dequantize)):
+        _subject(_verb, _name, name=f"{_verb}_{in_words(_name)}", k_multiple=_length)(
+            functools.partial(_function, format=_name)
+        )
+
+for _order in mxref.NVFP4_ORDERS[1:]:
+    _subject("quantize", "nvfp4", name=f"quantize_nvfp4_{_order}", exact=False, nvfp4_order=_order, strided=False)(
+        functools.partial(_quantize, format="nvfp4", nvfp4_order=_order)
+    )
 
 for _name, _rule in (("mxfp4", "even"), ("mxfp4", "round_up"), ("mxfp4", "ceil"), ("mxfp8_e4m3", "round_up")):
     _subject("quantize", _name, name=f"quantize_{_name}_{_rule}", scale_rule=_rule, strided=False)(

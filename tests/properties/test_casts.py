@@ -8,9 +8,10 @@ from hypothesis import strategies as st
 import mxgpu
 import mxref
 from conformance import assert_conforms
+from mxgpu._arguments import SPELLED
 from tests.properties.support import assert_identical, cases, dtypes, tried, views
 
-every_format = pytest.mark.parametrize("format", mxref.FORMATS)
+every_format = pytest.mark.parametrize("format", [*mxref.FORMATS, *SPELLED])
 every_mx_format = pytest.mark.parametrize("format", [name for name in mxref.FORMATS if name.startswith("mx")])
 
 
@@ -27,9 +28,10 @@ def dequantize(format, data, scales, tensor_scale=None, dtype=torch.float32):
 @given(data=st.data())
 def test_quantize_equals_the_reference(format, data):
     inputs = data.draw(cases("quantize", format, k_multiple=1))
-    rule = "floor" if format == "nvfp4" else data.draw(st.sampled_from(mxref.SCALE_RULES))
-    mx = quantize(format, *inputs, scale_rule=rule)
-    assert_conforms("quantize", format, inputs=inputs, result=(mx.data, mx.scales), scale_rule=rule, exact=True)
+    has_rule = mxref.get_format(format).scaling == "power_of_two"
+    rule = {"scale_rule": data.draw(st.sampled_from(mxref.SCALE_RULES))} if has_rule else {}
+    mx = quantize(format, *inputs, **rule)
+    assert_conforms("quantize", format, inputs=inputs, result=(mx.data, mx.scales), exact=True, **rule)
 
 
 @every_format
@@ -73,7 +75,7 @@ def test_a_power_of_two_moves_only_the_scale(format, data, power):
     assert torch.equal(moved.scales.int(), plain.scales.int() + power)
 
 
-@every_format
+@pytest.mark.parametrize("format", [*mxref.FORMATS, "e4m3:1x128:float32", "e4m3:row:float32"])
 @tried
 @given(data=st.data())
 def test_rows_are_independent(format, data):
