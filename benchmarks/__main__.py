@@ -9,7 +9,7 @@ import torch
 import triton
 import typer
 
-from benchmarks import casts, gemm, grid, layouts
+from benchmarks import casts, fused, gemm, grid, layouts
 from benchmarks.plot import draw
 from benchmarks.tables import Table
 from benchmarks.timing import copy_bandwidth
@@ -30,6 +30,7 @@ def _layouts() -> list[Table]:
 
 PARTS: dict[str, Callable[[], list[Table]]] = {
     "casts": casts.report,
+    "fused": fused.report,
     "layouts": _layouts,
     "dense": partial(grid.report, "Dense"),
     "grouped": partial(grid.report, "Grouped"),

@@ -158,12 +158,6 @@ def _log2(n: int) -> int:
 
 
 @triton.jit
-def _multiple(n: tl.tensor, ALIGN: tl.constexpr) -> tl.tensor:
-    """This is n, but tells the compiler more."""
-    return n >> _log2(ALIGN) << _log2(ALIGN)
-
-
-@triton.jit
 def locate(
     base: tl.tensor,
     strides: tl.tuple,
@@ -174,14 +168,15 @@ def locate(
     length: tl.tensor,
     ALIGN: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Pointers to a (lines, indices) tile and their mask."""
+    """Pointers to a (lines, indices) tile and their mask. `n >> bits << bits` is n, but tells the compiler more."""
+    bits: tl.constexpr = _log2(ALIGN)
     if strides[1] is None:
-        down, lines = line, _multiple(lines, ALIGN)
+        down, lines = line, lines >> bits << bits
     else:
-        down = line * _multiple(strides[1], ALIGN)
+        down = line * (strides[1] >> bits << bits)
     if strides[2] is None:
-        along, length = index, _multiple(length, ALIGN)
+        along, length = index, length >> bits << bits
     else:
-        along = index * _multiple(strides[2], ALIGN)
-    pointers = base + batch * _multiple(strides[0], ALIGN) + down[:, None] + along[None, :]
+        along = index * (strides[2] >> bits << bits)
+    pointers = base + batch * (strides[0] >> bits << bits) + down[:, None] + along[None, :]
     return pointers, (line < lines)[:, None] & (index < length)[None, :]

@@ -60,6 +60,7 @@ class _Product:
     prepared: bool = False
     accumulate: str = "float32"
     config: mxgpu.GemmConfig | None = None
+    bias: bool = False
 
     def __call__(
         self,
@@ -70,6 +71,7 @@ class _Product:
         offsets: torch.Tensor | None = None,
         a_tensor_scale: torch.Tensor | None = None,
         b_tensor_scale: torch.Tensor | None = None,
+        bias: torch.Tensor | None = None,
     ) -> torch.Tensor:
         left, right = _wrapped(self.a, a, a_scales, a_tensor_scale), _wrapped(self.b, b, b_scales, b_tensor_scale)
         right = mxgpu.prepare(right) if self.prepared else right
@@ -77,11 +79,11 @@ class _Product:
         if self.form == "shared" and self.config and len(a) and len(b) and a.shape[1]:
             return _in_shared_rounds(left, right, self.config)
         if offsets is None:
-            return mxgpu.gemm(left, right, **how)
+            return mxgpu.gemm(left, right, bias=bias, **how)
         if self.form == "offsets":
             # The choice depends on the number of groups, which `accumulator` is not told.
             how["config"] = self.config or mxgpu.gemm_configs(*self._operands(len(a), *right.shape[1:]))[0]
-            return mxgpu.grouped_gemm(left, right, offsets, **how)
+            return mxgpu.grouped_gemm(left, right, offsets, bias=bias, **how)
         rows = [_slice(left, slice(start, end)) for start, end in itertools.pairwise(offsets.tolist())]
         return torch.cat(mxgpu.grouped_gemm(rows, [_slice(right, group) for group in range(len(rows))], None, **how))
 
@@ -105,6 +107,7 @@ class _Product:
         verbs = {"dense": "gemm", "shared": "gemm_shared", "offsets": "grouped_gemm", "list": "grouped_gemm_list"}
         words = [verbs[self.form], self.a, self.b]
         words += ["prepared"] * self.prepared + [f"{self.accumulate}_sums"] * (self.accumulate != "float32")
+        words += ["bias"] if self.bias else []
         words += [f"to_{str(self.dtype).removeprefix('torch.')}"] * (self.dtype != torch.float32)
         return "_".join(words + str(self.config or "").replace("=", "").split())
 
@@ -125,10 +128,13 @@ _PRODUCTS = [
     _Product("bf16", "mxfp4", torch.bfloat16, "offsets", prepared=True),
     _Product("nvfp4", "nvfp4", form="offsets"),
     _Product("mxfp8_e4m3", "mxfp6_e3m2", form="list"),
+    _Product("bf16", "nvfp4", prepared=True, bias=True),
+    _Product("bf16", "mxfp4", torch.bfloat16, "offsets", prepared=True, bias=True),
 ]
 # A small tile is slow under the interpreter, which runs the same code for every one of them.
 if _DEVICE == "cuda":
     _PRODUCTS += _Product("bf16", "mxfp4", prepared=True).in_every_configuration()
+    _PRODUCTS += [_Product("nvfp4", "nvfp4", config=mxgpu.GemmConfig(split=split), bias=True) for split in (1, 2)]
     _unscaled = _Product("bf16", "bf16").in_every_configuration()
     _PRODUCTS += [each for each in _unscaled if each.config and (each.config.descriptors or each.config.cluster > 1)]
 if _ON_HOPPER:
@@ -154,6 +160,7 @@ for _product in _PRODUCTS:
         library="mxcheck",
         accumulator=_product.accumulator,
         bit_exact=_ON_HOPPER,
+        bias=_product.bias,
         empty=True,
         strided=_product.config is None,
         k_multiple=2 if {_product.a, _product.b} & {"mxfp4", "nvfp4"} else 1,

@@ -2,5 +2,5 @@
 
 import importlib
 
-for _part in ("casts", "layouts", "gemms"):
+for _part in ("casts", "fused", "layouts", "gemms"):
     importlib.import_module(f"conformance.adapters._mxgpu_{_part}")

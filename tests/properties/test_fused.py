@@ -1,0 +1,27 @@
+"""What the fused quantizers promise."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import mxgpu
+from conformance import assert_conforms
+from tests.properties.support import cases, tried
+
+ROUNDS = {
+    "silu_mul_quantize": "result",
+    "rms_norm_quantize": "normalized, result",
+    "add_rms_norm_quantize": "sum, normalized, result",
+}
+
+
+@pytest.mark.parametrize("format", ["mxfp4", "e4m3:row:float32"])
+@pytest.mark.parametrize("op", ROUNDS)
+@tried
+@given(data=st.data())
+def test_every_code_is_one_that_the_intervals_allow(op, format, data):
+    inputs = data.draw(cases(op, format))
+    given_away = [each if isinstance(each, float) else each.clone() for each in inputs]
+    mx = getattr(mxgpu, op)(*given_away, format)
+    residual = given_away[1:2] if op == "add_rms_norm_quantize" else []
+    assert_conforms(op, format, inputs=inputs, result=(mx.data, mx.scales, *residual), rounds=ROUNDS[op], exact=True)
