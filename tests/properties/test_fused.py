@@ -1,6 +1,7 @@
 """What the fused quantizers promise."""
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -25,3 +26,9 @@ def test_every_code_is_one_that_the_intervals_allow(op, format, data):
     mx = getattr(mxgpu, op)(*given_away, format)
     residual = given_away[1:2] if op == "add_rms_norm_quantize" else []
     assert_conforms(op, format, inputs=inputs, result=(mx.data, mx.scales, *residual), rounds=ROUNDS[op], exact=True)
+
+
+def test_the_sign_of_an_exact_zero_is_no_finding(device):
+    gate, up = torch.full((1, 32), 64.0, device=device), torch.tensor([[-0.0, 0.0, -1.0, 3.0] * 8], device=device)
+    mx = mxgpu.silu_mul_quantize(gate, up, "mxfp4")
+    assert_conforms("silu_mul_quantize", "mxfp4", inputs=(gate, up), result=(mx.data, mx.scales), exact=True)

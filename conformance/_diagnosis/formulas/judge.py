@@ -17,7 +17,15 @@ from conformance._diagnosis.casts.inference import CastDialect
 from conformance._diagnosis.formulas import forcing
 from conformance._diagnosis.formulas.diagnosis import FormulaDiagnosis
 from conformance._diagnosis.formulas.dialect import FormulaDialect, Narrow
-from conformance._diagnosis.formulas.outputs import Examined, Held, OutputCastJudge, Read, as_cast, hold_floats
+from conformance._diagnosis.formulas.outputs import (
+    Examined,
+    Held,
+    OutputCastJudge,
+    Read,
+    as_cast,
+    hold_floats,
+    with_zeros_of,
+)
 from conformance._diagnosis.judge import Calls, Diagnosis, Judge, Memory
 from conformance._stages.formula.evaluation import Rounding
 from conformance._stages.formula.roundings import roundings
@@ -53,6 +61,7 @@ class FormulaJudge(Judge[FormulaDialect]):
             if parameter.kind is None:
                 held.append(hold_floats(parameter, lawful, result, every))
                 continue
+            lawful = with_zeros_of(result, lawful)
             plain, judge = as_cast(parameter, lawful, case, parts), self.casts[parameter.name]
             result = result if lawful.low.ndim == 2 else judge.read(*plain)[0]  # type: ignore[index]
             judgement = judge.compare(*plain, [result], casts[parameter.name])

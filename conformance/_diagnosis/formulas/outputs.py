@@ -116,6 +116,15 @@ def outside(lawful: Bounds, actual: Array) -> Array:
 
 
 @quietly
+def with_zeros_of(result: Tensor, bounds: Bounds) -> Bounds:
+    """Intervals do not follow the sign of an exact zero, so it is whichever the result has."""
+    if not (is_zero := bounds.magnitude == 0).any():
+        return bounds
+    zeros = np.copysign(0.0, replace(result, tensor_scale=None).values()).reshape(is_zero.shape)
+    return bounds.moved(lambda end: np.where(is_zero, zeros, end))
+
+
+@quietly
 def as_cast(parameter: Parameter, bounds: Bounds, case: Case, parts: Outputs) -> tuple[Case, Outputs]:
     """The call of a plain cast whose input lies within the bounds. Leading axes are folded into rows."""
 
