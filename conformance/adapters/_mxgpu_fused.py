@@ -1,6 +1,7 @@
 """Subjects for mxgpu's fused quantizers. Each declares what it rounds, and is allowed no other dialect."""
 
 import functools
+from collections.abc import Callable
 
 import torch
 
@@ -33,7 +34,7 @@ def _add_rms_norm(
 
 
 # The function, what it rounds, and its format under the interpreter, where all formats share a prologue's code.
-_OPERATIONS = {
+_OPERATIONS: dict[str, tuple[Callable[..., object], str, str]] = {
     "silu_mul_quantize": (_silu_mul, "result", "mxfp4"),
     "rms_norm_quantize": (_rms_norm, "normalized, result", "e4m3:1x128:float32"),
     "add_rms_norm_quantize": (_add_rms_norm, "sum, normalized, result", "mxfp8_e4m3"),
