@@ -41,6 +41,8 @@ OF_VALUES: Mapping[str, str] = {
     "ties-to-odd": _NEAREST,
     "truncation": _NEAREST,
     "directed-rounding": _NEAREST,
+    "rounding-biased": "Stochastic rounding gives each neighbour with the chance that makes the mean exact.",
+    "rounding-strays": "Stochastic rounding keeps an exact value, and gives any other one of its two neighbours.",
     "carry-lost": "A mantissa that rounds up past its largest value carries into the exponent.",
     "double-rounding": _NEAREST,
     "sticky-bits-lost": "Every bit of the input takes part in rounding.",

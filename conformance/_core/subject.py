@@ -43,6 +43,11 @@ class Subject:
     variants: Mapping[str, Sequence[str]] = field(default_factory=dict)
 
     @property
+    def is_random(self) -> bool:
+        """Whether two calls on one input may lawfully differ."""
+        return self.options.get("rounding") == "stochastic"
+
+    @property
     def format_names(self) -> tuple[str, ...]:
         return tuple(format if isinstance(format, str) else format.name for format in self.formats)
 

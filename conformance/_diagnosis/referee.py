@@ -27,6 +27,7 @@ from conformance._stages.layout import Rearrange
 from conformance._stages.matmul.stage import Matmul
 
 _PADDING_READ = cause("padding-read", "The result is wrong when an operand's padding holds NaN, and right otherwise.")
+_DRAWS = 16
 
 
 class Referee:
@@ -138,8 +139,12 @@ class Referee:
     def shows(self, case: Case, mismatch: Mismatch, wanted: Cause, probe: Probe) -> bool:
         if wanted.slug == _PADDING_READ.slug:
             return self._reads_padding(case, probe)
-        if any(plain.slug == wanted.slug for plain in mismatch.plain):
-            return True
+        if _has_plain(mismatch, wanted):
+            # A case that shows a bias only by luck would not show it when it is replayed.
+            again = (probe(case) for _ in range(_DRAWS if self.subject.is_random else 0))
+            return all(
+                each and _has_plain(self._judge.judge(case, each, self.dialect).mismatch, wanted) for each in again
+            )
         return mismatch.detail is not None and self._diagnosis.shows(case, mismatch.detail, wanted, probe)
 
     @quietly
@@ -178,6 +183,10 @@ class Referee:
         failed = set().union(*(seen[dtype, True] for dtype in failing))
         passing = [dtype for dtype in dtypes if dtype not in failing and seen[dtype, False] & failed]
         return [f"Only {' and '.join(failing)}: every case in {' and '.join(passing)} passed."] if passing else []
+
+
+def _has_plain(mismatch: Mismatch | None, wanted: Cause) -> bool:
+    return mismatch is not None and any(plain.slug == wanted.slug for plain in mismatch.plain)
 
 
 def _unchecked(expected: Expected | None, padding: Array | None) -> Expected | None:

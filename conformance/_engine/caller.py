@@ -89,10 +89,16 @@ class Attempt:
     def wrong(self) -> bool:
         return self.broke or self.mismatch is not None
 
+    @property
+    def _has_wrong_values(self) -> bool:
+        return self.mismatch is not None and self.mismatch.detail is not None
+
     def differs(self, other: "Attempt") -> bool:
-        """Whether both returned, with results that differ by more than a NaN's payload."""
+        """Whether both returned, with results that differ by more than a NaN's payload or a lawful draw."""
         if not (self.returned and other.returned):
             return False
+        if self.referee.subject.is_random:
+            return self._has_wrong_values != other._has_wrong_values
         ours, theirs = self.reply.outputs, other.reply.outputs
         return len(ours) != len(theirs) or not all(map(_same, ours, theirs))
 

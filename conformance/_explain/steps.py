@@ -1,19 +1,26 @@
 """The steps of a cast, in words. Every code and scale shown is the reference's own."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 import mxref
-from conformance._core.case import Array
+from conformance._core.case import Array, bits_of
 from conformance._core.kind import Kind
 from conformance._core.numbers import grid_of, values_of
 from conformance._core.text import number_text, table
-from conformance._stages.scalings import orders
+from conformance._stages.cast.trial import Choices
+from conformance._stages.scalings import orders, scaling_of
+from conformance._stages.scalings.two_level import TwoLevel
 
 _INDENT = "   "
+_WITHOUT_TENSOR_SCALE = {
+    **dict.fromkeys(("a/(6·g)", "(a/6)/g", "G·(a/6)"), "a/6"),
+    **dict.fromkeys(("x/(s·g)", "x/(s/G)"), "x/s"),
+    "x·((1/g)/s)": "x·(1/s)",
+}
 
 
 @dataclass(frozen=True)
@@ -32,80 +39,118 @@ def explanation(question: Question, x: Array) -> Iterator[str]:
         yield ""
         yield from _elements(kind, x, x, codes, mxref.decode(codes, kind.element))
         return
+    extra = " and a zero point" if kind.has_zero_point else ""
     yield (
-        f"{kind.name}: blocks of {kind.block} {kind.element.name} elements, up to {_split(kind.max)}, "
-        f"share one {kind.scale.name} scale."
+        f"{kind.name}: {_blocks(kind)} {kind.element.name} elements, up to {_split(kind.max)}, "
+        f"share one {kind.scale.name} scale{extra}."
     )
-    choices = mxref.NVFP4_ORDERS if kind.has_tensor_scale else dict.fromkeys((*mxref.SCALE_RULES, question.scale_rule))
+    if kind.block_shape[0] > 1:
+        yield "These values are one row, and any other rows are taken to be zero."
+    scaling, length = scaling_of(kind), min(kind.block_shape[1], len(x))
+    chosen = question.scale_rule if scaling.is_exact else question.nvfp4_order
+    choices: Iterable[str | float] = [chosen]
+    if scaling.is_exact or isinstance(scaling, TwoLevel):
+        choices = dict.fromkeys((*(mxref.SCALE_RULES if scaling.is_exact else mxref.NVFP4_ORDERS), chosen))
     results = {choice: _quantized(question, x, choice) for choice in choices}
-    chosen = question.nvfp4_order if kind.has_tensor_scale else question.scale_rule
     if kind.has_tensor_scale:
         yield _tensor_scale(question, results[chosen])
-    for start in range(0, len(x), kind.block):
-        span = slice(start, start + kind.block)
-        if len(x) > kind.block:
-            yield f"\nBlock {start // kind.block}: values {start} to {start + len(x[span]) - 1}"
+    for start in range(0, len(x), length):
+        span = slice(start, start + length)
+        if len(x) > length:
+            yield f"\nBlock {start // length}: values {start} to {start + len(x[span]) - 1}"
         blocks = {choice: _block_of(mx, span) for choice, mx in results.items()}
         yield from _steps(kind, x[span], blocks[chosen], chosen)
-        yield f"\nThe {'orders of float32 steps' if kind.has_tensor_scale else 'scale rules'} on this block:"
-        heading = ("order", "block scale, element") if kind.has_tensor_scale else ("rule", "doubles the scale")
-        rows = [_outcome(kind, x[span], mx, choice) for choice, mx in blocks.items()]
-        yield from table([(*heading, "scale byte", "largest error", "values"), *rows], _INDENT)
+        if len(blocks) > 1:
+            yield f"\nThe {'scale rules' if scaling.is_exact else 'orders of float32 steps'} on this block:"
+            heading = ("rule", "doubles the scale") if scaling.is_exact else ("order", "block scale, element")
+            scale = "scale" if kind.has_wide_scales else "scale byte"
+            rows = [_outcome(kind, x[span], mx, choice) for choice, mx in blocks.items()]
+            yield from table([(*heading, scale, "largest error", "values"), *rows], _INDENT)
+
+
+def _blocks(kind: Kind) -> str:
+    height, length = kind.block_shape
+    if length == mxref.WHOLE:
+        return f"all of a {'row' if height == 1 else 'tensor'}'s"
+    return f"blocks of {length}" if height == 1 else f"tiles of {height} × {length}"
 
 
 def _quantized(question: Question, x: Array, choice: str | float) -> mxref.MXArray:
-    if question.kind.has_tensor_scale:
-        return mxref.quantize(
-            x, "nvfp4", -1, question.scale_rule, tensor_scale=question.tensor_scale, nvfp4_order=str(choice)
-        )
-    return mxref.quantize(x, question.kind.name, scale_rule=choice, tensor_scale=question.tensor_scale)
+    is_rule = scaling_of(question.kind).is_exact
+    rule, order = (choice, question.nvfp4_order) if is_rule else (question.scale_rule, str(choice))
+    return mxref.quantize(x, question.kind.name, -1, rule, tensor_scale=question.tensor_scale, nvfp4_order=order)
 
 
 def _block_of(mx: mxref.MXArray, span: slice) -> mxref.MXArray:
-    scale = mx.scales[[span.start // (span.stop - span.start)]]
-    multiplier = mx.tensor_scale if mx.tensor_divisor is None else None
-    return mxref.MXArray(mx.codes[span], scale, mx.format, tensor_scale=multiplier, tensor_divisor=mx.tensor_divisor)
+    block = [span.start // (span.stop - span.start)]
+    return mxref.MXArray(
+        mx.codes[span],
+        mx.scales[block],
+        mx.format,
+        tensor_scale=mx.tensor_scale if mx.tensor_divisor is None else None,
+        tensor_divisor=mx.tensor_divisor,
+        zero_points=None if mx.zero_points is None else mx.zero_points[block],
+    )
 
 
 def _factors(mx: mxref.MXArray) -> orders.Factors:
     stored = mx.tensor_scale if mx.tensor_divisor is None else mx.tensor_divisor
-    assert stored is not None
-    return orders.factors(Kind.named(mx.format), stored.item(), mx.tensor_divisor is not None)
+    return orders.factors(Kind.named(mx.format), 1 if stored is None else stored.item(), mx.tensor_divisor is not None)
 
 
 def _tensor_scale(question: Question, mx: mxref.MXArray) -> str:
-    factors = _factors(mx)
-    source = "as given" if question.tensor_scale else "the largest finite magnitude over 2688, or 1 if that is zero"
+    factors, source = _factors(mx), "as given"
+    if not question.tensor_scale:
+        source = f"the largest finite magnitude over {number_text(question.kind.range)}, or 1 if that is zero"
     return (
         f"Tensor scale g = {number_text(float(factors.g))} ({source}); its inverse G = {number_text(float(factors.G))}."
     )
 
 
+def _step_text(kind: Kind, step: str) -> str:
+    """With the format's own top for NVFP4's 6, and without a tensor scale that it lacks."""
+    if not kind.has_tensor_scale:
+        step = _WITHOUT_TENSOR_SCALE[step]
+    return step.replace("6", number_text(float(scaling_of(kind).top(Choices()))))
+
+
+def _values(kind: Kind, mx: mxref.MXArray) -> Array:
+    return mxref.dequantize(mx, np.float64 if scaling_of(kind).is_exact else np.float32).astype(np.float64)
+
+
 def _steps(kind: Kind, x: Array, mx: mxref.MXArray, choice: str | float) -> Iterator[str]:
-    amax, byte = np.abs(x.astype(np.float64)).max(), int(mx.scales[0])
-    scale = values_of(kind.scale)[byte]
-    stored = f"scale byte {byte} (0x{byte:02X}) = {_power(scale)}"
-    yield f"\n1. The largest magnitude is {_split(amax)}."
+    scaling, code = scaling_of(kind), int(bits_of(mx.scales)[0])
+    amax, scale = float(scaling.measure(x.astype(np.float64))[0]), float(kind.scale_values(code))
+    stored = f"scale {_power(scale)}" if kind.has_wide_scales else f"scale byte {code} (0x{code:02X}) = {_power(scale)}"
+    measured = "length of the range, with 0 included," if kind.has_zero_point else "largest magnitude"
+    yield f"\n1. The {measured} is {_split(amax)}."
     if not np.isfinite(amax):
         yield f"2. A block that holds NaN or Inf gets the NaN scale: {stored}."
         yield "3. Every code is 0, and the whole block reads back as NaN."
         return
-    if kind.has_tensor_scale:
-        steps, factors = orders.QUANTIZE_ORDERS[str(choice)], _factors(mx)
-        wanted = orders.SCALE_STEPS[steps["scale_step"]](np.array(amax, np.float32), factors)
-        least = f" (in this order: {steps['least_scale']})" if mxref.encode(wanted, kind.scale) != byte else ""
-        how = f"Call it a. {steps['scale_step']} = {number_text(float(wanted))}, rounded to e4m3{least}"
-        quotients = orders.ELEMENT_STEPS[steps["element_step"]](
-            x.astype(np.float32), np.asarray(scale, np.float32), factors
-        )
-        quotients, division = np.where((x == 0) | (scale == 0), np.copysign(0, x), quotients), steps["element_step"]
+    if scaling.is_exact:
+        how, quotients, division = _exponent(kind, amax, choice), x.astype(np.float64) / scale, "input / scale"
     else:
-        how, quotients, division = _exponent(kind, float(amax), choice), x.astype(np.float64) / scale, "input / scale"
+        steps, factors = orders.QUANTIZE_ORDERS[str(choice)], _factors(mx)._replace(top=scaling.top(Choices()))
+        wanted = float(orders.SCALE_STEPS[steps["scale_step"]](np.array(amax, np.float32), factors))
+        how = (
+            f"Call it a. {_step_text(kind, steps['scale_step'])} = {number_text(wanted)}, rounded to {kind.scale.name}"
+        )
+        if kind.scale_codes(wanted) != code and wanted < 1:
+            how += f" (in this order: {steps['least_scale'] if kind.scale.name == 'e4m3' else 'never that small'})"
+        quotients = orders.ELEMENT_STEPS[steps["element_step"]](
+            x.astype(np.float32), np.array(scale, np.float32), factors
+        )
+        quotients = np.where((x == 0) | (scale == 0), np.copysign(0, x), quotients)
+        division = _step_text(kind, steps["element_step"])
     yield f"2. {how if amax else 'The block is all zero'}: {stored}."
-    yield f"3. Each quotient, {division}, is rounded once to the nearest element:"
-    yield from _elements(
-        kind, x, quotients, mx.codes, mxref.dequantize(mx, np.float32 if kind.has_tensor_scale else np.float64)
-    )
+    zero = 0.0 if mx.zero_points is None else float(kind.table[mx.zero_points[0]])
+    if kind.has_zero_point:
+        yield f"{_INDENT}The zero point, the element that stands for 0, is {number_text(zero)}."
+        yield f"3. Each quotient, {division}, is rounded once to the nearest integer, and the zero point is added:"
+    else:
+        yield f"3. Each quotient, {division}, is rounded once to the nearest element:"
+    yield from _elements(kind, x, quotients, mx.codes, _values(kind, mx), zero)
     packing = ", least significant bits first" if kind.element.bits < 8 else ""
     yield f"4. The elements' bytes{packing}: {mxref.pack(mx.codes, kind.element).tobytes().hex(' ')}"
 
@@ -119,13 +164,15 @@ def _exponent(kind: Kind, amax: float, rule: str | float) -> str:
     return text + (f", clamped to {int(math.copysign(127, wanted))}" if abs(wanted) > 127 else "")
 
 
-def _elements(kind: Kind, x: Array, quotients: Array, codes: Array, values: Array) -> list[str]:
+def _elements(kind: Kind, x: Array, quotients: Array, codes: Array, values: Array, zero: float = 0) -> list[str]:
     rows: list[Sequence[str]] = [("input", "quotient", "element", "code", "bits", "value", "error", "")]
     columns = (array.astype(np.float64).tolist() for array in (x, quotients, values))
     for code, given, quotient, value in zip(codes.tolist(), *columns, strict=True):
         element = values_of(kind.element)[code] * kind.unit
         numbers = [number_text(number) for number in (given, quotient, element)]
-        error, remark = f"{value - given + 0.0:.6g}", _remark(kind, quotient, element)
+        error, remark = f"{value - given + 0.0:.6g}", _remark(kind, quotient + zero, element)
+        if kind.has_zero_point and remark.startswith("tie"):
+            remark = "tie: the quotient goes to the even integer"
         rows.append((*numbers, f"0x{code:02X}", _bits(code, kind.element), number_text(value), error, remark))
     return table(rows if kind.format else [(row[0], *row[3:]) for row in rows], _INDENT)
 
@@ -152,18 +199,18 @@ def _remark(kind: Kind, quotient: float, element: float) -> str:
 
 def _outcome(kind: Kind, x: Array, mx: mxref.MXArray, choice: str | float) -> tuple[object, ...]:
     assert kind.format is not None
-    if kind.has_tensor_scale:
+    if not scaling_of(kind).is_exact:
         steps = orders.QUANTIZE_ORDERS[str(choice)]
-        rule = f"{steps['scale_step']}, {steps['element_step']}"
+        rule = ", ".join(_step_text(kind, steps[name]) for name in ("scale_step", "element_step"))
     elif (threshold := kind.format.threshold(choice)) == 2:
         rule = "never"
     elif choice in ("round_up", "ceil"):
         rule = f"above {number_text(math.nextafter(threshold, 0))} × 2^n"
     else:
         rule = f"from {number_text(threshold)} × 2^n"
-    values = mxref.dequantize(mx, np.float32 if kind.has_tensor_scale else np.float64).astype(np.float64)
+    values = _values(kind, mx)
     error = np.abs(values - x.astype(np.float64)).max()
-    return choice, rule, mx.scales[0], f"{error:.6g}", " ".join(map(number_text, values))
+    return choice, rule, number_text(float(mx.scales[0])), f"{error:.6g}", " ".join(map(number_text, values))
 
 
 def _bits(code: int, element: mxref.Element) -> str:

@@ -41,8 +41,8 @@ def explain(
         raise InputError(f"--nvfp4-order: expected one of {', '.join(mxref.NVFP4_ORDERS)}; got {nvfp4_order!r}")
     try:
         kind = Kind.named(format)
-        # nvfp4's steps are all in float32.
-        dtype = "float32" if kind.has_tensor_scale and dtype == "float64" else dtype
+        # Unless a scale is a power of two, its steps are all in float32.
+        dtype = "float32" if kind.format and kind.format.scaling != "power_of_two" and dtype == "float64" else dtype
         x = mxref.round_to([parse_number(word, narrowed_later=dtype != "float64") for word in typed], dtype)
         rule = parse_number(scale_rule) if scale_rule[:1].isdigit() else mxref.get_scale_rule(scale_rule)
         factor = None if tensor_scale is None else parse_number(tensor_scale, narrowed_later=True)

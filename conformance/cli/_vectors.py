@@ -30,7 +30,8 @@ vectors = typer.Typer(
 _FOLDER = DEFAULT_OUT / "vectors"
 _DIALECT = (
     "scale_rule", "rounding", "saturate", "keeps_inf", "symmetric", "signed_zero", "zero_block_scale", "inf_blocks",
-    "overflow", "nvfp4_order", "product", "subnormals_up", "allow",
+    "overflow", "nvfp4_order", "product", "subnormals_up", "order", "scale_to", "least_amax", "least_scale",
+    "zero_point_added", "allow",
 )  # fmt: skip
 
 

@@ -112,6 +112,15 @@ CLASSES = {
         "dequantize_takes_int4_as_offset_binary": "wrong-element",
         "swizzle_packs_awq_words_in_order": "wrong-layout | index-bits-permuted",
     },
+    "Quantizers of those formats, and for training": {
+        "quantize_groups_without_a_guard": "zero-block-nan",
+        "quantize_tiles_by_their_upper_half": "amax-lane-skipped",
+        "quantize_rows_and_then_rounds_the_scale": "scale-unrounded",
+        "quantize_a_tensor_to_fn_for_fnuz": "wrong-element",
+        "quantize_stores_zero_points_less_one": "zero-point-off-by-one",
+        "quantize_nvfp4_tiles_with_ties_away": "ties-away",
+        "quantize_draws_two_random_bits": "rounding-biased",
+    },
     "Races": {
         "quantize_races_on_one_call_in_twenty": "nondeterministic",
         "dequantize_sometimes_stores_a_row_early": "nondeterministic",

@@ -131,3 +131,25 @@ def dequantize_scales_the_zero_point_apart(data, scales, dtype, zero_points):
 @subject("swizzle", "awq_zeros", row_multiple=8)
 def swizzle_into_awq_words(data):
     return steps.nibbles(data.T.reshape(data.shape[1], -1, 8)[..., [0, 2, 4, 6, 1, 3, 5, 7]])
+
+
+@subject("quantize", "e4m3:128x128:float32")
+def quantize_tiles_by_a_reciprocal(x):
+    scales = steps.reduced(x.abs(), 128, 128).clamp(min=1e-4) / 448
+    return steps.to_fp8(x * steps.spread(1 / scales, x, 128, 128)), scales
+
+
+@subject("quantize", "int8:row:float32")
+def quantize_rows_to_int8(x):
+    largest = x.float().abs().amax(1, keepdim=True).clamp(min=1e-10)
+    return (x * (127 / largest)).nan_to_num(0).round().clamp(-128, 127).to(torch.int8), largest / 127
+
+
+@subject("quantize", "uint4:1x128:float16:zero_point")
+def quantize_with_zero_points(x):
+    return steps.asymmetric(x)
+
+
+@subject("quantize", "mxfp4", rounding="stochastic")
+def quantize_draws_eight_random_bits(x):
+    return quantize(x, "e2m1", encode=steps.drawing(8))

@@ -180,3 +180,32 @@ def spread(per_block, like, height, length):
 def nibbles(codes):
     """Each eight codes as an int32, the first lowest."""
     return pack(codes).contiguous().view(torch.int32)
+
+
+def reduced(x, height, length):
+    """The largest value of each tile, or 0, in float32."""
+    return (
+        pad_to(x.float(), height, length)
+        .unflatten(1, (-1, length))
+        .unflatten(0, (-1, height))
+        .amax((1, 3))
+        .clamp(min=0)
+    )
+
+
+def to_fp8(x):
+    return x.clamp(-448, 448).to(torch.float8_e4m3fn)
+
+
+def asymmetric(x):
+    """uint4 in groups of 128, with float16 scales and zero points."""
+    below = reduced(-x, 1, 128)
+    scales = ((reduced(x, 1, 128) + below) / 15).clamp(min=2**-14).half()
+    zero_points = (below / scales).nan_to_num(0).round().clamp(0, 15)
+    codes = (x / spread(scales, x, 1, 128)).nan_to_num(0).round() + spread(zero_points, x, 1, 128)
+    return pack(codes.clamp(0, 15).to(torch.uint8)), scales, zero_points.to(torch.uint8)
+
+
+def drawing(bits):
+    """An encoder that adds so many random bits below the last place, and truncates."""
+    return lambda x, element: encode(x, element, lambda v: (v + torch.randint_like(v, 2**bits) / 2**bits).floor())

@@ -39,6 +39,10 @@ def test_the_steps_and_the_rules(capsys):
     ("arguments", "phrase"),
     [
         ("mxfp4 1 -nan", "scale byte 255"),
+        ("e4m3:128x128:float32 1 2.5", "a/448 = 0.0055803573, rounded to float32"),
+        ("uint4:1x2:float16:zero_point 0.5 0 -1 2", "the element that stands for 0, is 5."),
+        ("e2m1:1x16:e4m3 1 2", "torchao a/6, x·(1/s) 43"),
+        ("e4m3fnuz:row:e8m0 300", "by rule floor, is 8 - 7 = 1"),
         ("mxfp4 -inf", "scale byte 255"),
         ("mxfp4 0 -0", "all zero: scale byte 0"),
         ("mxfp4 2^-130", "= -132, clamped to -127: scale byte 0"),

@@ -141,5 +141,10 @@ def test_every_cause_is_documented_and_has_a_broken_subject():
     tested |= {slug for entry in test_hidden_causes.SUBJECTS.values() for slug in entry[4]}
     tested |= {slug for _, _, slug, _ in test_formats.BROKEN}
     tested |= set(re.findall(r"[a-z0-9-]+", " ".join(ANSWERS.values())))
-    # These have tests of their own, among those of the engine, of a GEMM's wiring and accumulator, and of padding.
-    assert set(RULES) - tested - set(OF_CALLS) == {"output-transposed", "accumulator-differs", "padding-read"}
+    # These have tests of their own elsewhere.
+    assert set(RULES) - tested - set(OF_CALLS) == {
+        "output-transposed",
+        "accumulator-differs",
+        "padding-read",
+        "rounding-strays",
+    }

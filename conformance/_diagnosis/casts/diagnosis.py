@@ -20,6 +20,7 @@ from conformance._diagnosis.casts.suspects import Suspects, family
 from conformance._diagnosis.judge import Diagnosis, Memory
 from conformance._stages.cast.stage import Cast
 from conformance._stages.cast.trial import Answer, Trial
+from conformance._stages.quantize.stochastic import BIASED
 
 # Searches that may end without an explanation, before a subject's further failures count as more of the same.
 _MOST_FUTILE = 3
@@ -118,6 +119,9 @@ class CastDiagnosis(Diagnosis):
             # With no result to follow, the reference's own choices stand in wherever any would do.
             comparison = model(trial, replace(choices, signed_zero=signed))
             shown = describe(trial, comparison, None, [], locate=False)
+        if wanted and wanted.slug == BIASED:
+            # Each code is lawful by itself.
+            return shown
         # In a wrong block the subject's signs of zero say nothing of those it will give once it is mended.
         usual = model(trial, replace(choices, signed_zero=signed and dialect.habits.get("signed_zero") != [False]))
         mended = np.where(comparison.wrong.any(axis=-1, keepdims=True), usual.values, comparison.values)

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from conformance._core.numbers import FLOATS, commonest, nudge
 from conformance._core.subject import Subject
 from conformance._diagnosis.casts.habits import Habits, kept
 from conformance._stages.cast.stage import Cast
-from conformance._stages.cast.trial import Answer, Choices, Comparison, Questions, Trial
+from conformance._stages.cast.trial import ANY, Answer, Choices, Comparison, Questions, Trial
 from conformance._stages.scalings import floors
 from conformance._stages.scalings.thresholds import best_threshold, bumps_of, named_thresholds
 
@@ -159,7 +160,7 @@ class Inference:
         hidden = {*scaling.questions(self._stage.narrows), *scaling.habits(self._stage.narrows)}
         is_told = bool(hidden.intersection((*names, *seen, *self.declared)))
         described = scaling.described(self.named(dialect), self._stage.narrows) if is_told else {}
-        described |= floors.described(choices)
+        described |= floors.described(choices) | ({"scale_rule": ANY} if choices.scale_rule == ANY else {})
         if "nvfp4_order" in options:
             described["nvfp4_order"] = options["nvfp4_order"]
         if not choices.subnormals_up:
@@ -187,8 +188,15 @@ class Inference:
         groups = itertools.product(*(dialect.open[name] for name in names if name in dialect.open))
         answers = [{name: value for answer in group for name, value in answer.items()} for group in groups]
         large = _samples(trials, lambda trial: ~floors.may_hold(trial) & np.isfinite(trial.amax)) or trials
-        counts = [self.wrong(large, dialect.choices, answer) if answer else 0 for answer in answers]
-        return next(answer for answer, count in zip(answers, counts, strict=True) if count <= 2 * min(counts))
+        for wrong in (self._wrong_scales, self.wrong) if len(answers) > 1 else ():
+            counts = [wrong(large, dialect.choices, answer) for answer in answers]
+            answers = [answer for answer, count in zip(answers, counts, strict=True) if count <= 2 * min(counts)]
+        return answers[0]
+
+    def _wrong_scales(self, trials: Sequence[Trial], choices: Choices, answer: Answer) -> int:
+        """Whatever the elements and the zero points are."""
+        choices = replace(choices, **answer)
+        return sum(int(np.count_nonzero(self._stage.model(t, choices).scales != t.scales)) for t in trials)
 
     def _floor(self, trials: Sequence[Trial], choices: Choices) -> Answer:
         """The guard that explains the least scales, if they need one."""
@@ -197,7 +205,7 @@ class Inference:
         top = self._stage.scaling.top(choices)
         small = _samples(trials, floors.may_hold)
         guesses = floors.guesses(small, float(top)) if small else ()
-        return min([{}, *guesses], key=lambda answer: self.wrong(small, choices, answer))
+        return min([{}, *guesses], key=partial(self._wrong_scales, small, choices))
 
     def _thresholds(self, trials: Sequence[Trial], bisect: Bisect | None) -> list[float]:
         f, bumps = bumps_of(trials)

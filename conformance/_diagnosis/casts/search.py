@@ -20,6 +20,7 @@ _MOST_BUGS = 8
 # Bugs are ranked on this many wrong blocks and as many right ones. The best few are tried on the whole.
 _SAMPLED_BLOCKS = 64
 _SHORTLIST = 6
+_MANY_TRIALS = 13
 _LARGE_TRIAL = 1 << 17
 # Values that must agree before a bug with fitted parameters or a region is believed.
 _LEAST_SUPPORT = 4
@@ -208,9 +209,12 @@ class Search:
     def _shortlist(self, current: Fit, candidates: Candidates) -> list[Bug]:
         """The bugs that do best on a sample, and those that mend most there whatever else they break."""
         scores: list[tuple[float, float, Bug]] = []
-        for trial, comparison in zip(self._trials, current.comparisons, strict=True):
-            if comparison.count:
-                scores += self._scores(trial, comparison, current, candidates)
+        failing = [pair for pair in zip(self._trials, current.comparisons, strict=True) if pair[1].count]
+        if len(failing) > _MANY_TRIALS:
+            # With one scale to a tensor, a survey takes dozens of calls.
+            failing = failing[:: -(-len(failing) // _SHORTLIST)]
+        for trial, comparison in failing:
+            scores += self._scores(trial, comparison, current, candidates)
         numbered = [(net, gross, number, bug) for number, (net, gross, bug) in enumerate(scores) if gross]
         chosen = []
         for doubt in _DOUBTS:

@@ -18,7 +18,7 @@ from conformance._core.operation import Level, Operation, Stage
 from conformance._core.signature import Parameter, Signature
 from conformance._core.tensor import Tensor
 from conformance._stages.cast.cases import CastCases
-from conformance._stages.cast.trial import Answer, Choices, Comparison, Questions, Trial
+from conformance._stages.cast.trial import ANY, Answer, Choices, Comparison, Questions, Trial
 from conformance._stages.scalings import Scaling, floors, scaling_of
 
 # These keywords set the field of `Choices` that has their name.
@@ -63,6 +63,8 @@ class Cast(Stage, ABC):
             }
         choices |= self.scaling.declared_choices(options, self.parameter, self.narrows)
         choices |= floors.declared(options)
+        if options.get("scale_rule") == ANY:
+            choices["scale_rule"] = ANY
         return choices | {keyword: options[keyword] for keyword in _SAME_NAME if keyword in options}
 
     def habits(self) -> dict[str, Sequence[Any]]:

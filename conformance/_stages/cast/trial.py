@@ -18,6 +18,7 @@ from conformance._core.tensor import Tensor
 
 # In place of a step: some order of float32 steps, which is held to a bound.
 ANY = "any"
+STOCHASTIC = "stochastic"
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,8 @@ class Choices:
     threshold: float = 2.0
     inf_blocks: str = "nan"
     overflow: str = "inf"
-    # For float scales: a largest magnitude over `scale_to`, which is the largest element if None, or that rounded up.
+    # A float scale is amax over `scale_to`, or over the largest element if that is None, and may be rounded up.
+    # Under the rule `ANY`, a scale of any type may have been searched for.
     scale_rule: str = "ratio"
     scale_to: float | None = None
     least_amax: float = 0.0

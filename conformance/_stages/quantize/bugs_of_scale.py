@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import cache, partial
 
 import numpy as np
@@ -14,6 +15,15 @@ from conformance._core.text import number_text
 from conformance._stages.cast.trial import CastSteps, Comparison, Trial, loosely
 from conformance._stages.scalings import scaling_of
 from conformance._stages.scalings.base import dividing_by
+
+SEARCHED_TOO_FAR = replace(
+    bending(
+        "scale-rule",
+        "Some scales lie outside a third to four times the largest magnitude over the largest element.",
+        scale=lambda scales, steps: np.where(np.isfinite(steps["amax"]), steps.trial.scales, scales),
+    ),
+    loose=True,
+)
 
 
 def observed(trial: Trial, comparison: Comparison) -> Iterator[Bug]:

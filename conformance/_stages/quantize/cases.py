@@ -46,6 +46,11 @@ class FloatCases(CastCases):
             cases += self._holding((blocks,), dtype, g, "all-zero blocks in a small tensor")
         return cases
 
+    def directed(self, rng: np.random.Generator) -> Iterator[Case]:
+        yield from super().directed(rng)
+        for dtype in self.subject.dtypes if self.subject.is_random else ():
+            yield replace(self.random(self.sizes.fit(256, 1024), dtype, ["normal"], rng), label="enough to show a bias")
+
     def calibration(self, dtype: str) -> list[Case]:
         rng = np.random.default_rng(6)
         if self.kind.has_wide_scales and not self.kind.has_tensor_scale:

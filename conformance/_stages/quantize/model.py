@@ -12,12 +12,24 @@ import numpy as np
 import mxref
 from conformance._core.bug import Bug
 from conformance._core.case import Array
-from conformance._core.numbers import BEYOND_FLOAT32, commonest, quietly, values_of
-from conformance._stages.cast.trial import CastSteps, Choices, Comparison, Trial, between, extremes_of, over_blocks
+from conformance._core.numbers import BEYOND_FLOAT32, commonest, quietly, values_of, widen
+from conformance._stages.cast.trial import (
+    ANY,
+    STOCHASTIC,
+    CastSteps,
+    Choices,
+    Comparison,
+    Trial,
+    between,
+    extremes_of,
+    over_blocks,
+)
 from conformance._stages.scalings import scaling_of
 
 # How many codes apart two orders of steps can put a float32 scale.
 SCALE_SLACK = 32
+# How far a searched scale may lie from the one that takes the largest magnitude to the largest element.
+SEARCH_RANGE = (1 / 3, 4)
 
 
 @quietly
@@ -33,7 +45,8 @@ def narrow(trial: Trial, choices: Choices, bugs: Sequence[Bug] = ()) -> Comparis
         zero_points = _zero_points(steps, scales, extremes)
         divisor = steps.step("divisor", kind.scale_values(scales))
         ends = [quotient for x in ends for quotient in scaling.divide(steps, x, divisor)]
-    codes = _nearest_codes(steps, [_codes(steps, quotient) for quotient in ends])
+    roundings = ("down", "up") if steps.choices.rounding == STOCHASTIC else (None,)
+    codes = _nearest_codes(steps, [_codes(steps, quotient, rounding) for quotient in ends for rounding in roundings])
     if kind.scaled:
         codes, scales = _lawful_blocks(steps, codes, scales), _stored(steps, scales)
     if (free := _unbounded(steps)) is not None:
@@ -46,7 +59,7 @@ def narrow(trial: Trial, choices: Choices, bugs: Sequence[Bug] = ()) -> Comparis
 def encoded(steps: CastSteps, quotient: Array, rounding: str | None = None) -> Array:
     """The reference's codes in the run's choices. NaN gives 0 where it has no code."""
     element, choices = steps.kind.element, steps.choices
-    rounding = rounding or choices.rounding
+    rounding = rounding or ("nearest_even" if choices.rounding == STOCHASTIC else choices.rounding)
     if element.nan_code is None:
         quotient = np.where(np.isnan(quotient), 0, quotient)
     if steps.kind.has_zero_point:
@@ -71,14 +84,14 @@ def _whole(values: Array, rounding: str) -> Array:
     return np.asarray(even + mxref.encode(values - even, "int8", rounding=rounding).view(np.int8))
 
 
-def _codes(steps: CastSteps, quotient: Array) -> Array:
-    codes = steps.step("codes", encoded(steps, steps.step("quotient", quotient)))
+def _codes(steps: CastSteps, quotient: Array, rounding: str | None) -> Array:
+    codes = steps.step("codes", encoded(steps, steps.step("quotient", quotient), rounding))
     return _lawful_codes(steps, steps.step("placed", codes))
 
 
 def _nearest_codes(steps: CastSteps, ends: Sequence[Array]) -> Array:
     trial, element = steps.trial, steps.kind.element
-    if trial.bounds:
+    if trial.bounds or steps.choices.rounding == STOCHASTIC:
         # A byte that is no code lies between none.
         table = np.where(np.arange(256) >> element.bits, np.nan, values_of(element))
         return between(ends, trial.actual, table)
@@ -117,6 +130,12 @@ def _scales(steps: CastSteps, values: Array) -> Array:
     kind, choices, amax, actual = steps.kind, steps.choices, _amax(steps, values), steps.trial.scales
     scaling, code = scaling_of(kind), kind.scale_code_dtype.type
     scales, empty = scaling.choose(steps, amax)
+    if choices.scale_rule == ANY:
+        least, most = (
+            widen(amax) * factor / (scaling.top(choices) * steps.trial.multiplier) for factor in SEARCH_RANGE
+        )
+        is_near = (least <= kind.scale_values(actual)) & (kind.scale_values(actual) <= most)
+        scales = np.where(is_near | (actual == kind.scale_codes(least)), actual, scales)
     is_number = np.isfinite(kind.scale_values(actual))
     scales = np.where(np.isfinite(amax), scales, np.where(is_number, code(kind.nan_scale), actual))
     if choices.inf_blocks == "saturate":

@@ -20,10 +20,20 @@ from conformance._core.tensor import Tensor
 from conformance._core.text import number_text
 from conformance._stages.cast import placement, scrambling
 from conformance._stages.cast.stage import Cast, cover_codes, nearness_to_ties
-from conformance._stages.cast.trial import Answer, Choices, Comparison, Questions, Trial, question, quotients
-from conformance._stages.quantize import bugs_of_amax, bugs_of_rounding, bugs_of_scale
+from conformance._stages.cast.trial import (
+    ANY,
+    STOCHASTIC,
+    Answer,
+    Choices,
+    Comparison,
+    Questions,
+    Trial,
+    question,
+    quotients,
+)
+from conformance._stages.quantize import bugs_of_amax, bugs_of_rounding, bugs_of_scale, stochastic
 from conformance._stages.quantize.cases import FloatCases
-from conformance._stages.quantize.model import SCALE_SLACK, narrow
+from conformance._stages.quantize.model import SCALE_SLACK, SEARCH_RANGE, narrow
 from conformance._stages.scalings import floors, orders
 
 # Below this largest magnitude, the float32 steps to and from a tensor scale underflow.
@@ -33,19 +43,19 @@ _LEAST_AMAX = 2.0**-100
 class Quantize(Cast):
     narrows = True
     model = staticmethod(narrow)
-    fitted_causes = ("clamp-too-low", "threshold-misplaced", "wrong-code")
+    fitted_causes = ("clamp-too-low", "threshold-misplaced", "wrong-code", "rounding-strays", stochastic.BIASED)
     fitted_causes_of_scales = (
         "nan-lost", "nan-spoils-block", "inf-lost", "zero-block-nan", "amax-rounded", "amax-without-abs",
         "amax-epsilon", "amax-wrong-block", "amax-lane-skipped", "amax-includes-padding", "scale-clamped", "scale-bias",
         "scale-misapplied", "scale-unrounded", "scale-byte-misread", "scale-offset", "scale-zero-as-zero",
-        "padding-nonzero",
+        "padding-nonzero", "scale-rule",
     )  # fmt: skip
 
     def keywords(self) -> Keywords:
         kind, name, has_nan = self.kind, self.kind.name, self.kind.element.nan_code is not None
         is_signed_integer = kind.element.is_integer and kind.element.signed and not kind.has_zero_point
         keywords = {
-            "rounding": named(*mxref.ROUNDINGS),
+            "rounding": named(*mxref.ROUNDINGS, STOCHASTIC),
             "symmetric": only_if(is_signed_integer, flag, name, "signed integer elements"),
             "exact": flag,
             "signed_zero": or_varies(flag),
@@ -72,6 +82,8 @@ class Quantize(Cast):
 
     def _scale_rule(self, keyword: str, value: Any) -> str | float | None:
         assert self.kind.format is not None
+        if str(value).strip().lower() == ANY:
+            return ANY
         if "threshold" in self.questions():
             if isinstance(value, str) and (printed := re.fullmatch(r"threshold (\d\.\d+)", value)):
                 value = float(printed[1])
@@ -125,7 +137,7 @@ class Quantize(Cast):
         return replace(trial, bounds=(low, high))
 
     def admitted(self, trial: Trial, outputs: Outputs, choices: Choices) -> tuple[Trial, list[Cause]]:
-        causes = []
+        causes = [*stochastic.bias(trial)] if choices.rounding == STOCHASTIC else []
         if self.kind.is_packed and trial.length % 2 and not (self.parameter.layouts[0] or self.kind.has_zero_point):
             last, is_scaled = outputs[0].view(np.uint8)[:, -1], self.kind.scale_values(trial.scales[:, -1, 0]) > 0
             if ((last > 0x0F) if choices.exact else (last & 0x70 > 0) & is_scaled).any():
@@ -142,7 +154,7 @@ class Quantize(Cast):
         # Against a NaN or an Inf any guard will do, since the blocks are judged under the scale that is returned.
         if not is_returned or not (np.isfinite(amax) or choices.exact):
             return trial, causes
-        return trial, [*causes, *self._wrong_tensor_scale(trial)]
+        return trial, [*causes, *self._wrong_tensor_scale(trial, choices)]
 
     def _own_tensor_scale(self, x: Array) -> float:
         """In the form that the subject returns."""
@@ -152,7 +164,7 @@ class Quantize(Cast):
         factor = (top / amax if self.parameter.divides else amax / top) if amax else 1
         return float(np.float32(np.clip(factor, 2.0**-149, np.finfo(np.float32).max)))
 
-    def _wrong_tensor_scale(self, trial: Trial) -> list[Cause]:
+    def _wrong_tensor_scale(self, trial: Trial, choices: Choices) -> list[Cause]:
         factor, wanted = trial.factor, self._own_tensor_scale(trial.given)
         if trial.from_amax:
             factor = float(np.float32(factor * self.kind.range))
@@ -161,6 +173,9 @@ class Quantize(Cast):
             lawful = (factor > 0) if trial.divides else np.isfinite(factor)
         else:
             is_near = abs(factor - wanted) <= wanted * orders.RADIUS
+            if choices.scale_rule == ANY:
+                # A search leaves its block scales room to grow.
+                is_near = 1 / max(SEARCH_RANGE) <= factor / wanted <= max(SEARCH_RANGE)
             lawful = is_near or factor == through(np.array(wanted), trial.dtype)
         summary = f"It returns the tensor scale {number_text(factor)}, where {number_text(wanted)} is expected."
         return [] if lawful else [cause("tensor-scale-choice", summary)]
@@ -172,9 +187,11 @@ class Quantize(Cast):
         yield from placement.observed(trial, comparison)
         yield from scrambling.observed(self.parameter, trial, comparison)
         yield from bugs_of_rounding.observed(trial, comparison)
+        yield from [stochastic.STRAYING] if choices.rounding == STOCHASTIC else []
         if comparison.wrong_scales.any():
             yield from self.scaling.choosing_bugs(trial, comparison, choices, declared)
             yield from bugs_of_amax.observed(trial, comparison)
+            yield from [bugs_of_scale.SEARCHED_TOO_FAR] if choices.scale_rule == ANY else []
         if self.kind.scaled:
             yield from bugs_of_amax.of_nonfinite(self.kind)
             yield from bugs_of_scale.observed(trial, comparison)

@@ -10,7 +10,7 @@ from conformance._core.bug import Bend, Bug, bending, fitted, stored_in
 from conformance._core.case import Array
 from conformance._core.causes import cause
 from conformance._core.kind import Kind
-from conformance._core.numbers import FLOATS, flushed, power_above, rounded, through
+from conformance._core.numbers import FLOATS, power_above, rounded, through
 from conformance._stages.cast.trial import CastSteps, Comparison, Trial
 
 _NARROW = ("bfloat16", "float16")
@@ -28,6 +28,11 @@ def _stored_as(change: Callable[[Array], Array]) -> Bend:
     return bend
 
 
+def _likeliest(scales: Array, steps: CastSteps) -> Array:
+    """A stored power of two may lie within the bound, and yet not be what the elements were divided by."""
+    return np.where((steps["amax"] > 0) & np.isfinite(steps["amax"]), steps.kind.scale_codes(steps["wanted"]), scales)
+
+
 def of_storing(kind: Kind) -> Iterator[Bug]:
     scale = kind.scale
 
@@ -40,7 +45,7 @@ def of_storing(kind: Kind) -> Iterator[Bug]:
         yield bending("scale-mantissa-lost", summary, wanted=partial(lambda s, _, power: power(s), power=power))
     for power in (down, nearest):
         summary = "The stored scale has lost its mantissa, which the elements were still divided by."
-        yield bending("scale-mantissa-lost", summary, stored=_stored_as(power))
+        yield bending("scale-mantissa-lost", summary, scale=_likeliest, stored=_stored_as(power))
     summary = "The scale is rounded up to a power of two after the elements were divided by it."
     yield bending("scale-unrounded", summary, stored=_stored_as(power_above))
     summary = "The stored scale is the inverse of the right one: it has to multiply the elements."
@@ -54,8 +59,10 @@ def of_storing(kind: Kind) -> Iterator[Bug]:
         if bits <= scale.mantissa_bits:
             truncated = partial(lambda s, _, bits: cut(s, bits), bits=bits)
             yield bending("scale-rounding", f"The scale is truncated to {dtype}.", wanted=truncated)
-    summary = "Subnormal scales become zero."
-    yield bending("scale-rounding", summary, wanted=lambda s, _: flushed(s, 2.0**scale.emin))
+    summary, least = "Subnormal scales become zero.", kind.power_scales(scale.emin)
+    yield bending(
+        "scale-rounding", summary, scale=lambda codes, steps: codes * ((codes >= least) | (steps["amax"] == 0))
+    )
     for epsilon in EPSILONS:
         summary = f"The scale has {epsilon:g} added to it."
         yield fitted(bending("amax-epsilon", summary, wanted=partial(lambda s, _, by: s + by, by=epsilon)))

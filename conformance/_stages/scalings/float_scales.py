@@ -108,8 +108,7 @@ class FloatScales(Scaling):
             ratio = self.top(steps.choices) / steps["amax"]
             ends = [ELEMENT_STEPS[step](x, (divisor * self.kind.unit).astype(np.float32), ratio / self.kind.unit)]
         else:
-            # A bug in storing the scale hides its last bits.
-            is_exact = is_power_of_two(divisor) & (steps.choices.exact_element_ties and not steps.bends("stored"))
+            is_exact = is_power_of_two(divisor) & steps.choices.exact_element_ties
             ends = bounded_quotients(steps, x, divisor * self.kind.unit, np.where(is_exact, 0, RADIUS))
         return without_zero_divisions([in_arithmetic(steps, end) for end in ends], x, divisor)
 

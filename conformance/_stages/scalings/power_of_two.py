@@ -13,7 +13,17 @@ from conformance._core.kind import Kind
 from conformance._core.numbers import FLOAT32_NORMAL, FLOATS, commonest, flushed, largest, through
 from conformance._core.signature import Parameter
 from conformance._core.text import number_text
-from conformance._stages.cast.trial import Answer, CastSteps, Choices, Comparison, Questions, Trial, loosely, question
+from conformance._stages.cast.trial import (
+    ANY,
+    Answer,
+    CastSteps,
+    Choices,
+    Comparison,
+    Questions,
+    Trial,
+    loosely,
+    question,
+)
 from conformance._stages.scalings.base import Scaling, byte_as, dividing_by, if_adjacent, zero_times_inf
 from conformance._stages.scalings.thresholds import best_threshold, bumps_of, named_thresholds, rule_text, significands
 
@@ -45,6 +55,8 @@ class PowerOfTwo(Scaling):
 
     def declared_choices(self, options: Mapping[str, Any], parameter: Parameter, narrows: bool) -> Answer:
         assert self.kind.format is not None
+        if options.get("scale_rule") == ANY:
+            return {"threshold": 2.0}
         return {"threshold": self.kind.format.threshold(options["scale_rule"])} if "scale_rule" in options else {}
 
     def described(self, choices: Choices, narrows: bool) -> dict[str, str]:
@@ -62,6 +74,8 @@ class PowerOfTwo(Scaling):
         return *super().fitted_causes(narrows), *(("scale-rule", "scale-rule-mixed") if narrows else ())
 
     def choosing_bugs(self, trial: Trial, comparison: Comparison, choices: Choices, declared: Answer) -> Iterable[Bug]:
+        if choices.scale_rule == ANY:
+            return ()
         return *_rules(trial, choices, "threshold" in declared), *self.fixed_choosing_bugs
 
     @cached_property

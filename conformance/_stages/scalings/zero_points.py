@@ -84,9 +84,12 @@ class ZeroPoints(FloatScales):
 
     @cached_property
     def fixed_choosing_bugs(self) -> list[Bug]:
-        return [*super().fixed_choosing_bugs, *self._wrong_zero_points()]
+        summary = "A block's range is not widened to include zero, so values of one sign saturate."
+        bug = bending("range-without-zero", summary, amax=lambda _, steps: np.ptp(steps["extremes"], -1, keepdims=True))
+        return [*super().fixed_choosing_bugs, bug]
 
-    def _wrong_zero_points(self) -> Iterator[Bug]:
+    def dividing_bugs(self) -> Iterator[Bug]:
+        yield from super().dividing_bugs()
         element, slug = self.kind.element, "zero-point-off-by-one"
 
         def moved(z: Array, steps: CastSteps, by: int, wraps: bool) -> Array:
@@ -124,12 +127,6 @@ class ZeroPoints(FloatScales):
 
         summary = "The zero point is rounded to the input's dtype and then to an integer."
         yield bending("double-rounding", summary, zero_point=narrowly)
-
-        def span(amax: Array, steps: CastSteps) -> Array:
-            return np.asarray(np.ptp(steps["extremes"], axis=-1, keepdims=True))
-
-        summary = "A block's range is not widened to include zero, so values of one sign saturate."
-        yield bending("range-without-zero", summary, amax=span)
 
 
 def _lawful(zero_points: Array, steps: CastSteps) -> Array:
