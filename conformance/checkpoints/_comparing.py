@@ -16,12 +16,10 @@ from conformance.checkpoints._equality import likeness
 from conformance.checkpoints._findings import Advance, Finding, malformed
 from conformance.checkpoints._judging import Assessment, assess, sample
 from conformance.checkpoints._leftovers import UNKNOWN
-from conformance.checkpoints._matching import Match, match
+from conformance.checkpoints._matching import Match
 from conformance.checkpoints._nearness import nearness
 from conformance.checkpoints._tensor import FLOAT_DTYPES, Tensor
 from conformance.checkpoints._views import Error, Pair, is_wrongly_transposed, line_up
-
-__all__ = ["Comparison", "Outcome", "compare", "match"]
 
 _MOST_PASSES = 3
 # How many tensors lend blocks to the inference of a dialect, at first and after each pass that fails.

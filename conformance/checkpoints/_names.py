@@ -104,12 +104,6 @@ def role_of(name: str) -> Role:
     return Role(scope, layer, modules, expert, bool(bias), word == "blk")
 
 
-def gguf_names(name: str) -> list[str]:
-    role = role_of(name)
-    modules = ("attn_qkv",) if len(role.parts) == 3 else role.modules
-    return [f"{f'blk.{role.layer}.' if role.layer else ''}{module}" for module in modules]
-
-
 def may_be_left_out(name: str) -> bool:
     """Biases and masks are not quantized, and an output layer is often the embedding once more."""
     return name.endswith("bias") or short_name(name) in _TIED

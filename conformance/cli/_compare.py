@@ -37,12 +37,12 @@ def compare(
     Two quantized checkpoints are compared across containers. Exit 0: they agree. Exit 1: findings. Exit 2: unreadable,
     nothing to compare, or tensors under an unknown convention.
     """
-    from conformance.checkpoints import _comparing, open_checkpoint
+    from conformance.checkpoints import _comparing, _matching, open_checkpoint
     from conformance.checkpoints._findings import counted
 
     renamed = _renamer(rename or ())
     first, second = open_checkpoint(original), open_checkpoint(quantized, convention=convention or ())
-    matches = _comparing.match(first, second, renamed, output.selector(only))
+    matches = _matching.match(first, second, renamed, output.selector(only))
     method = second.method or ("GPTQ or AWQ" if adjusted else None)
     strays = {name for names in first.strays.values() for name in names}
     seconds = {one.second for one in matches if one.first and one.second}

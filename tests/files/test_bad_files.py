@@ -15,7 +15,8 @@ import mxref
 from conformance._core.errors import InputError
 from conformance.checkpoints import _safetensors, open_checkpoint
 from conformance.checkpoints._audit import audit
-from conformance.checkpoints._comparing import compare, match
+from conformance.checkpoints._comparing import compare
+from conformance.checkpoints._matching import match
 from tests.files.producers import PRODUCERS
 from tests.files.writers import NAME, mxcheck, quantized, raw_safetensors, save, store, weights
 

@@ -246,7 +246,7 @@ def test_the_table_of_names_is_ggufs():
     for module in _names._GGUF_NAMES.keys() - {"mlp.experts.gate_up_proj"}:
         names = [prefix + module for prefix in ("", "model.", "transformer.", "model.layers.0.", "transformer.h.0.")]
         known = [(name, found) for name in names for table in maps if (found := table.get_name(name))]
-        assert any(found in _names.gguf_names(name) for name, found in known), module
+        assert any(list(_names.links([name], [found], str)) for name, found in known), module
 
 
 def test_the_orders_of_transformer_engine_and_of_modelopt_are_named(compare):
