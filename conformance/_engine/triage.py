@@ -155,7 +155,7 @@ def launch_failure(caller: Caller, slug: str, case: Case, poison: Poison) -> Fai
 
 def reproduce(caller: Caller, failure: Failure, case: Case, calls: int = FLAKY_CALLS) -> Attempt | None:
     """A call on `case` that shows the failure, if there is one. A flaky failure gets up to `calls` of them."""
-    poison = failure.attempt.poison
+    poison, calls = failure.attempt.poison, _affordable(case, calls)
     if failure.cause.slug == causes.NONDETERMINISTIC.slug:
         return _first_change(caller, caller.run(case, poison), calls)
     launch = failure.attempt.launch
@@ -163,8 +163,14 @@ def reproduce(caller: Caller, failure: Failure, case: Case, calls: int = FLAKY_C
     return next((attempt for attempt in attempts if shows(caller, failure, attempt)), None)
 
 
+def _affordable(case: Case, calls: int) -> int:
+    """Fewer calls for a case of real size."""
+    return min(calls, max(24, 2**25 // max(case.size, 1)))
+
+
 def failure_rate(caller: Caller, failure: Failure, case: Case, calls: int) -> tuple[int, int]:
     """How many calls showed the failure, and how many were made."""
+    calls = _affordable(case, calls)
     attempts: list[Attempt] = []
     if failure.cause.slug != causes.NONDETERMINISTIC.slug:
         failed = runs = 0

@@ -121,6 +121,19 @@ CLASSES = {
         "quantize_nvfp4_tiles_with_ties_away": "ties-away",
         "quantize_draws_two_random_bits": "rounding-biased",
     },
+    "GEMMs with float scales": {
+        "gemm_never_leaves_the_first_row_of_tiles": "scales-misplaced",
+        "gemm_takes_activation_scales_as_column_major": "scales-misplaced",
+        "gemm_keeps_only_the_exponents_of_scales": "scale-mantissa-lost",
+        "gemm_takes_row_scales_for_one_tensor_scale": "scales-misplaced",
+        "gemm_rounds_row_scales_to_bfloat16": "narrow-intermediate",
+        "gemm_adds_one_to_zero_points": "zero-point-off-by-one",
+        "grouped_shares_the_first_tiles_of_scales": "group-scales-shared",
+    },
+    "Real sizes": {
+        "gemm_skips_its_path_for_large_products": "zeroed",
+        "grouped_keeps_its_scales_after_one_wave": "group-scales-shared",
+    },
     "Races": {
         "quantize_races_on_one_call_in_twenty": "nondeterministic",
         "dequantize_sometimes_stores_a_row_early": "nondeterministic",

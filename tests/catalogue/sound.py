@@ -153,3 +153,24 @@ def quantize_with_zero_points(x):
 @subject("quantize", "mxfp4", rounding="stochastic")
 def quantize_draws_eight_random_bits(x):
     return quantize(x, "e2m1", encode=steps.drawing(8))
+
+
+@subject("gemm", "e4m3:1x128:float32", "e4m3:128x128:float32")
+def gemm_scales_the_sum_of_each_tile(a, a_scales, b, b_scales):
+    out = torch.zeros(len(a), len(b), device=a.device)
+    b_scales = b_scales.repeat_interleave(128, 0)[: len(b)]
+    for index, tiles in enumerate(k_tiles(steps.fp8(a), steps.fp8(b), 128)):
+        out += matmul(*tiles) * a_scales[:, index, None] * b_scales[:, index]
+    return out.bfloat16()
+
+
+@subject("gemm", "int8:row:float32", "int8:row:float32")
+def gemm_scales_integer_sums(a, a_scales, b, b_scales):
+    return matmul(a.view(torch.int8), b.view(torch.int8)) * a_scales * b_scales.T
+
+
+@subject("gemm", "fp16", "uint4:1x128:float16:zero_point")
+def gemm_dequantizes_int4_to_float16(a, _, b, b_scales, b_zero_points):
+    codes = steps.unpack(b).half()
+    zeros, scales = (steps.spread(part, codes, 1, 128).half() for part in (b_zero_points, b_scales))
+    return matmul(a, (codes - zeros) * scales).half()

@@ -41,7 +41,7 @@ def test_each_gets_the_right_cause_and_no_other(records):
 
 def diagnosis(record):
     def describe(finding):
-        if record["name"] in CLASSES["Races"] or finding["cause"] == "rounding-biased":
+        if record["name"] in (*CLASSES["Races"], *CLASSES["Real sizes"]) or finding["cause"] == "rounding-biased":
             return finding["cause"]
         return f"{finding['cause']} {'x'.join(map(str, finding['shape']))}"
 

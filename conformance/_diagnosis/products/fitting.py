@@ -9,6 +9,7 @@ import numpy as np
 
 from conformance._core.bug import Bend, Bug, Steps, bending
 from conformance._core.case import Array
+from conformance._core.numbers import in_blocks
 from conformance._core.tensor import Tensor
 from conformance._core.text import numbered, runs_text
 from conformance._diagnosis.products.identification import fraction_bits
@@ -132,6 +133,25 @@ def _other_weights(judged: Judged, wrong: Array) -> Iterator[Bug]:
     if not between.all() and np.count_nonzero(between) <= 2:
         yield _of_one_case("empty-group-shifts", f"{summary}, across empty groups.", problem=apply)
     yield _of_one_case("group-weight-wrong", f"{summary}.", problem=apply)
+    if problem.b.kind.scaled:
+        yield _other_scales(judged, groups, rows[first])
+
+
+def _other_scales(judged: Judged, groups: Array, rows: Array) -> Bug:
+    """For each wrong group, the weight whose scales bring its own elements closest to one of its rows."""
+    problem = judged.problem
+    used, b = np.arange(len(problem.group_sizes)), problem.b.rows(np.arange(min(8, problem.shape.n)))
+    factors, a = b.factors(), problem.a.by_row().rows(rows).values()
+    for group, row, values in zip(groups, rows, a, strict=True):
+        own = b.group(group)
+        sums = in_blocks(own.elements() * values * (own.tensor_scale or 1), b.kind.width).sum(axis=-1)
+        used[group] = np.abs((factors * sums).sum(axis=-1) - judged.actual[row, :8]).sum(axis=1).argmin()
+
+    def apply(other: Problem, _: Steps) -> Problem:
+        return replace(other, b=other.b.with_scales(other.b.scales[used])) if len(other.b.codes) == len(used) else other
+
+    summary = f"Group {groups[0]} uses the block scales of weight {used[groups[0]]}."
+    return _of_one_case("group-scales-shared", summary, problem=apply)
 
 
 class _Residuals:

@@ -194,20 +194,25 @@ def _within_budget(models: Iterable[Accumulator], k: int, steps: int = _STEPS_PE
 
 
 def fitting(models: Iterable[Accumulator], problem: Problem, actual: Array, rules: Rules) -> Accumulator | None:
-    """The first model that gives every output. Each is tried on a corner first."""
-    corner = Window(np.arange(min(problem.shape.m, 4)), np.arange(min(problem.shape.n, 4)))
-    rows, a, b = problem.first_part(corner)
-    seen = corner.of(actual)[rows]
+    """The first model that gives every output. Each is tried first on a few, such as those that the last one missed."""
+
+    def sample(places: Array) -> tuple[Tensor, Tensor, Array]:
+        window = Window(np.unique(places[:, 0]), np.unique(places[:, 1]))
+        rows, a, b = problem.first_part(window)
+        return a, b, window.of(actual)[rows]
+
+    a, b, seen = sample(np.minimum(np.arange(4)[:, None], np.array(actual.shape) - 1))
     for model in models:
         if not model.is_exact and not np.array_equal(modelled(a, b, model, rules.dtype), seen, equal_nan=True):
             continue
         for input_bits in dict.fromkeys((model.input_bits, 16, 8, 32) if model.alignment_bits else (model.input_bits,)):
             variant = replace(model, input_bits=input_bits)
             envelope = variant if is_weaker(variant, rules.envelope) else rules.envelope
-            if not Judged.on(
-                problem, replace(rules, envelope=envelope, model=variant, declared=False), actual
-            ).wrong.any():
+            wrong = Judged.on(problem, replace(rules, envelope=envelope, model=variant, declared=False), actual).wrong
+            if not wrong.any():
                 return variant
+        if not model.is_exact:
+            a, b, seen = sample(np.argwhere(wrong)[:: wrong.sum() // 4 + 1])
     return None
 
 

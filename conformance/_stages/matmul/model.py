@@ -115,6 +115,8 @@ def _lawful_part(left: Tensor, right: Tensor, bias: Array | None, rules: Rules, 
         wanted &= plain_factor & (quantum * min(1.0, factor) >= FLOAT32_NORMAL)
         wanted &= (a.least_quantum[:, None] >= FLOAT32_NORMAL) & (b.least_quantum >= FLOAT32_NORMAL)
     if rules.model.is_exact and not rules.declared:
+        if rules.model.operands:
+            centre = modelled(left, right, rules.model, np.dtype(np.float64))
         # Probes cannot tell an exact sum from one in float64.
         error = np.where(total < quantum * 2.0**53, 0.0, total * factor * left.k * 2.0**-52)
         close = _also_through_float32(_rounded(centre, error, judge, steps), centre, error, steps)
