@@ -257,3 +257,10 @@ def test_a_broken_quantizer_gets_its_cause(format, slug, steps):
     engine = examine("quantize", format, quantizer(format, **steps), dtypes="float32", finite=True)
     assert list(engine.found) == [slug], [found.cause.summary for found in engine.found.values()]
     assert slug in engine.referee.operation.allowable
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [GROUP, "e4m3:32x32:float32"])
+def test_a_guard_is_no_further_cause_beside_misplaced_scales(name):
+    function = quantizer(name, lambda a, top: np.maximum(a, F32(1e-4)) / top, stored=lambda s: s.T.reshape(s.shape))
+    assert set(examine("quantize", name, function, dtypes="bfloat16").findings) == {"scales-misplaced"}

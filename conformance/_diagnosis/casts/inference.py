@@ -11,7 +11,7 @@ import numpy as np
 from conformance._core.bug import Bug
 from conformance._core.case import Array
 from conformance._core.keywords import VARIES
-from conformance._core.numbers import FLOATS, commonest, nudge
+from conformance._core.numbers import FLOATS, commonest, nudge, rounded
 from conformance._core.subject import Subject
 from conformance._diagnosis.casts.habits import Habits, kept
 from conformance._stages.cast.stage import Cast
@@ -204,8 +204,19 @@ class Inference:
             return {}
         top = self._stage.scaling.top(choices)
         small = _samples(trials, floors.may_hold)
-        guesses = floors.guesses(small, float(top)) if small else ()
-        return min([{}, *guesses], key=partial(self._wrong_scales, small, choices))
+        guesses = [{}, *floors.guesses(small, float(top))] if small else [{}]
+        best = min(guesses, key=partial(self._wrong_scales, small, choices))
+        if len(guesses) == 1 or not self._wrong_scales(small, choices, best):
+            return best
+        # Scales that are stored in the wrong places still show which of them are made.
+        absent = [sum(self._absent_scales(trial, replace(choices, **guess)) for trial in trials) for guess in guesses]
+        return guesses[absent.index(min(absent))] if 4 * min(absent) < absent[guesses.index(best)] else best
+
+    def _absent_scales(self, trial: Trial, choices: Choices) -> int:
+        """How many of the small blocks' right scales stand nowhere in the result, to within a few last bits."""
+        right = self._stage.model(trial, choices).scales[(trial.amax > 0) & (trial.amax <= floors.MOST_AMAX)]
+        wanted, stored = (rounded(self._kind.scale_values(scales), 12) for scales in (right, trial.scales))
+        return int(np.count_nonzero(~np.isin(wanted, stored)))
 
     def _thresholds(self, trials: Sequence[Trial], bisect: Bisect | None) -> list[float]:
         f, bumps = bumps_of(trials)
