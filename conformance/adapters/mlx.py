@@ -34,3 +34,4 @@ def _declare(name: str, format: str, mode: str, **keywords: Any) -> None:
 _declare("mxfp4", "mxfp4", "mxfp4")
 _declare("mxfp8", "mxfp8_e4m3", "mxfp8")
 _declare("nvfp4", "nvfp4", "nvfp4", tensor_scale="amax")
+_declare("nvfp4_without_tensor_scale", "e2m1:1x16:e4m3", "nvfp4")
