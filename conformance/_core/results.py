@@ -179,7 +179,7 @@ class SubjectRecord(Struct):
 
     def __post_init__(self) -> None:
         """A file may have been edited, and its verdict must not outvote the rest of it."""
-        if self.verdict in ("pass", "inconclusive", "unsupported") and not all(map(self.accepts, self.findings)):
+        if self.verdict != "error" and any(finding.known is None for finding in self.findings):
             self.verdict = "fail"
         elif self.verdict in ("pass", "known") and self.gaps:
             self.verdict = "inconclusive"
@@ -192,7 +192,7 @@ class SubjectRecord(Struct):
 
     def accepts(self, finding: FindingRecord) -> bool:
         """Whether the finding is on the user's list of known ones."""
-        return finding.known is not None or self.verdict == "known"
+        return finding.known is not None
 
     @property
     def is_right_on_ordinary_input(self) -> bool:

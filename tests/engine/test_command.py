@@ -94,6 +94,22 @@ def test_a_signal_leaves_a_partial_result_and_no_process(tmp_path, jobs, number)
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_a_signal_ends_the_spare_workers_too(tmp_path, number):
+    late = "subject(name='late', timeout=600)(lambda x: stuck(x) if len(x) == 131 else quantize(x))"
+    (tmp_path / "mine.py").write_text(STUCK + late)
+    command = [*COMMAND, "run", "mine.py", "-k", "late", "-k", "fine", "--level", "quick", "--jobs", "4"]
+    with subprocess.Popen(command, cwd=tmp_path, env=environment(), stderr=subprocess.PIPE, text=True) as process:
+        try:
+            wait_for(lambda: list(tmp_path.glob("stuck-*")))
+        finally:
+            os.kill(process.pid, number)
+        process.wait(60)
+        wait_for(lambda: not processes_in(tmp_path))
+        assert "Traceback" not in process.stderr.read()
+
+
+@pytest.mark.slow
 def test_one_line_makes_pytest_tests_that_run_under_xdist(tmp_path):
     (tmp_path / "test_mine.py").write_text(
         "import conformance\nfrom plain import quantize, subject\n"

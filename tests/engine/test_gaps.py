@@ -102,6 +102,7 @@ def test_a_verdict_does_not_outvote_its_record():
         return {"schema": 1, "subjects": [{"verdict": "pass", "cases": 9, **subject}]}
 
     assert exit_code(results(findings=[{"cause": "ties-away"}])) == 1
+    assert exit_code(results(verdict="known", findings=[{"known": "later"}, {"cause": "ties-away"}])) == 1
     assert "Failed" in reports.render_markdown(results(findings=[{"cause": "ties-away"}]))
     assert exit_code(results(gaps=["No case in float16 was judged."])) == 2
     rare = results(verdict="fail", findings=[{"reach": "extreme"}], gaps=["No case in float16 was judged."])
