@@ -104,6 +104,8 @@ class Tally:
         """A case that repeats the values of one that was counted."""
         self.cases += 1
         self._count_variants(attempt)
+        if dtype := attempt.referee.signature.dtype(attempt.case):
+            self._coverage.dtypes[dtype] += 1
         self._views["contiguous"] += 1
         self._shapes[tuple(attempt.referee.signature.shape(attempt.case))] = None
 
