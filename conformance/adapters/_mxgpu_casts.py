@@ -12,6 +12,8 @@ from mxgpu._arguments import SPELLED
 
 _subject = functools.partial(conformance.subject, library="mxcheck", exact=True)
 ON_GPU = torch.cuda.is_available()
+# The interpreter is slow, and the formats with short names already take every dtype through the same code.
+FEW_DTYPES: dict[str, Any] = {} if ON_GPU else {"dtypes": "bfloat16"}
 
 
 def in_words(format: str) -> str:
@@ -69,12 +71,13 @@ _SAMPLE = ("e4m3:1x128:float32", "e4m3:128x128:e8m0", "e4m3:row:float32", "e4m3:
 for _name in SPELLED if ON_GPU else _SAMPLE:
     _length = 8 // mxref.get_format(_name).element.bits
     for _verb, _function in (("quantize", _quantize), ("dequantize", _dequantize)):
-        _subject(_verb, _name, name=f"{_verb}_{in_words(_name)}", k_multiple=_length)(
+        _subject(_verb, _name, name=f"{_verb}_{in_words(_name)}", k_multiple=_length, **FEW_DTYPES)(
             functools.partial(_function, format=_name)
         )
 
 for _order in mxref.NVFP4_ORDERS[1:]:
-    _subject("quantize", "nvfp4", name=f"quantize_nvfp4_{_order}", exact=False, nvfp4_order=_order, strided=False)(
+    _keywords = {"exact": False, "nvfp4_order": _order, "strided": False, **FEW_DTYPES}
+    _subject("quantize", "nvfp4", name=f"quantize_nvfp4_{_order}", **_keywords)(
         functools.partial(_quantize, format="nvfp4", nvfp4_order=_order)
     )
 

@@ -8,7 +8,7 @@ import torch
 import conformance
 import mxgpu
 import mxref
-from conformance.adapters._mxgpu_casts import ON_GPU, in_words
+from conformance.adapters._mxgpu_casts import FEW_DTYPES, ON_GPU, in_words
 
 
 def _silu_mul(
@@ -51,4 +51,5 @@ for _operation, (_function, _rounds, _sample) in _OPERATIONS.items():
             k_multiple=8 // mxref.get_format(_name).element.bits,
             rounds=_rounds,
             exact=True,
+            **FEW_DTYPES,
         )(functools.partial(_function, format=_name))

@@ -87,7 +87,7 @@ def test_rows_are_independent(format, data):
     assert_identical(mxgpu.dequantize(some), mxgpu.dequantize(whole)[rows])
 
 
-@every_format
+@pytest.mark.parametrize("format", [*mxref.FORMATS, "e4m3:128x128:float32"])
 @tried
 @given(data=st.data(), view=views)
 def test_a_view_equals_its_copy(format, data, view):

@@ -16,6 +16,7 @@ ROUNDS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", ["mxfp4", "e4m3:row:float32"])
 @pytest.mark.parametrize("op", ROUNDS)
 @tried
