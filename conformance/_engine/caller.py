@@ -7,7 +7,7 @@ import zlib
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -151,7 +151,8 @@ class Caller:
         self._recorded: list[Called] | None = None
         self._replayed: deque[Called] = deque()
         for stage in referee.operation.stages:
-            stage.connect(partial(worker.evaluate, self._name))
+            # A scout has another worker.
+            stage.connect(lambda *args: self.worker.evaluate(self._name, *args))
 
     def run(self, case: Case, poison: Poison = NAN_POISON, launch: str | None = None) -> Attempt:
         is_cold = self._name not in self.worker.served and not self._replayed

@@ -69,3 +69,17 @@ def test_shrinking_announces_the_shapes_that_it_goes_on_to_try():
     engine.check([Case({"x": np.ones((100, 256), np.float32)})])
     # The case itself and the probes of the diagnosis are not announced.
     assert (17, 32) in called and len(set(called) - foreseen) <= 3
+
+
+def test_a_spare_worker_evaluates_a_users_reference_for_itself(check):
+    source = """
+import conformance
+@conformance.operation(inputs={"x": "float[rows, k]", "y": "float[rows, k]"}, outputs={"z": "mxfp4[rows, k]"})
+def add(x, y):
+    return x + y
+@conformance.subject(add, dtypes="float32", strided=False, variants={"away": [False, True]})
+def mine(x, y, away):
+    return quantize(x + y, away)
+"""
+    [finding] = check(source, jobs=2)["subjects"][0]["findings"]
+    assert (finding["cause"], finding["variant"]) == ("ties-away", "away=True")
