@@ -15,6 +15,7 @@ OPERATIONS: Mapping[str, Callable[[Declaration], Operation]] = {
     "decode": casts.decode,
     "quantize": casts.quantize,
     "dequantize": casts.dequantize,
+    "fake_quantize": casts.fake_quantize,
     "swizzle": swizzle.swizzle,
     "gemm": gemms.gemm,
     "grouped_gemm": gemms.grouped_gemm,

@@ -1,4 +1,4 @@
-"""The four casts."""
+"""The casts."""
 
 from conformance._core.keywords import flag, named, only_if
 from conformance._core.kind import Kind
@@ -6,6 +6,7 @@ from conformance._core.operation import Operation
 from conformance._core.signature import Dimension, Parameter, Signature
 from conformance._operations.declaration import Declaration
 from conformance._stages.dequantize.stage import Dequantize
+from conformance._stages.quantize.fake import FakeQuantize
 from conformance._stages.quantize.stage import Quantize
 from conformance._stages.rounding import Round
 
@@ -39,6 +40,15 @@ def quantize(declared: Declaration) -> Operation:
     return declared.operation(signature, stage, allowable=stage.observed_causes())
 
 
+def fake_quantize(declared: Declaration) -> Operation:
+    """`f(x) -> values`: floats to a block format and back."""
+    stage = FakeQuantize(blocks := _blocks(declared, _GIVEN, is_stored=False))
+    declared.accept(stage.keywords())
+    factor = [Parameter(name, (), dtypes=("float32",), by_keyword=True)] if (name := blocks.given_tensor_scale) else []
+    signature = Signature(_dimensions(declared, stage.kind), (_FLOATS_IN, *factor), (_FLOATS_OUT,))
+    return declared.operation(signature, stage, Round(), allowable=stage.observed_causes())
+
+
 def dequantize(declared: Declaration) -> Operation:
     """`f(data, scales, dtype) -> values`."""
     stage = Dequantize(blocks := _blocks(declared, _GIVEN))
@@ -58,7 +68,7 @@ def _codes(declared: Declaration) -> Parameter:
     return Parameter("codes", _MATRIX, declared.element(*declared.formats(1, "one element, such as 'e4m3'")))
 
 
-def _blocks(declared: Declaration, tensor_scales: tuple[str, ...]) -> Parameter:
+def _blocks(declared: Declaration, tensor_scales: tuple[str, ...], is_stored: bool = True) -> Parameter:
     kind = declared.block_format(*declared.formats(1, "one block format, such as 'mxfp4'"))
     how = declared.get("tensor_scale", only_if(kind.has_tensor_scale, named(*tensor_scales), kind.name, "nvfp4"), "")
     return Parameter(
@@ -66,7 +76,7 @@ def _blocks(declared: Declaration, tensor_scales: tuple[str, ...]) -> Parameter:
         _MATRIX,
         kind,
         saved_as="codes",
-        layouts=declared.layouts(kind, "data_layout"),
+        layouts=declared.layouts(kind, "data_layout") if is_stored else (None, None, None),
         divides=how.endswith("divisor"),
         returns_tensor_scale=how.startswith("returned"),
         from_amax=how.endswith("amax"),

@@ -100,7 +100,7 @@ def _parameter(name: str, text: str, is_output: bool) -> Parameter:
     least, most = 2 if kind.scaled else is_output, math.inf if is_stackable else 2
     if not least <= len(dims) <= (min(most, 3) if kind.scaled and not is_output else most):
         raise ValueError(
-            f"{kind.name} cannot have {len(dims)} dimensions here; give it two, with blocks along the last"
+            f"{kind.name} cannot have {len(dims)} dimension(s) here; give it two, with blocks along the last"
         )
     return replace(plain, kind=kind)
 

@@ -28,6 +28,8 @@ def obstacle(operation: Operation) -> str | None:
     if not operation.stages_of(Quantize):
         return None
     (result,), (rows, k) = operation.signature.outputs, operation.signature.dimensions
+    if result.kind is None:
+        return "it returns no codes"
     if "float32" not in operation.subject.dtypes:
         return "it takes no float32"
     kind = operation.stages_of(Quantize)[0].kind

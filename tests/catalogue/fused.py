@@ -35,6 +35,11 @@ def gain_and_top(x, gain):
     return y, y.max(-1)
 
 
+@subject("fake_quantize", "mxfp8", **BF16)
+def fake_quantize_rounds_its_scale_up(x):
+    return steps.dequantize(*steps.quantize(x, "e4m3", threshold=1.75 + 2**-23), "e4m3").to(x.dtype)
+
+
 @subject("silu_mul_quantize", "mxfp4")
 def silu_mul_in_the_input_dtype(gate, up):
     return steps.quantize(torch.nn.functional.silu(gate) * up, "e2m1")

@@ -7,6 +7,11 @@ from tests.catalogue import steps
 from tests.catalogue.fused import BF16, gain_and_top, linear, normalized, routed, silu, ties_away
 
 
+@subject("fake_quantize", "mxfp4", **BF16)
+def fake_quantize_rounds_ties_away(x):
+    return steps.dequantize(*steps.quantize(x, "e2m1", encode=ties_away), "e2m1").to(x.dtype)
+
+
 @subject("silu_mul_quantize", "mxfp4", **BF16)
 def silu_mul_rounds_ties_away(gate, up):
     return steps.quantize(silu(gate.float()) * up, "e2m1", encode=ties_away)

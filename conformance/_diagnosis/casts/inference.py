@@ -87,17 +87,18 @@ class Inference:
         dialect = self.start
         if not trials:
             return dialect
-        if "threshold" in dialect.open:
+        is_seen = self._stage.stores_scales
+        if "threshold" in dialect.open and is_seen:
             dialect = dialect.keeping("threshold", [{"threshold": value} for value in self._thresholds(trials, bisect)])
         if self._stage.narrows:
             dialect = dialect.answered(self._stage.scaling.shown(trials))
-        has_floors = self._stage.narrows and self._stage.scaling.has_floors
+        has_floors = self._stage.narrows and self._stage.scaling.has_floors and is_seen
         firm = self._plainest(trials, dialect) if has_floors else {}
         dialect = replace(dialect, choices=replace(dialect.choices, **firm))
         if has_floors:
             dialect = dialect.answered(self._floor(trials, dialect.choices))
         for name, answers in dialect.open.items():
-            if name != "threshold":
+            if name != "threshold" or not is_seen:
                 counts = [self.wrong(trials, dialect.choices, answer) for answer in answers]
                 best = counts[answers.index({name: firm[name]})] if name in firm else min(counts)
                 dialect = dialect.keeping(name, [a for a, n in zip(answers, counts, strict=True) if n == best])

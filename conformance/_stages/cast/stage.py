@@ -35,6 +35,8 @@ class Cast(Stage, ABC):
 
     parameter: Parameter
     narrows: ClassVar[bool]
+    # False if the subject's scales show only through its values.
+    stores_scales: ClassVar[bool] = True
     # The causes of `observed_bugs`, which do not exist until there is a result to fit them to.
     fitted_causes: ClassVar[Sequence[str]]
     fitted_causes_of_scales: ClassVar[Sequence[str]]

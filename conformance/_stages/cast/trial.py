@@ -87,6 +87,8 @@ class Trial:
     from_amax: bool = False
     # Where a narrowing cast's input is known only to lie between these. If an end is infinite, anything is lawful.
     bounds: tuple[Array, Array] | None = None
+    # What a fake quantizer returned. Its codes and scales are read off these.
+    floats: Array | None = None
     # For a sample of runs from larger blocks: the `extremes` and `keeps_nan` that they had there.
     picked: tuple[Sequence[Array], Array] | None = None
 
@@ -162,6 +164,7 @@ class Trial:
             scales=taken(self.scales),
             actual=taken(self.actual),
             zero_points=None if self.zero_points is None else taken(self.zero_points),
+            floats=None if self.floats is None else taken(self.floats),
             bounds=self.bounds and (taken(self.bounds[0]), taken(self.bounds[1])),
             picked=([*map(taken, self.extremes)], taken(self.keeps_nan)) if is_cut_off else None,
             length=self.kind.width,

@@ -16,7 +16,7 @@ from conformance._stages.formula.values import holding, shape_of
 # 64 saturates an activation. Beside the square of 2^14 an epsilon is lost, and 3 makes a mean of 1 a power of 4.
 _ORDINARY = (1.0, 0.0, 64.0, 2.0**14), (3.0, 1.0)
 # Beside the last of these a mean is lost, which frees a norm from rows whose length is a power of two.
-_EXTREME = (1.0, 0.0, 2.0**30), (2.0**60, 1.0)
+_EXTREME = (1.0, 0.0, 2.0**50), (2.0**100, 1.0)
 _MOST_TRIES = 300
 _LONG_ROW = 2048
 
@@ -42,7 +42,8 @@ class Carrier:
         values = widen(x) / self.factor
         if self.constants:
             # A kernel that multiplies in another order than the reference must still stay within float32's range.
-            most = 2.0**120 / math.prod(max(constant, 1.0) for constant in self.constants.values())
+            factors = (self.constants.get(each.name, 1.0) for each in self.signature.inputs if not each.is_number)
+            most = 2.0**120 / math.prod(max(factor, 1.0) for factor in factors)
             is_moderate = ~np.isfinite(values) | ((np.abs(values) >= 1 / most) & (np.abs(values) <= most))
             values = np.where(is_moderate, values, 0.0)
         if self.is_whole and len(self.output.dims or ()) > 1:

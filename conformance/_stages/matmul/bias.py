@@ -94,7 +94,7 @@ def bugs(grouped: bool) -> Iterator[Bug]:
     for count in (3, 4, 8):
         summary = f"The bias is added {count} times, as by each part of a split K."
         yield bending("bias-twice", summary, bias=lambda bias, _, count=count: count * bias)  # type: ignore[misc]
-    yield from (scaled("a", "b"), scaled("a"), scaled("b"))
+    yield from (scaled("b"), scaled("a"), scaled("a", "b"))
     yield moved("Every column gets the bias of the first.", -1, "first")
     for tile in (16, 32, 64, 128, 256):
         yield moved(f"Every tile of {tile} columns gets the bias of the first tile.", -1, str(tile))
