@@ -7,7 +7,6 @@ import numpy as np
 import torch
 
 import conformance
-import mxgpu
 from conformance import may_round
 
 
@@ -31,15 +30,20 @@ def moe(x, gate, up, down, chosen, shares):
     return (answers * shares[:, :, None]).sum(1)
 
 
-@conformance.subject(moe, strided=False, finite=True, sizes={"k": [64], "hidden": [96]}, max_experts=16)
-def sorted_by_expert(x, gate, gate_scales, up, up_scales, down, down_scales, chosen, shares):
-    experts, order = chosen.flatten().sort(stable=True)
-    offsets = torch.searchsorted(experts, torch.arange(len(gate) + 1, device=x.device)).int()
+E2M1 = [sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)]
 
-    def linear(rows, data, scales):
-        return mxgpu.grouped_gemm(rows, mxgpu.MXTensor(data, scales, "mxfp4"), offsets, torch.float32)
 
-    rows = x[order // chosen.shape[1]]
-    hidden = torch.nn.functional.silu(linear(rows, gate, gate_scales)) * linear(rows, up, up_scales)
-    answers = linear(hidden.bfloat16(), down, down_scales)[order.argsort()]
-    return (answers.view(*chosen.shape, -1) * shares[:, :, None]).sum(1)
+def dequantized(data, scales):
+    codes = torch.stack([data & 15, data >> 4], -1).flatten(-2)
+    return torch.tensor(E2M1, device=data.device)[codes.long()] * (scales - 127.0).exp2().repeat_interleave(32, -1)
+
+
+@conformance.subject(moe, finite=True)
+def expert_by_expert(x, gate, gate_scales, up, up_scales, down, down_scales, chosen, shares):
+    gate, up, down = dequantized(gate, gate_scales), dequantized(up, up_scales), dequantized(down, down_scales)
+    y = torch.zeros(x.shape, device=x.device)
+    for expert in chosen.unique().tolist():
+        share = (shares * (chosen == expert)).sum(-1, keepdim=True)
+        hidden = torch.nn.functional.silu(x.float() @ gate[expert].T) * (x.float() @ up[expert].T)
+        y += share * (hidden.bfloat16().float() @ down[expert].T)
+    return y

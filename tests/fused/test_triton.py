@@ -92,7 +92,7 @@ def test_triton_kernels_and_the_examples_get_their_verdicts(tmp_path, device):
         "silu_division_mxfp4": ("pass", "silu, result"),
         "quantize_both_ways": ("pass", "none"),
         "rotate_and_quantize": ("pass", "none"),
-        "sorted_by_expert": ("pass", "hidden"),
+        "expert_by_expert": ("pass", "hidden"),
     }
     if device == "cuda":
         wanted |= {"norm_mxfp8_e4m3": ("pass", "none"), "norm_mxfp4": ("pass", "normalized, result")}

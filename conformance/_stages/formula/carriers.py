@@ -17,6 +17,7 @@ from conformance._stages.formula.values import holding, shape_of
 _ORDINARY = (1.0, 0.0, 64.0, 2.0**14), (3.0, 1.0)
 # Beside the last of these a mean is lost, which frees a norm from rows whose length is a power of two.
 _EXTREME = (1.0, 0.0, 2.0**50), (2.0**100, 1.0)
+_FACTORS = [2.0**exponent for exponent in range(-8, 9)]
 _MOST_TRIES = 300
 _LONG_ROW = 2048
 
@@ -81,7 +82,7 @@ def find_carrier(
         if carrier.is_whole:
             given = given.transpose([(carrier.parameter.dims or ()).index(name) for name in output.dims or ()])
         factors = np.unique(bounds.low / given)
-        if bounds.is_exact.all() and len(factors) == 1 and math.frexp(factors[0])[0] == 0.5:
+        if bounds.is_exact.all() and len(factors) == 1 and factors[0] in _FACTORS:
             return Carrier(signature, output, carrier.parameter, carrier.constants, dtype, float(factors[0]))
     return None
 

@@ -1,6 +1,6 @@
 """Fake quantization: a cast to a block format and back, whose codes and scales show only through the values."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -103,7 +103,7 @@ class FakeQuantize(Quantize):
     model = staticmethod(round_trip)
     stores_scales = False
 
-    def habits(self) -> Mapping[str, Sequence[Any]]:
+    def habits(self) -> dict[str, Sequence[Any]]:
         return {}
 
     @quietly
