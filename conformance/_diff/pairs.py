@@ -74,9 +74,9 @@ def leader(*subjects: Subject) -> int:
 def common_subject(*subjects: Subject) -> Subject:
     """The leader, within the limits of both."""
     first, second = subjects if leader(*subjects) == 0 else subjects[::-1]
-    if (first.op, first.formats) != (second.op, second.formats):
+    if (first.op, first.formats) != (second.op, second.formats) or _terms(first) != _terms(second):
         what = (f"{each.name} is {each.op} {' '.join(each.format_names)}" for each in subjects)
-        raise InputError(f"{', and '.join(what)}; expected the same operation and formats")
+        raise InputError(f"{', and '.join(what)}; expected the same operation, with the same inputs and outputs")
     if not (dtypes := tuple(dtype for dtype in first.dtypes if dtype in second.dtypes)):
         raise InputError(f"{first.name} and {second.name} have no dtype in common")
     options = dict(first.options)
@@ -103,6 +103,11 @@ def common_subject(*subjects: Subject) -> Subject:
         return operation_of(common).subject
     except ValueError as error:
         raise InputError(f"{first.name} and {second.name} have no size in common: {error}") from None
+
+
+def _terms(subject: Subject) -> list[object]:
+    signature = operation_of(subject).signature
+    return [(each.name, each.dims, each.kind) for each in (*signature.inputs, *signature.outputs)]
 
 
 def _translated(led: Attempt, caller: Caller) -> Case | None:

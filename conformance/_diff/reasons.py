@@ -53,7 +53,8 @@ class Fault(Reason):
 class Choice(Reason):
     """It matters where a subject's result would be worse if it had declared the other's answer."""
 
-    def __init__(self, referees: Sequence[Referee], keyword: str) -> None:
+    def __init__(self, callers: Sequence[Caller], keyword: str) -> None:
+        referees = [caller.referee for caller in callers]
         self.keyword, self.answers = keyword, [referee.describe().get(keyword) for referee in referees]
         self._swapped = {}
         for side, referee in enumerate(referees):
@@ -61,6 +62,7 @@ class Choice(Reason):
             value = answer and (answer.split(", ") if keyword == "allow" else from_text(answer))
             with contextlib.suppress(TypeError, ValueError):
                 swapped = Referee(replace(referee.subject, options={**referee.subject.options, keyword: value}))
+                callers[side].connect(swapped)
                 swapped.restore(referee.state())
                 self._swapped[side] = swapped
 
@@ -89,11 +91,11 @@ class Freedom(Reason):
         return not any(choice.holds(pair) for choice in self._choices)
 
 
-def lawful_reasons(referees: Sequence[Referee]) -> Iterator[Reason]:
-    first, second = (referee.describe() for referee in referees)
+def lawful_reasons(callers: Sequence[Caller]) -> Iterator[Reason]:
+    first, second = (caller.referee.describe() for caller in callers)
     # A model of an accumulator is a bound on others, so declaring it tells nothing.
-    are_sums = bool(referees[0].operation.stages_of(Matmul))
+    are_sums = bool(callers[0].referee.operation.stages_of(Matmul))
     keywords = [keyword for keyword in first | second if first.get(keyword) != second.get(keyword) and not are_sums]
-    choices = [Choice(referees, keyword) for keyword in keywords]
+    choices = [Choice(callers, keyword) for keyword in keywords]
     yield from choices
     yield Freedom(choices, are_sums)

@@ -35,6 +35,7 @@ class Comparison:
     def __init__(self, callers: tuple[Caller, ...], settings: Settings) -> None:
         self.callers, self._settings = callers, settings
         self.referee = Referee(common_subject(*(caller.referee.subject for caller in callers)), settings.level)
+        callers[0].connect(self.referee)
         self.usual: list[Pair] = []
         self.own: list[Pair] = []
         self.compared = self.left_out = self._lethal = 0
@@ -50,7 +51,7 @@ class Comparison:
         for caller in self.callers:
             if caller.run(caller.referee.cases.wiring()).reply.kind not in LETHAL_SLUGS:
                 caller.referee.calibrate(caller.probe)
-        self._lawful = list(lawful_reasons([caller.referee for caller in self.callers]))
+        self._lawful = list(lawful_reasons(self.callers))
         self.usual = list(filter(None, map(self._check, model_like_cases(self.referee))))
         for name, tensor in self._settings.data.items():
             cases = self.referee.cases.from_data(tensor, generator(self._settings.seed, self.referee, name))

@@ -92,6 +92,8 @@ def _example(signature: Signature, pair: Pair, names: Sequence[str]) -> Iterator
 
 @quietly
 def _input(parameter: Parameter, case: Case) -> str:
+    if parameter.is_number:
+        return f"{parameter.name}: {number_text(case.arrays[parameter.key].item())}"
     tensor = parameter.tensor(case)
     is_shown = tensor.codes != 0
     entries = [f"{at.tolist()} = {_value(tensor, at, bits=False)}" for at in np.argwhere(is_shown)[: _MOST_VALUES + 1]]

@@ -4,6 +4,7 @@ import contextlib
 import math
 import re
 import time
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
@@ -84,6 +85,7 @@ class _Examination:
         self._recording, self._pieces = recording, Pieces(recording)
         self._referee, self._signature = Referee(recording.operation.subject), recording.signature
         self._coverage = Coverage()
+        self._judged_by: Counter[str] = Counter()
         self._found = {cause.slug: _Found(cause) for cause in recording.padding_causes()}
         self._dtype, self._unjudged = "", 0
         self._has_ordinary_rows = False
@@ -99,10 +101,12 @@ class _Examination:
             self._judge(piece, telling)
         axes = {each.label or each.name: sizes[each.name] for each in self._signature.dimensions if each.name in sizes}
         shape = " × ".join(f"{label} = {size:,}" for label, size in axes.items())
+        self._coverage.add_classes({f"outputs judged: {by}": count for by, count in self._judged_by.items()})
         coverage = self._coverage.record()
         coverage.shapes = [list(axes.values())]
         count = f"{self._size - self._unjudged:,} of {self._size:,} values were judged, at {shape}."
         gaps = ["Any value would be lawful in most of the result."] if 2 * self._unjudged > self._size else []
+        gaps += referee.gaps(self._judged_by)
         return SubjectRecord(
             name=self._recording.dump.path.name,
             op=referee.subject.op,
@@ -111,7 +115,7 @@ class _Examination:
             cases=1,
             ran_on=Place("file", "a dump"),
             dialect=referee.describe(),
-            notes=[count, *referee.notes()],
+            notes=[count, *referee.remarks(self._judged_by), *referee.notes()],
             gaps=gaps,
             reason=gaps[0] if gaps else None,
             findings=[self._finding(found, axes, command) for found in self._found.values()],
@@ -124,9 +128,9 @@ class _Examination:
             raise InputError(self._recording.misfit(misfit.summary.replace("It returns", "it holds").rstrip(".")))
         judgement = referee.judge(case, outputs)
         referee.cover(case, self._coverage)
-        self._coverage.add_classes({f"outputs judged: {by}": count for by, count in judgement.judged_by.items()})
+        self._judged_by.update(judgement.judged_by)
         if judgement.judged_by:
-            self._unjudged += self._signature.result_size(case) - sum(judgement.judged_by.values())
+            self._unjudged += max(self._signature.result_size(case) - sum(judgement.judged_by.values()), 0)
         self._dtype = self._signature.dtype(case) or ""
         if not self._has_ordinary_rows:
             self._has_ordinary_rows = self._pieces.more_ordinary(piece, case, Rank.ORDINARY) is not None
@@ -154,7 +158,7 @@ class _Examination:
                     found.rank, found.piece, found.evidence = lower, plainer, shown
 
     def _finding(self, found: _Found, axes: Mapping[str, int], command: str) -> FindingRecord:
-        rows, columns = (found.piece.get(dim) for dim in (self._signature.outputs[0].dims or ("", ""))[-2:])
+        rows, columns = (found.piece.get(dim) for dim in ("", "", *(self._signature.outputs[0].dims or ()))[-2:])
         cut = [dim for dim, positions in found.piece.items() if len(positions) < self._recording.sizes[dim]]
         where = " and ".join(_span(dim, found.piece[dim]) for dim in cut)
         preface = [f"This is of one piece: {where}. Only the tables number its values as the dump does."] if cut else []
@@ -188,7 +192,7 @@ def _renumbered(table: Table, rows: Array | None, columns: Array | None) -> Tabl
     """With the places that the values have in the dump."""
 
     def place(number: str, positions: Array | None) -> int:
-        return int(number if positions is None else positions[int(number)])
+        return int(number if positions is None or int(number) >= len(positions) else positions[int(number)])
 
     def renumbered(text: str) -> str:
         text = _ROW_AND_COLUMN.sub(lambda at: f"{place(at[1], rows)}, {place(at[2], columns)}", text)

@@ -12,6 +12,7 @@ from conformance._core.reach import Rank, ranks_of_rows
 from conformance._dumps.parts import output_parts
 from conformance._dumps.recording import Piece, Recording
 from conformance._stages.cast.stage import Cast
+from conformance._stages.formula.stage import Formula
 from conformance._stages.matmul.stage import Matmul
 from conformance._stages.rounding import Round
 
@@ -25,13 +26,12 @@ _TILE_ROWS, _MOST_IN_TILE = 128, 1 << 23
 class Pieces:
     def __init__(self, recording: Recording) -> None:
         self._recording, self._signature, self._sizes = recording, recording.signature, recording.sizes
+        self._is_cast = all(isinstance(stage, Cast | Round) for stage in recording.operation.stages)
         self._steps = {dim: self._step(dim) for dim in self._sizes if self._can_cut(dim)}
         self._anchors: dict[str, Array] = {}
         self.all = list(self._cut(self._lengths()))
-        rows = (self._signature.inputs[0].dims or ())[-2]
-        if rows in self._steps and self._shares_a_scale(rows):
-            self._anchors[rows] = self._largest_rows(rows)
-            self.all = [self._anchored(piece) for piece in self.all]
+        self._anchors = {dim: self._largest_rows(dim) for dim in self._steps if self._shares_a_scale(dim)}
+        self.all = [self._anchored(piece) for piece in self.all]
 
     def more_ordinary(self, piece: Piece, case: Case, rank: Rank) -> Piece | None:
         """The piece without the rows that need more than `rank`, if any are left."""
@@ -46,10 +46,26 @@ class Pieces:
 
     def _can_cut(self, dim: str) -> bool:
         """Rows of a result are made apart from each other. Along a row, only a plain cast's blocks are."""
-        signature, stages = self._signature, self._recording.operation.stages
-        if dim in signature.row_dimensions:
-            return len(signature.inputs) == 1 or not self._shares_a_scale(dim)
-        return all(isinstance(stage, Cast | Round) for stage in stages) and not self._shares_a_scale(dim)
+        if dim not in self._signature.row_dimensions or dim.isdigit():
+            return self._is_cast and not self._shares_a_scale(dim)
+        if self._recording.operation.subject.definition and self._mixes(dim):
+            return False
+        return self._is_cast or not self._shares_a_scale(dim)
+
+    def _mixes(self, dim: str) -> bool:
+        """Whether a user's reference gives other values for half of some positions than it does among all of them."""
+        (formula,), step = self._recording.operation.stages_of(Formula), self._step(dim)
+        count = self._sizes[dim] // step
+        if count < 2 or any((output.dims or ()).count(dim) > 1 for output in self._signature.outputs):
+            return True
+        bands = np.unique(np.linspace(0, count - 1, max(_TILE_ROWS // step, 2)).astype(int))
+        halves = [(half[:, None] * step + np.arange(step)).ravel() for half in np.array_split(bands, 2)]
+        with np.errstate(all="ignore"):
+            made = [formula.bounds(self._recording.cut({dim: rows})[0]) for rows in (np.concatenate(halves), *halves)]
+        return not all(
+            np.allclose(whole.low, np.concatenate([first.low, second.low], output.axis(dim)), 1e-9, 0, equal_nan=True)
+            for output, whole, first, second in zip(self._signature.outputs, *made, strict=True)
+        )
 
     def _shares_a_scale(self, dim: str) -> bool:
         """Whether the subject made one scale from all positions of the dimension."""
@@ -61,10 +77,11 @@ class Pieces:
 
     def _lengths(self) -> dict[str, int]:
         lengths = {dim: step << (-(-self._sizes[dim] // step) - 1).bit_length() for dim, step in self._steps.items()}
+        offsets = self._signature.offsets
         is_product = bool(self._recording.operation.stages_of(Matmul))
         for parameter in (*self._signature.outputs, *self._signature.inputs):
             most = _MOST_PRODUCTS if is_product and parameter in self._signature.outputs else _MOST_VALUES
-            dims = (parameter.dims or ())[-2:]
+            dims = [dim for dim in parameter.dims or () if not (offsets and dim == offsets.into) and dim in self._sizes]
             while (size := math.prod(min(self._sizes[dim], lengths.get(dim, 1 << 62)) for dim in dims)) > most:
                 least = _TILE_ROWS if size <= _MOST_IN_TILE else 1
                 cuttable = [dim for dim in dims if dim in lengths and lengths[dim] > max(self._steps[dim], least)]

@@ -26,10 +26,13 @@ _MOST_LISTED = 24
 
 @dataclass(frozen=True)
 class Naming:
-    """By the name that an operation has for a tensor: its name in the dump, and the dtype that the kernel had."""
+    """By the name that an operation has for a tensor: its name in the dump, the dtype that the kernel had, and the
+    value of a number that the dump lacks.
+    """
 
     names: Mapping[str, str] = field(default_factory=dict)
     dtypes: Mapping[str, np.dtype[Any]] = field(default_factory=dict)
+    values: Mapping[str, float] = field(default_factory=dict)
 
 
 class MisshapenError(InputError):
@@ -46,11 +49,12 @@ class Recording:
         self._inputs, self._outputs = input_parts(self.signature), output_parts(self.signature)
         self.parts = [*filter(None, self._inputs), *self._outputs]
         known = [part.name for part in self.parts]
-        for option, given in (("--name", naming.names), ("--dtype", naming.dtypes)):
+        for option, given in (("--name", naming.names), ("--dtype", naming.dtypes), ("--value", naming.values)):
             if unknown := [name for name in given if name not in known]:
                 raise InputError(f"{option}: expected one of {', '.join(known)} before the =, got {unknown[0]!r}")
-        if missing := [self._name(part) for part in self.parts if self._name(part) not in dump.contents]:
-            hint = "If it has another name there, say so with --name NAME=NAME_IN_THE_FILE"
+        wanted = [self._name(part) for part in self.parts if part.name not in naming.values]
+        if missing := [name for name in wanted if name not in dump.contents]:
+            hint = "Map a tensor with --name NAME=NAME_IN_THE_FILE, or give a number with --value NAME=NUMBER"
             raise InputError(self.misfit(f"it has no {' and no '.join(map(repr, missing))}. {hint}"))
         self._stored = {part.name: self._read(part) for part in self.parts}
         self.sizes = sizes_of(self.signature, self._stored, self._results(self._stored))
@@ -104,15 +108,17 @@ class Recording:
 
     def _read(self, part: Part) -> Array:
         """With further leading axes folded into the first."""
+        if part.name in self._naming.values:
+            return np.array(self._naming.values[part.name], np.float32)
         array, rank = self.dump.array(self._name(part)), len(part.dims or ())
         if not array.size:
             raise InputError(self.misfit(f"{part.name} is empty"))
-        if part.layout or part.dims is None or rank < 2 or array.ndim == rank:
+        if part.layout or part.dims is None or not (rank and part.parameter) or array.ndim == rank:
             return array
-        if part.parameter and part.parameter.batched and array.ndim == rank - 1:
+        if part.parameter.batched and array.ndim == rank - 1:
             return array
         shape = (1,) * rank + array.shape
-        return array.reshape(-1, *shape[1 - rank :])
+        return array.reshape(-1, *shape[len(shape) + 1 - rank :])
 
     def _in_plain_rows(self, part: Part) -> Array:
         array, offsets = self._stored[part.name], self.signature.offsets
@@ -135,7 +141,8 @@ class Recording:
             return np.broadcast_to(array.reshape(()), wanted)
         elif array.squeeze().shape == tuple(size for size in wanted if size != 1):
             return array.reshape(wanted)
-        problem = f"{part.name} has the shape {self.dump.array(self._name(part)).shape}, where {wanted} is expected"
+        found = () if part.name in self._naming.values else self.dump.array(self._name(part)).shape
+        problem = f"{part.name} has the shape {found}, where {wanted} is expected"
         raise MisshapenError(self.misfit(problem), part, array, wanted)
 
     def _taken(self, part: Part, array: Array, piece: Piece) -> Array:
@@ -161,8 +168,8 @@ class Recording:
             with np.errstate(all="ignore"):
                 converted = array.astype(dtype)
                 is_exact = np.array_equal(converted.astype(array.dtype), array, equal_nan=True)
-            # A tensor scale that was saved as a Python float reached the kernel as a float32.
-            if is_exact or part.parameter is None:
+            # A number that was saved as a Python float reached the kernel as a float32.
+            if is_exact or part.parameter is None or part.parameter.is_number:
                 return converted
             raise InputError(self.misfit(f"{part.name} has values that {dtype.name} does not hold"))
         hint = f". If it stands for one of those, say which with --dtype {part.name}=DTYPE" if len(dtypes) > 1 else ""

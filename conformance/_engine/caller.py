@@ -150,6 +150,10 @@ class Caller:
         self._impatient = False
         self._recorded: list[Called] | None = None
         self._replayed: deque[Called] = deque()
+        self.connect(referee)
+
+    def connect(self, referee: Referee) -> None:
+        """Let a referee of this subject run the user's reference, which only the worker has."""
         for stage in referee.operation.stages:
             # A scout has another worker.
             stage.connect(lambda *args: self.worker.evaluate(self._name, *args))

@@ -8,17 +8,31 @@ import traceback
 from pathlib import Path
 from types import ModuleType
 
+from conformance._core.definition import Definition
 from conformance._core.errors import InputError
 from conformance._subject import Registration, collecting
 from conformance._worker.targets import Target, importable_name
 
 
-def load_target(target: Target) -> list[Registration]:
+def import_target(target: Target) -> ModuleType:
     try:
-        with collecting() as found:
-            module = _load_file(Path(target.location)) if target.is_file else _load_module(target.location)
+        return _load_file(Path(target.location)) if target.is_file else _load_module(target.location)
     except (Exception, SystemExit) as error:
         raise InputError(_explain(target, error)) from error
+
+
+def load_operation(target: Target) -> Definition:
+    """The one that the target picks, by its variable or its name. The user's file runs in this process."""
+    found = {key: value for key, value in vars(import_target(target)).items() if isinstance(value, Definition)}
+    for key, definition in found.items():
+        if target.pick in (key, definition.name) or (len(found) == 1 and not target.pick):
+            return definition
+    raise InputError(f"{target.text}: expected :NAME with one of its operations; it has {', '.join(found) or 'none'}")
+
+
+def load_target(target: Target) -> list[Registration]:
+    with collecting() as found:
+        module = import_target(target)
     # Importing a helper from another file does not adopt that file's subjects; importing the subjects themselves does.
     names = {id(value) for value in vars(module).values()}
     own = [

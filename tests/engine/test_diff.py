@@ -14,7 +14,7 @@ from conformance._diff.text import described
 from conformance._engine.settings import Settings
 from tests.engine.driving import mxcheck
 from tests.harness import caller_for, referee_for
-from tests.ops.kernels import BF16, dequantizer, nvfp4_quantizer, quantizer, rounding
+from tests.ops.kernels import BF16, dequantizer, nvfp4_quantizer, quantizer, rounding, via
 
 pytestmark = pytest.mark.slow
 
@@ -121,6 +121,23 @@ def test_gemms():
     assert titles[0] == "B is wrong: k-tail-dropped (ordinary)"
     assert math.prod(comparison.referee.signature.shape(comparison.differences[0].pair.case)) == 64
     assert "output=bfloat16" in compare("gemm bf16 mxfp4", gemm(), gemm(BF16))[2]
+
+
+def norm(round=lambda value: value, eps_outside=False):
+    def quantize(x, weight, eps):
+        x, eps = x.astype(np.float32), np.float32(eps)
+        mean = (x * x).mean(-1, keepdims=True)
+        return SOUND(round(x / (np.sqrt(mean) + eps if eps_outside else np.sqrt(mean + eps)) * weight))
+
+    return quantize, {"finite": True}
+
+
+def test_fused_kernels():
+    _, titles, text = compare("rms_norm_quantize mxfp4", norm(), norm(via(BF16)))
+    assert titles == ["A lawful choice differs: rounds (ordinary)"]
+    assert "eps: " in text
+    titles = compare("rms_norm_quantize mxfp4", norm(), norm(eps_outside=True))[1]
+    assert titles[0] == "B is wrong: eps-misplaced (ordinary)"
 
 
 def test_listed_sizes_are_those_that_both_take():

@@ -1,5 +1,7 @@
 """`sizes=` and `--shape`."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -42,6 +44,12 @@ def gemm(a, _, b, b_scales, offsets=None):
     return np.concatenate([part @ weight.T for part, weight in zip(np.split(a, offsets[1:-1]), weights, strict=True)])
 
 
+def norm(x, weight, eps, tile=1):
+    x = x.astype(np.float32)
+    mean = (x * x).sum(-1, keepdims=True) / np.float32(x.shape[1] + -x.shape[1] % tile)
+    return SOUND(x / np.sqrt(mean + np.float32(eps)) * weight)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("declared", "function", "sizes"),
@@ -50,6 +58,7 @@ def gemm(a, _, b, b_scales, offsets=None):
         ("dequantize mxfp4", dequantizer("mxfp4"), {"rows": [300], "k": [64, 96]}),
         ("encode e4m3", lambda x: mxref.encode(x, "e4m3"), {"rows": list(range(1, 40, 3)), "k": [7, 300]}),
         ("swizzle blackwell_scale", lambda data: mxref.swizzle(data, "blackwell_scale"), {"columns": [90, 224]}),
+        ("rms_norm_quantize mxfp4", norm, {"rows": [5, 20], "k": [96, 320]}),
         ("gemm bf16 mxfp4", gemm, {"m": [1, 200], "n": [72], "k": [288, 352]}),
         ("grouped_gemm bf16 mxfp4", gemm, {"groups": [2, 8], "m": [16, 64], "n": [40], "k": [96]}),
     ],
@@ -93,6 +102,12 @@ def test_the_impact_is_measured_at_the_size_that_fails():
     engine.schedule.confirm()
     (impact,) = engine.findings["ties-away"].impacts
     assert 0.005 < impact.share < 0.01
+
+
+@pytest.mark.slow
+def test_a_norm_that_counts_whole_tiles():
+    found = run("rms_norm_quantize mxfp4", partial(norm, tile=128), sizes={"k": [256, 320]}, finite=True).found
+    assert {slug: each.shape for slug, each in found.items()} == {"mean-count": [1, 320]}
 
 
 @pytest.mark.slow

@@ -79,6 +79,29 @@ def of_swizzle():
     return {"data": data, "out": mxref.swizzle(data, "blackwell_scale")}
 
 
+def of_norm():
+    x, residual, weight = weights((4, 50, 96), BF16), weights((4, 50, 96), BF16, 1), weights(96, BF16, 2) * 50
+    h = x.astype(np.float32) + residual
+    y = h / np.sqrt((h * h).mean(-1, keepdims=True) + np.float32(1e-5)) * weight
+    results = {**stored(mxref.quantize(y, "mxfp8_e4m3")), "residual_out": h.astype(BF16)}
+    return {"x": x, "residual": residual, "weight": weight.astype(BF16), "eps": np.array(1e-5), **results}
+
+
+def of_biased_gemm(output=None):
+    tensors, bias = of_gemm(), weights(40)
+    b = mxref.dequantize(mxref.MXArray(mxref.unpack(tensors["b"], "e2m1"), tensors["b_scales"], "mxfp4"))
+    del tensors["out"]
+    out = tensors["a"].astype(np.float32) @ b.T + bias
+    return tensors | {"bias": bias} | (stored(mxref.quantize(out, output)) if output else {"out": out})
+
+
+def of_routed():
+    a, b, shares = weights((70, 96), BF16), mxref.quantize(weights((3, 40, 96)), "mxfp4"), weights((70, 2))
+    experts = np.random.default_rng(0).integers(0, 3, (70, 2))
+    out = np.einsum("mk,mjnk,mj->mn", a.astype(np.float64), mxref.dequantize(b)[experts], shares).astype(np.float32)
+    return {"a": a, **stored(b, "b", "b_"), "experts": experts, "weights": shares, "out": out}
+
+
 def swizzled(tensors, name="scales", layout="blackwell_scale"):
     return tensors | {name: mxref.swizzle(tensors[name], layout).ravel()}
 
@@ -100,6 +123,10 @@ SOUND = {
     "gemm": ("gemm bf16 mxfp4", of_gemm),
     "a swizzled operand": ("gemm bf16 nvfp4", lambda: swizzled(of_gemm("nvfp4"), "b_scales")),
     "groups": ("grouped_gemm bf16 mxfp4", lambda: of_gemm(offsets=[0, 3, 3, 40, 70, 70])),
+    "a bias": ("gemm bf16 mxfp4 --declare bias=true", of_biased_gemm),
+    "an output format": ("gemm bf16 mxfp4 --declare bias=true --declare output=mxfp4", lambda: of_biased_gemm("mxfp4")),
+    "a norm": ("add_rms_norm_quantize mxfp8", of_norm),
+    "routed": ("routed_gemm bf16 mxfp4", of_routed),
 }
 
 
@@ -173,6 +200,31 @@ def test_other_names_dtypes_and_orders(judge):
     tensors["out"] = tensors["out"].astype(np.float32)
     assert judge("gemm bf16 mxfp4", tensors, "--name", "a=hidden", "--dtype", "out=bf16")[0] == 0
     assert judge("gemm bf16 mxfp4", tensors, "--name", "a=hidden")[0] == 1
+
+
+def test_a_number_that_the_dump_lacks(judge):
+    tensors = of_norm()
+    del tensors["eps"]
+    assert judge("add_rms_norm_quantize mxfp8", tensors, "--value", "eps=1e-5")[0] == 0
+    record = judge("add_rms_norm_quantize mxfp8", tensors, "--value", "eps=1e-6")[2]
+    assert [finding["cause"] for finding in record["findings"]] == ["eps-misplaced"]
+
+
+@pytest.mark.parametrize(("formula", "is_cut"), [("x * x", True), ("x / np.abs(x).max()", False)])
+def test_an_operation_of_ones_own_is_cut_only_if_its_rows_are_apart(judge, small_pieces, tmp_path, formula, is_cut):
+    (tmp_path / "mine.py").write_text(f"""
+import conformance, numpy as np
+
+@conformance.operation(inputs={{"x": "float[rows, k]"}}, outputs={{"y": "float[rows, k]"}})
+def own(x):
+    return {formula}
+""")
+    x = weights((200, 96))
+    out = eval(formula)
+    assert judge(f"{tmp_path}/mine.py:own", {"x": x, "out": out})[0] == 0
+    code, text, _ = judge(f"{tmp_path}/mine.py", {"x": x, "out": changed(out, (150, 3), 9)})
+    assert (code, "one piece" in text) == (1, is_cut)
+    assert "it has own" in judge(f"{tmp_path}/mine.py:other", {})[1]
 
 
 class Bomb:

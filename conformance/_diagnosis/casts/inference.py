@@ -28,6 +28,7 @@ _NEAR = 2.0**-14
 _CUSTOMARY_THRESHOLDS = (1.75, 1.875)
 _MOST_TIE_BREAKS = 40
 _SMALL_TRIAL = 1 << 15
+_STRAYS = 0.05
 _BISECTION_BLOCKS = 256
 # The fields of `Choices` that are read off the results, not chosen from a list.
 SHOWN = ("exact_scale_ties", "exact_tensor_scale", "exact_element_ties", *floors.FIELDS.values())
@@ -223,6 +224,9 @@ class Inference:
         f, bumps = bumps_of(trials)
         # A scale that is always too large or too small is a fault, and must not bend the choice of rule.
         offset = commonest(bumps[f == 1]) or 0
+        if offset == -1 and not bisect and np.mean(bumps == offset) < _STRAYS:
+            # In real data these are likelier to be a few blocks whose amax the kernel saw a little lower.
+            offset = 0
         if np.count_nonzero((bumps == offset) | (bumps == offset + 1)) < 0.7 * len(f):
             return list(named_thresholds(self._kind))
         bumped = bumps > offset
