@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from conformance._core.case import Array, Case, Outputs
-from conformance._core.causes import OF_CALLS, Cause, cause
+from conformance._core.causes import OF_CALLS, OF_VALUES, Cause, cause
 from conformance._core.judgement import Changes, Coverage, Evidence, Expected, Judgement, Mismatch, Probe
 from conformance._core.numbers import quietly
 from conformance._core.operation import Level, Operation
@@ -173,7 +173,8 @@ class Referee:
         return outputs is not None and self._judge.judge(case, outputs, self.dialect).mismatch is None
 
     def _with_way_out(self, found: Cause) -> Cause:
-        if found.slug not in self.operation.allowable:
+        # A fault in the indices can be allowed too, but it is nobody's convention.
+        if found.slug not in self.operation.allowable or found.slug not in OF_VALUES:
             return found
         return replace(found, rule=f'{found.rule} To accept this as a convention, declare allow=["{found.slug}"].')
 

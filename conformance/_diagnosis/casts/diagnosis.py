@@ -25,6 +25,7 @@ from conformance._stages.quantize.stochastic import BIASED
 # Searches that may end without an explanation, before a subject's further failures count as more of the same.
 _MOST_FUTILE = 3
 _MOST_SCALE_BYTES = 4
+_MOST_SEARCHED = 3 << 20
 _MOST_BLOCKS = 2048
 _MOST_FORMS = 4
 # A small case with few wrong values is tried again with others in the same shape.
@@ -66,7 +67,7 @@ class CastDiagnosis(Diagnosis):
         return Suspects(self._operation, self._stage, self._inference, self._memory.dialect.choices)
 
     def causes(self, case: Case, trial: Trial, probe: Probe) -> list[Cause]:
-        survey = self._study(trial, probe)
+        survey, trial = self._study(trial, probe), self._searchable(trial)
         fit = self._recognised(trial, self._known)
         if fit.left and (self._futile < _MOST_FUTILE or any(not bug.local for bug in self._known)):
             is_familiar = any(not bug.local for bug in self._known) or self._futile
@@ -91,7 +92,7 @@ class CastDiagnosis(Diagnosis):
     def shows(self, case: Case, trial: Trial, wanted: Cause, probe: Probe) -> bool:
         if not self._surveyed:
             return super().shows(case, trial, wanted, probe)
-        own, others = self._split(wanted)
+        (own, others), trial = self._split(wanted), self._searchable(trial)
         fit = self._recognised(trial, self._known)
         if wanted.slug == UNEXPLAINED.slug:
             return bool(fit.left)
@@ -144,6 +145,14 @@ class CastDiagnosis(Diagnosis):
     def _split(self, wanted: Cause) -> tuple[list[Bug], list[Bug]]:
         own = [bug for bug in self._known if family(bug.cause.slug) == family(wanted.slug)]
         return own, [bug for bug in self._known if bug not in own]
+
+    def _searchable(self, trial: Trial) -> Trial:
+        """A search of a whole case of real size would take minutes, so some of its wrong blocks stand for it."""
+        if trial.given.size <= _MOST_SEARCHED:
+            return trial
+        rows, blocks = np.nonzero(self._suspects.model(trial, ()).wrong.any(axis=-1))
+        step = len(rows) // _MOST_BLOCKS + 1
+        return trial.sample(rows[::step], blocks[::step]) if len(rows) else trial
 
     def _recognised(self, trial: Trial, bugs: Sequence[Bug]) -> Fit:
         """Which of the known bugs a trial needs. A large one is judged by some of its wrong blocks, if it can be."""
