@@ -14,7 +14,7 @@ from tests.catalogue.answers import ANSWERS, CLASSES, is_right
 
 ROOT = Path(__file__).parents[2]
 FILES = [path.relative_to(ROOT) for path in sorted(Path(__file__).parent.glob("broken_*.py"))]
-FILES.append(Path("tests/catalogue/sound.py"))
+FILES += [Path("tests/catalogue/sound.py"), Path("tests/catalogue/fused.py")]
 LEAST_RIGHT = 0.8
 
 

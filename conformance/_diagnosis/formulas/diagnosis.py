@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from conformance._core.bug import Bug
 from conformance._core.case import Case
 from conformance._core.causes import UNEXPLAINED, Cause, cause
-from conformance._core.judgement import Evidence, Probe
+from conformance._core.judgement import Changes, Evidence, Probe
 from conformance._core.tensor import Tensor
 from conformance._diagnosis.casts.inference import CastDialect
 from conformance._diagnosis.formulas.dialect import FormulaDialect
@@ -169,15 +169,26 @@ class FormulaDiagnosis(Diagnosis):
 
     # Evidence
 
+    def changes(self, detail: Examined, wanted: Cause) -> Changes | None:
+        """Of the first output that is wrong."""
+        held = next(each for each in self._sound(detail).held if each.wrong)
+        if held.call is None or held.mismatch is None:
+            return Changes.between(held.values(), held.bounds.middle, held.wrong_places())
+        return self._casts[held.parameter.name].changes(held.mismatch.detail, wanted)
+
+    def _sound(self, detail: Examined) -> Examined:
+        """Beside a kernel that rounds as this one does and has none of its bugs."""
+        sound = self._under(detail, detail.bugs, self._recognised(detail).rounding)
+        return sound if sound.wrong else detail
+
     def evidence(self, case: Case, results: Sequence[Tensor] | None, detail: Any, wanted: Cause | None) -> Evidence:
         judge, dialect = self._judge, self._memory.dialect
         if detail is None:
             bounds = judge.formula.bounds(case, judge.roundings(case, dialect)[0], judge.always)
             shown = Evidence()
         else:
-            rounding = self._recognised(detail).rounding
-            sound = self._under(detail, detail.bugs, rounding)
-            bounds = judge.formula.bounds(case, rounding, (*judge.always, *detail.bugs))
+            sound = self._sound(detail)
+            bounds = judge.formula.bounds(case, sound.rounding, (*judge.always, *detail.bugs))
             shown = describe(judge.signature, sound, [self._of_cast(held, wanted) for held in sound.held])
         return replace(shown, expected=expected_of(judge.signature, case, bounds, results, self._casts))
 

@@ -33,11 +33,12 @@ def describe(signature: Signature, examined: Examined, of_casts: Sequence[Eviden
         wrong, shape = held.wrong_places(), held.bounds.low.shape
         actual = held.values()
         tables += [_table(signature, examined.case, held, wrong, actual), *(of_cast.tables[:1] if of_cast else ())]
+        pattern.append(_how_much(held, wrong, actual))
         if of_cast and of_cast.pattern:
             pictures += of_cast.pictures
-            pattern += [f"Output {name}: {of_cast.pattern[0]}", *of_cast.pattern[1:]]
+            pattern += of_cast.pattern[1:]
             continue
-        pattern += [_how_much(held, wrong, actual), *_where(held.parameter, wrong)]
+        pattern += _where(held.parameter, wrong)
         if wrong.size > 1:
             labels = (" and ".join((held.parameter.dims or ())[:-1]) or "row", (held.parameter.dims or ())[-1])
             pictures.append(map_picture(f"Wrong values of {name}", wrong.reshape(-1, shape[-1]), *labels))
