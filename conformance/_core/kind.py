@@ -248,6 +248,9 @@ class Kind:
     def scale_codes(self, values: Array | float) -> Array:
         """Those of the nearest scales, saturating. e8m0 rounds up."""
         assert self.format is not None
+        if self.scale.bits == 32:
+            # The same, without the reference's cost for each call, of which a search makes thousands.
+            return bits_of(np.array(np.clip(values, -self.scale.max, self.scale.max), np.float32))
         return bits_of(mxref.encode_scales(np.asarray(values, np.float64), self.format))
 
     def power_scales(self, exponents: Array | int) -> Array:

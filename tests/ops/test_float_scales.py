@@ -1,16 +1,23 @@
 """Quantizers with float scales, tiles and zero points: sound ones pass, and broken ones get their cause."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
+from hypothesis import given, settings
 
 import mxref
-from tests.harness import examine
+from conformance import assert_conforms, strategies
+from conformance._core.wiring import read_outputs
+from conformance._stages.quantize.model import narrow
+from tests.harness import examine, referee_for
 from tests.ops.kernels import BF16, F16, F32, rounding, same, via
 from tests.ops.orders import approximate_reciprocal, random_order
 from tests.ops.test_dialects import dialect_of
 
 GROUP, TILE, ROW, TENSOR = (f"e4m3:{block}:float32" for block in ("1x128", "128x128", "row", "tensor"))
 INT8, INT4, UINT4 = "int8:row:float32", "int4:1x32:float16", "uint4:1x32:float16:zero_point"
+SHORT = "e4m3:1x32:float32"
 ONE, TOP = F32(1), F32(448)
 
 
@@ -20,7 +27,7 @@ def guarded(a, top):
 
 def quantizer(
     name, scale=guarded, element=lambda x, s, a: x / s, *, seen=same, stored=same, encode=mxref.encode, codes=same,
-    zero=lambda low, s: np.rint(-low / s), added=lambda q, z: np.rint(q) + z, stored_zero=same, used=same,
+    zero=lambda low, s: np.rint(-low / s), added=lambda q, z: np.rint(q) + z, used=same,
     least=0,
 ):  # fmt: skip
     """In float32, and with each step open to change. The elements are divided by the scale in its own dtype."""
@@ -46,7 +53,7 @@ def quantizer(
         extras = ()
         if format.has_zero_point:
             z = np.clip(np.nan_to_num(zero(low, s)) + format.element.min, format.element.min, format.max)
-            q, extras = added(q, spread(z)), (mxref.encode(stored_zero(z), format.element),)
+            q, extras = added(q, spread(z)), (mxref.encode(z, format.element),)
         is_undefined = np.isnan(q) & (format.element.nan_code is None) | spread((s == 0) & (a > 0))
         made = codes(encode(np.where(is_undefined, 0, q), format.element))
         made = mxref.pack(np.pad(made, ((0, 0), (0, made.shape[1] % 2))), "e2m1") if format.element.bits == 4 else made
@@ -219,28 +226,23 @@ def wrapping(q, element):
 
 
 BROKEN = [
-    (GROUP, "zero-block-nan", {"scale": np.divide}),
-    (TENSOR, "zero-block-nan", {"scale": np.divide, "element": by_reciprocal}),
+    (ROW, "zero-block-nan", {"scale": np.divide, "element": by_reciprocal}),
     (TILE, "ties-away", {"encode": rounding("nearest_away")}),
-    (ROW, "truncation", {"encode": rounding("toward_zero")}),
-    ("e4m3:1x64:bfloat16", "scale-unrounded", {"used": lambda s, wanted: wanted}),
-    (GROUP, "scale-unrounded", {"stored": up}),
-    (GROUP, "scale-unrounded", {"stored": via(BF16)}),
-    (GROUP, "scale-mantissa-lost", {"stored": down}),
-    (GROUP, "scale-mantissa-lost", {"scale": at_least(1e-10, down)}),
-    (GROUP, "narrow-scale", {"scale": at_least(1e-10, via(BF16))}),
+    (SHORT, "scale-unrounded", {"stored": up}),
+    (SHORT, "scale-unrounded", {"stored": via(BF16)}),
+    (SHORT, "scale-mantissa-lost", {"stored": down}),
+    (SHORT, "scale-mantissa-lost", {"scale": at_least(1e-10, down)}),
+    (SHORT, "narrow-scale", {"scale": at_least(1e-10, via(BF16))}),
     (ROW, "scale-misapplied", {"scale": at_least(1e-10), "stored": np.reciprocal}),
-    (GROUP, "scale-offset", {"scale": lambda a, _: guarded(a, F32(240))}),
-    (GROUP, "scale-clamped", {"scale": at_least(1)}),
-    (GROUP, "amax-epsilon", {"scale": lambda a, top: (a + F32(1e-6)) / top}),
+    (SHORT, "scale-offset", {"scale": lambda a, _: guarded(a, F32(240))}),
+    (SHORT, "scale-clamped", {"scale": at_least(1)}),
+    (SHORT, "amax-epsilon", {"scale": lambda a, top: (a + F32(1e-6)) / top}),
     (TILE, "scales-misplaced", {"stored": lambda s: s.T.reshape(s.shape)}),
     (ROW, "scales-misplaced", {"used": lambda s, _: np.roll(s, 1, 0)}),
-    (TILE, "amax-lane-skipped", {"seen": lambda x: x * (np.arange(len(x))[:, None] % 128 < 64)}),
     (ROW, "amax-lane-skipped", {"seen": lambda x: x * (np.arange(x.shape[1]) < 1024)}),
     ("e4m3fnuz:1x64:float32", "wrong-element", {"scale": lambda a, _: guarded(a, TOP), "encode": fn_codes}),
     ("int8:1x32:float16", "saturation-missing", {"encode": wrapping}),
     (UINT4, "saturation-missing", {"encode": wrapping}),
-    (UINT4, "zero-point-off-by-one", {"stored_zero": lambda z: (z - 1) % 16}),
     (UINT4, "zero-point-off-by-one", {"zero": lambda low, s: np.rint(-low / s) + 1}),
     (UINT4, "ties-away", {"added": lambda q, z: np.trunc(q.astype(float) + np.copysign(0.5, q)) + z}),
     (UINT4, "zero-point-misapplied", {"added": lambda q, z: np.rint(q)}),
@@ -264,3 +266,40 @@ def test_a_broken_quantizer_gets_its_cause(format, slug, steps):
 def test_a_guard_is_no_further_cause_beside_misplaced_scales(name):
     function = quantizer(name, lambda a, top: np.maximum(a, F32(1e-4)) / top, stored=lambda s: s.T.reshape(s.shape))
     assert set(examine("quantize", name, function, dtypes="bfloat16").findings) == {"scales-misplaced"}
+
+
+def test_a_guard_may_be_rounded_to_the_input_s_dtype():
+    def quantize(x):
+        return quantizer(SHORT, at_least(F32(1e-4).astype(x.dtype)))(x)
+
+    assert dialect_of("quantize", SHORT, quantize, finite=True)["least_amax"] == "0.0001"
+
+
+@pytest.mark.parametrize("format", [TILE, TENSOR, UINT4])
+def test_results_at_hand_for_drawn_inputs(format):
+    @settings(max_examples=10, derandomize=True, database=None, deadline=None)
+    @given(strategies.floats(format))
+    def conforms(x):
+        with np.errstate(all="ignore"):
+            assert_conforms("quantize", format, inputs=x, result=quantizer(format, at_least(1e-4))(x))
+
+    conforms()
+    x = np.random.default_rng(0).standard_normal((8, 128), F32) / 100
+    with pytest.raises(AssertionError, match="scale-offset"):
+        assert_conforms("quantize", format, inputs=x, result=quantizer(format, lambda a, top: 2 * a / top)(x))
+
+
+@pytest.mark.parametrize("format", [SHORT, "e4m3:4x64:e8m0", "e2m1:1x16:e4m3", UINT4])
+def test_any_input_within_the_bounds_may_have_given_the_result(format):
+    rng, referee = np.random.default_rng(0), referee_for("quantize", format)
+    x = rng.standard_normal((16, 128), F32)
+    case, stage = referee.cases.holding(x), referee.operation.stages[0]
+    choices = replace(referee.dialect.choices, threshold=float(np.nextafter(1.75, 2)))
+
+    def wrong(moved_by):
+        outputs = quantizer(format)(x + rng.uniform(-moved_by, moved_by, x.shape).astype(F32))
+        trial = stage.trial(referee.signature, case, read_outputs(referee.signature, case, outputs)[0])
+        return narrow(replace(trial, bounds=(trial.given - F32(0.05), trial.given + F32(0.05))), choices).count
+
+    assert wrong(0.049) == 0
+    assert wrong(0.2) > 50

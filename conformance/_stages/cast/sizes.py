@@ -20,6 +20,8 @@ _EVERY_SIZE = 67
 _EVERY_ROW_COUNT = 131
 # Tight size limits cut a sweep into many cases; beyond this many, a sample of it runs.
 _MOST_PIECES = 48
+# Large tiles would make the series of sizes cost more than all other cases together.
+_LARGEST_OF_A_SERIES = 1 << 20
 _LARGEST = 9 << 20
 _MOST_ELEMENTS = 1 << 17
 
@@ -79,6 +81,7 @@ class Sizes:
         if self.k.multiple < step:
             wanted += [(few(), k + step * (k % 3)) for k in range(1, step)]
         wanted += [(edge, few() * step) for edge in _TILE_EDGES] + [(few(), edge * block) for edge in _TILE_EDGES]
+        wanted = [shape for shape in wanted if math.prod(self.fit(*shape)) <= _LARGEST_OF_A_SERIES]
         wanted += [(4099, 2 * block), (2, 65536 + 33 * block), (65539, block), (259, 2080)]
         if level == "exhaustive":
             wanted += [(n * row, m * step) for n in range(1, 18) for m in range(1, 18)]

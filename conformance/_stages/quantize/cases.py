@@ -75,6 +75,8 @@ class FloatCases(CastCases):
         if kind.format:
             yield from self._holding((make.every_threshold(scales),), dtype, g, "every scale threshold")
             amax = make.every_pattern()[::2] if dtype != "float32" else np.abs(make.bits(256).ravel())
+            # Long blocks get a part of them, in as many elements.
+            amax = amax[:: kind.width // 32 | 1]
             yield from self._holding((make.with_amax(amax),), dtype, g, "every 16-bit largest magnitude")
         if kind.scaled and not (self.scaling.is_exact or kind.has_tensor_scale):
             yield from self._holding((make.short_ties(256),), dtype, g, _SHORT_TIES)

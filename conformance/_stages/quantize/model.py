@@ -12,7 +12,7 @@ import numpy as np
 import mxref
 from conformance._core.bug import Bug
 from conformance._core.case import Array
-from conformance._core.numbers import BEYOND_FLOAT32, commonest, quietly, values_of, widen
+from conformance._core.numbers import BEYOND_FLOAT32, commonest, quietly, through, values_of, widen
 from conformance._stages.cast.trial import (
     ANY,
     STOCHASTIC,
@@ -120,16 +120,25 @@ def _amax(steps: CastSteps, values: Array) -> Array:
     amax = measure(steps.step("extremes", values))
     if _may_keep_nan(steps) and np.isnan(amax).any():
         amax = np.where(steps.trial.keeps_nan, measure(np.where(np.isnan(values), 0, values)), amax)
-    amax = steps.step("amax", amax)
-    if least := steps.choices.least_amax:
-        amax = steps.keep("amax", np.where(amax > 0, np.maximum(amax, np.float32(least)), amax))
-    return amax
+    return steps.step("amax", amax)
+
+
+def _chosen(steps: CastSteps, amax: Array) -> tuple[Array, Array]:
+    choose, actual = scaling_of(steps.kind).choose, steps.trial.scales
+    least = np.array(steps.choices.least_amax, np.float32)
+    if not (amax < 2 * least).any():
+        return choose(steps, amax)
+    # The guard may come before the input is widened, and so be rounded to its dtype.
+    guarded = (np.where(amax > 0, np.maximum(amax, guard), amax) for guard in (through(least, steps.dtype), least))
+    (rough, _), (scales, empty) = (choose(steps, steps.keep("amax", each)) for each in guarded)
+    return np.where(rough == actual, actual, scales), empty
 
 
 def _scales(steps: CastSteps, values: Array) -> Array:
-    kind, choices, amax, actual = steps.kind, steps.choices, _amax(steps, values), steps.trial.scales
+    kind, choices, actual = steps.kind, steps.choices, steps.trial.scales
     scaling, code = scaling_of(kind), kind.scale_code_dtype.type
-    scales, empty = scaling.choose(steps, amax)
+    scales, empty = _chosen(steps, _amax(steps, values))
+    amax = steps["amax"]
     if choices.scale_rule == ANY:
         least, most = (
             widen(amax) * factor / (scaling.top(choices) * steps.trial.multiplier) for factor in SEARCH_RANGE
