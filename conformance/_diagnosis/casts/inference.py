@@ -1,9 +1,9 @@
 """Infers the lawful choices that a cast subject left undeclared."""
 
 import itertools
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -207,18 +207,20 @@ class Inference:
         top = self._stage.scaling.top(choices)
         small = _samples(trials, floors.may_hold)
         guesses = [{}, *floors.guesses(small, float(top))] if small else [{}]
-        best = min(guesses, key=partial(self._wrong_scales, small, choices))
-        if len(guesses) == 1 or not self._wrong_scales(small, choices, best):
+        counts = [self._wrong_scales(small, choices, guess) for guess in guesses]
+        # Where a bug changes the scales, a wrong guess mends a few of them by chance.
+        best = guesses[counts.index(min(counts))] if 4 * min(counts) <= 3 * counts[0] else {}
+        if len(guesses) == 1 or not min(counts):
             return best
         # Scales that are stored in the wrong places still show which of them are made.
         absent = [sum(self._absent_scales(trial, replace(choices, **guess)) for trial in trials) for guess in guesses]
         return guesses[absent.index(min(absent))] if 4 * min(absent) < absent[guesses.index(best)] else best
 
     def _absent_scales(self, trial: Trial, choices: Choices) -> int:
-        """How many of the small blocks' right scales stand nowhere in the result, to within a few last bits."""
+        """How many of the small blocks' right scales have no match in the result, to within a few last bits."""
         right = self._stage.model(trial, choices).scales[(trial.amax > 0) & (trial.amax <= floors.MOST_AMAX)]
         wanted, stored = (rounded(self._kind.scale_values(scales), 12) for scales in (right, trial.scales))
-        return int(np.count_nonzero(~np.isin(wanted, stored)))
+        return (Counter(wanted.tolist()) - Counter(stored.ravel().tolist())).total()
 
     def _thresholds(self, trials: Sequence[Trial], bisect: Bisect | None) -> list[float]:
         f, bumps = bumps_of(trials)
