@@ -232,10 +232,12 @@ def _unbounded(steps: CastSteps) -> Array | None:
 
 
 def _beyond_float32(steps: CastSteps) -> Array | None:
-    kind, amax = steps.kind, steps["amax"]
+    kind = steps.kind
     scale = kind.scale_values(steps["scale"]) * kind.unit
     if not (scale * kind.element.max >= BEYOND_FLOAT32).any():
         return None
+    # The block's own largest magnitude, where a bug may have given it another's.
+    amax = np.fmax.reduce(np.abs(steps["extremes"]), axis=-1, keepdims=True)
     largest = values_of(kind.element)[encoded(steps, amax / scale)] * scale
     return np.asarray((largest >= BEYOND_FLOAT32) & np.isfinite(amax) & np.isfinite(scale))
 
