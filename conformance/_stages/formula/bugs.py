@@ -20,7 +20,7 @@ from conformance._stages.rounding import Round
 _TILES = (16, 32, 64, 128, 256, 512, 1024, 2048, 4096)
 
 ROUGH_TANH = Bug(
-    cause("approximate-activation", "It computes tanh with only about 11 good bits, as `tanh.approx` does."),
+    cause("approximate-activation", "Its errors are those of a tanh with 11 good bits, such as `tanh.approx`."),
     {"precision": lambda precision, _: replace(precision, rough_tanh=True)},
     loose=True,
 )

@@ -40,7 +40,8 @@ class Carrier:
 
     def cases(self, x: Array) -> Iterator[Case]:
         """Those whose output holds the rows of `x`, or their blocks in longer rows."""
-        values = widen(x) / self.factor
+        with np.errstate(invalid="ignore"):
+            values = widen(x) / self.factor
         if self.constants:
             # A kernel that multiplies in another order than the reference must still stay within float32's range.
             factors = (self.constants.get(each.name, 1.0) for each in self.signature.inputs if not each.is_number)
