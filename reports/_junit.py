@@ -34,6 +34,8 @@ def render_junit(results: Mapping[str, Any]) -> str:
     for element in (root, suite):
         element.attrib |= {name: str(len(suite.findall(path))) for name, path in counted.items()}
         element.set("time", f"{run.run.seconds or 0:.3f}")
+    # Jenkins' xUnit plugin refuses it there.
+    del root.attrib["skipped"]
     ElementTree.indent(root)
     return f'<?xml version="1.0" encoding="utf-8"?>\n{ElementTree.tostring(root, encoding="unicode")}\n'
 

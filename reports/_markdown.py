@@ -1,6 +1,7 @@
 """Markdown to paste into a bug report."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -63,6 +64,8 @@ def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
 def _comparison(comparison: Comparison) -> list[str]:
     rows = [(change.state, change.subject.name, change.finding.cause) for change in comparison.changes]
     table = [_table(("Change", "Subject", "Cause"), rows)] if rows else []
+    doubts = Counter(change.doubt for change in comparison.changes if change.doubt)
+    table += [f"{number:,} not rechecked: {doubt}" for doubt, number in doubts.items()]
     return ["## Against the baseline", f"Findings: {comparison.sentence}.", *table]
 
 

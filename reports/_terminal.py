@@ -33,7 +33,8 @@ def print_summary(results: Mapping[str, Any], console: Console, baseline: Mappin
         printer.line(f"\nAgainst the baseline: {comparison.sentence}.", "bold")
         for change in comparison.changes:
             if change.state != "unchanged":
-                printer.line(f"  {change.state}: {change.finding.cause} in {change.subject.name}")
+                doubt = f". {change.doubt}" if change.doubt else ""
+                printer.line(f"  {change.state}: {change.finding.cause} in {change.subject.name}{doubt}")
     console.print()
     for notice in _wording.notices(run):
         printer.line(notice, "yellow")

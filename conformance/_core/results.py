@@ -128,6 +128,8 @@ class FindingRecord(Struct):
     log: str | None = None
     tables: list[Table] = []
     pictures: list[Picture] = []
+    # Digests of the inputs that showed it. It is fixed in a run that has one of them among its `passed`.
+    inputs: list[str] = []
 
     @property
     def rank(self) -> int:
@@ -176,6 +178,7 @@ class SubjectRecord(Struct):
     finished: bool | None = None
     # What was left unjudged, a sentence each. With any of these, no verdict clears the subject.
     gaps: list[str] = []
+    passed: list[str] = []
 
     def __post_init__(self) -> None:
         """A file may have been edited, and its verdict must not outvote the rest of it."""

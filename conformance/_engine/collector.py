@@ -132,6 +132,8 @@ class Collector:
     def settle(self, attempt: Attempt, twin: Attempt | None = None) -> None:
         """Make findings of whatever is wrong with a call, and with its `twin` under the other poison."""
         if not _is_faulty(attempt, twin):
+            for call in filter(None, (attempt, twin)):
+                self.tally.note_pass(call)
             return
         if self._only_looks:
             raise AmissError
@@ -141,6 +143,14 @@ class Collector:
                 self.infer_own_dialect()
                 self.settle(replace(attempt), twin and replace(twin))
             return
+        earlier = set(self.findings.values())
+        try:
+            self._triage_with_tamer_cases(attempt, twin)
+        finally:
+            for finding in set(self.findings.values()) - earlier:
+                finding.origin = attempt if _is_faulty(attempt, None) else twin
+
+    def _triage_with_tamer_cases(self, attempt: Attempt, twin: Attempt | None) -> None:
         # Its more ordinary forms come first, so that a rare value neither hides a common fault nor stands for it.
         may_lead = not any(map(self._is_ordinary_finding, self.findings))
         if may_lead or not (self._is_ordinary_finding(attempt.reply.kind) or self._can_be_passed_over(attempt)):
@@ -214,7 +224,7 @@ class Collector:
             return
         slugs = self._diagnosed(vague.first.attempt)
         if UNEXPLAINED.slug in slugs:
-            self.findings[UNEXPLAINED.slug] = again = Finding(vague.first, vague.first)
+            self.findings[UNEXPLAINED.slug] = again = Finding(vague.first, vague.first, origin=vague.origin)
             again.shrink(self.caller_of(again.variant), self._effort.shrink_seconds)
         elif all(slug in self.findings and self.findings[slug].known is None for slug in slugs):
             del self.findings[UNEXPLAINED.slug]

@@ -14,6 +14,7 @@ from conformance._engine import causes
 from conformance._engine.caller import Attempt, Caller
 from conformance._engine.reproducer import write_script
 from conformance._engine.shrinking import Foresee, Shrinker, ignore, neighbours
+from conformance._engine.spread import recheck_mark
 from conformance._engine.triage import FLAKY_CALLS, Failure, failure_rate, reproduce, restated
 from conformance._files.runs.cases import replay_command
 from conformance._files.saved import SavedCase, output_digest
@@ -43,6 +44,8 @@ class Finding:
     impacts: list[Impact] = field(default_factory=list)
     failing_variants: list[Variant] = field(default_factory=list)
     passing_variants: list[Variant] = field(default_factory=list)
+    # The run's own call that led to it. `first` may be a more ordinary form of that.
+    origin: Attempt | None = None
 
     @property
     def slug(self) -> str:
@@ -173,7 +176,7 @@ class Finding:
         # A pattern shows in the case that first failed, so its maps replace those of the shrunk one.
         maps = [picture for picture in large.pictures if isinstance(picture, MapPicture)]
         others = [picture for picture in small.pictures if not (maps and isinstance(picture, MapPicture))]
-        mismatch = self.first.attempt.mismatch
+        mismatch, calls = self.first.attempt.mismatch, filter(None, (self.origin, self.first.attempt, attempt))
         return FindingRecord(
             cause=cause.slug,
             reach=self.rank.reach,
@@ -197,6 +200,7 @@ class Finding:
             log=attempt.reply.log[-6000:] or None,
             tables=list(small.tables),
             pictures=[*others, *maps],
+            inputs=sorted({recheck_mark(call, cause.slug, self.failure.flaky) for call in calls}),
         )
 
     def _evidence(self, attempt: Attempt) -> Evidence:

@@ -150,4 +150,5 @@ def _record(job: Job, schedule: Schedule, settings: Settings, trouble: str | Non
     record.cases, record.unsupported_cases, record.swept = tally.cases, tally.refusals.total(), tally.swept
     record.finished, record.gaps = schedule.finished and not trouble, schedule.gaps
     record.notes, record.coverage = list(dict.fromkeys(notes)), tally.coverage()
+    record.passed = sorted(tally.passed)
     return record

@@ -102,6 +102,7 @@ def _check(collector: Collector, pattern: Case, sizes: Mapping[str, int], seed: 
             return False
         if time.monotonic() - started > seconds:
             break
+    collector.tally.note_pass(first)
     return True
 
 

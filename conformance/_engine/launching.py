@@ -57,4 +57,5 @@ def _check(collector: Collector, slug: str, how: str, cases: list[Case]) -> str 
             if is_spoilt_by_launch(caller, attempt):
                 collector.add(Failure(cause, attempt))
                 return None
+        collector.tally.note_pass(attempt, slug)
     return f"{len(cases)} cases were also {how}." if len(cases) > 1 else f"One case was also {how}."

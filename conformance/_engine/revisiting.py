@@ -83,7 +83,10 @@ def _replayed(collector: Collector, saved: SavedCase) -> list[Failure]:
     twin = collector.call(saved.case, other_poison(saved.poison)) if attempt.returned else None
     failures = triage(collector.caller, attempt, twin, ())
     if saved.cause in causes.LAUNCHED and attempt.returned:
-        return [*failures, *filter(None, [launch_failure(collector.caller, saved.cause, saved.case, saved.poison)])]
+        failures += filter(None, [launch_failure(collector.caller, saved.cause, saved.case, saved.poison)])
+        if not failures:
+            collector.tally.note_pass(attempt, saved.cause)
+        return failures
     slugs = {failure.cause.slug for failure in failures}
     if saved.cause in slugs or not attempt.ran:
         return failures
@@ -95,6 +98,8 @@ def _replayed(collector: Collector, saved: SavedCase) -> list[Failure]:
             return [*failures, Failure(causes.NONDETERMINISTIC, attempt if attempt.wrong else again, flaky=True)]
         if again.broke or again.reply.did_damage:
             return failures + [replace(failure, flaky=True) for failure in triage(collector.caller, again, None, ())]
+    if not failures:
+        collector.tally.note_pass(attempt, flaky=saved.flaky)
     return failures
 
 

@@ -144,13 +144,14 @@ class Runner:
             record = outcomes[index].record if index in outcomes else blank_record(job, "error", "the run ended first")
             parts.setdefault((job.target.location, record.name), []).append(record)
         stale = dict.fromkeys(entry for index in sorted(outcomes) for entry in outcomes[index].stale)
+        is_replay = any(job.saved for job in jobs)
         results = Results(
             version=VERSION,
             run=RunRecord(
                 command=settings.command,
                 targets=[f"{target.text}:{target.pick}" if target.pick else target.text for target in self._targets],
-                level=settings.level,
-                seed=settings.seed,
+                level="" if is_replay else settings.level,
+                seed=None if is_replay else settings.seed,
                 started=self._started[0].isoformat(timespec="seconds"),
                 seconds=round(time.monotonic() - self._started[1], 3),
                 complete=complete,

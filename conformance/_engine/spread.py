@@ -39,6 +39,13 @@ def mark(attempt: Attempt) -> str:
     return digest(attempt.case) + variant + ("" if attempt.poison == NAN_POISON else "+")
 
 
+def recheck_mark(attempt: Attempt, slug: str = "", flaky: bool = False) -> str:
+    """Its name among the inputs that passed. One plain call clears neither a race nor a fault of the launch."""
+    if slug in causes.LAUNCHED:
+        return f"{mark(attempt)} {slug}"
+    return f"{mark(attempt)} repeated" if flaky else mark(attempt)
+
+
 def outgrown(attempt: Attempt, known: Sequence[Known]) -> set[str]:
     """The causes of these entries for which this input fared better when they were accepted."""
     key = mark(attempt) if known else ""

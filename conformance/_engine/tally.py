@@ -11,9 +11,10 @@ from conformance._core.variants import Variant
 from conformance._diagnosis.referee import Referee
 from conformance._engine.caller import Attempt
 from conformance._engine.gaps import Offer
-from conformance._engine.spread import badness, mark
+from conformance._engine.spread import badness, mark, recheck_mark
 
 _MOST_FOOTPRINT = 4000
+_MOST_PASSED = 8000
 # A larger case is there for its size, so its values are not worth counting if it does not run.
 _MOST_COVERED = 2**20
 
@@ -43,6 +44,7 @@ class Tally:
         self.excuses: dict[Variant, str] = {}
         self.configs: dict[tuple[tuple[tuple[str, str], ...], str], tuple[str, ...]] = {}
         self.footprint: dict[str, int] = {}
+        self.passed: set[str] = set()
         self._coverage = Coverage()
         self._views: Counter[str] = Counter()
         self._shapes: dict[tuple[int, ...], None] = {}
@@ -70,6 +72,10 @@ class Tally:
         if judged and len(self.footprint) < _MOST_FOOTPRINT:
             self.footprint[mark(attempt)] = badness(attempt)
 
+    def note_pass(self, attempt: Attempt, slug: str = "", flaky: bool = False) -> None:
+        if attempt.returned and len(self.passed) < _MOST_PASSED:
+            self.passed.add(recheck_mark(attempt, slug, flaky))
+
     def _count_variants(self, attempt: Attempt) -> None:
         variant, tunings = attempt.variant, attempt.reply.tunings
         if not attempt.ran:
@@ -96,6 +102,8 @@ class Tally:
         self._shapes |= other._shapes
         if len(self.footprint) < _MOST_FOOTPRINT:
             self.footprint |= other.footprint
+        if len(self.passed) < _MOST_PASSED:
+            self.passed |= other.passed
 
     def leave_out(self, referee: Referee, case: Case, excuse: str) -> None:
         self.offers.append(_offer(referee, case, excuse)[0])

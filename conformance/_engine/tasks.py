@@ -33,4 +33,6 @@ def look_for_a_race(collector: Collector, case: Case, counts: tuple[int, int], s
             return False
         if number >= least and time.monotonic() > deadline:
             break
+    if not first.wrong:
+        collector.tally.note_pass(first, flaky=True)
     return True

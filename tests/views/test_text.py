@@ -96,7 +96,7 @@ def test_junit_passes_only_what_passed():
     assert [cases[name] for name in ("rounder", "sound", "upcast", "absent", "typo")] == [
         "failure", "system-out", "skipped", "skipped", "error",
     ]  # fmt: skip
-    assert [root.get(key) for key in ("tests", "failures", "errors", "skipped")] == ["10", "4", "1", "3"]
+    assert [root[0].get(key) for key in ("tests", "failures", "errors", "skipped")] == ["10", "4", "1", "3"]
     assert "mxcheck replay" in root.find(".//failure").text
 
 
@@ -145,3 +145,24 @@ def test_namesakes_in_two_files_are_told_apart():
     before = results(subject("a", [finding()], target="one.py"), subject("a", target="two.py"))
     after = results(subject("a", target="one.py"), subject("a", [finding()], target="two.py"))
     assert [state for state, *_ in changes(after, before)] == ["new", "fixed"]
+
+
+def test_junit_has_only_what_jenkins_xunit_takes():
+    counts, outcome = "name tests failures errors", ("", "type message", "")
+    # The attributes that it requires, those that it allows besides, and the children.
+    rules = {
+        "testsuites": ("", f"{counts} time", "testsuite"),
+        "testsuite": (counts, "time skipped", "properties testcase system-out"),
+        "properties": ("", "", "property"),
+        "property": ("name value", "", ""),
+        "testcase": ("name", "classname time", "failure error skipped system-out"),
+        "system-out": ("", "", ""),
+        **dict.fromkeys(("failure", "error", "skipped"), outcome),
+    }
+    root = ElementTree.fromstring(reports.render_junit({**samples.varied(), "run": {"complete": False}}))
+    assert {element.tag for element in root.iter()} == set(rules)
+    for element in root.iter():
+        required, allowed, children = (set(words.split()) for words in rules[element.tag])
+        assert required <= set(element.attrib) <= required | allowed, element.tag
+        assert {child.tag for child in element} <= children
+        assert float(element.get("time", 0)) >= 0

@@ -84,6 +84,7 @@ def merge_subjects(records: Sequence[SubjectRecord]) -> SubjectRecord:
         coverage=_coverage([record.coverage for record in records]),
         finished=None if deciding.finished is None else all(record.finished for record in records),
         gaps=deciding.gaps or next((record.gaps for record in records if record.gaps), []),
+        passed=sorted({mark for record in records for mark in record.passed}),
         findings=[min(findings, key=_rank) for findings in by_cause.values()],
     )
 
