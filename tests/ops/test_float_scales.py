@@ -10,7 +10,7 @@ import mxref
 from conformance import assert_conforms, strategies
 from conformance._core.wiring import read_outputs
 from conformance._stages.quantize.model import narrow
-from tests.harness import examine, referee_for
+from tests.harness import Engine, examine, referee_for
 from tests.ops.kernels import BF16, F16, F32, rounding, same, via
 from tests.ops.orders import approximate_reciprocal, random_order
 from tests.ops.test_dialects import dialect_of
@@ -303,3 +303,17 @@ def test_any_input_within_the_bounds_may_have_given_the_result(format):
 
     assert wrong(0.049) == 0
     assert wrong(0.2) > 50
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_an_approximate_ratio_may_move_every_tie_under_a_power_of_two(dtype):
+    def by_ratio(x, s, a):
+        inverse = ONE / np.maximum(a, F32(1e-10))
+        is_off = np.frexp(a)[0] >= 0.875
+        return x * (TOP * np.where(is_off, np.nextafter(inverse, F32(0)), inverse))
+
+    dialect_of("quantize", SHORT, quantizer(SHORT, at_least(1e-10), by_ratio), dtypes=dtype, finite=True)
+    broken = quantizer(SHORT, at_least(1e-10), by_reciprocal, encode=rounding("nearest_toward_zero"))
+    engine = Engine(referee_for("quantize", SHORT, dtypes=dtype), broken)
+    engine.referee.calibrate(engine.caller.probe)
+    assert engine.mismatch(engine.referee.cases.survey(dtype)[0])

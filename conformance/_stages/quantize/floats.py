@@ -160,9 +160,10 @@ class Floats:
 
     def short_ties(self, count: int) -> Array:
         """Exact ties under scales of few bits that are no powers of two."""
-        scales = self._some_scales(1) * self.rng.choice(np.arange(17, 32) / 32, (count, 1))
-        scales = scales if self.dtype.itemsize == 4 else rounded(scales, 2)
-        return self._pinned(self._drawn(self.midpoints, count), scales)
+        scales = self._some_scales(1) * np.resize(np.arange(17, 32) / 32, (count, 1))
+        # A 16-bit input holds only the least ties under most of them.
+        least = self._drawn(self.midpoints[:4], count)
+        return self._pinned(np.where(np.arange(self.width) % 2, least, self._drawn(self.midpoints, count)), scales)
 
     def nonfinite(self, turns: int = 1) -> Array:
         """Inf and NaN in every lane."""
