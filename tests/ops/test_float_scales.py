@@ -259,6 +259,13 @@ def test_a_broken_quantizer_gets_its_cause(format, slug, steps):
     engine = examine("quantize", format, quantizer(format, **steps), dtypes="float32", finite=True)
     assert list(engine.found) == [slug], [found.cause.summary for found in engine.found.values()]
     assert slug in engine.referee.operation.allowable
+    found = engine.found[slug]
+    if found.small.expected and slug != "nibbles-swapped":
+        pairs = zip(found.small.expected, engine.caller.probe(found.case), strict=True)
+        # The finding's script has something to object to.
+        assert any(
+            ((right.values != got) & (True if right.checked is None else right.checked)).any() for right, got in pairs
+        )
 
 
 @pytest.mark.slow

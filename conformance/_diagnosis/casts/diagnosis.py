@@ -90,6 +90,9 @@ class CastDiagnosis(Diagnosis):
         return fit
 
     def shows(self, case: Case, trial: Trial, wanted: Cause, probe: Probe) -> bool:
+        if trial.narrows and wanted.slug.startswith("zero-point") and not trial.given.any():
+            # An all-zero block may have any zero point, so a script could expect nothing of it.
+            return False
         if not self._surveyed:
             return super().shows(case, trial, wanted, probe)
         (own, others), trial = self._split(wanted), self._searchable(trial)

@@ -216,9 +216,14 @@ class Quantize(Cast):
             free_scales |= narrow(replace(mended, scales=scales), choices).scales == scales
             if mended.zero_points is not None:
                 moved = mended.zero_points + step.astype(np.uint8)
-                free_scales |= narrow(replace(mended, zero_points=moved), choices).zero_points == moved
+                # A subject that has one of two lawful zero points will keep it.
+                is_lawful = narrow(replace(mended, zero_points=moved), choices).zero_points == moved
+                free_scales |= is_lawful & comparison.wrong_scales
         # The codes follow the scale, unless they are zero under any.
         free_codes |= free_scales & ((trial.given != 0) | kind.has_zero_point) & kind.scaled
+        if kind.scaled and not kind.has_zero_point:
+            # Any number is lawful under a zero scale, but whatever mends a zero block's NaN gives zero.
+            free_codes &= ~(comparison.wrong & (trial.amax == 0) & ~np.signbit(trial.given))
         free = map(bits_of, stored(free_codes, free_scales, free_scales))
         right = stored(mended.actual & 0x0F if kind.is_packed else mended.actual, mended.scales, mended.zero_points)
         expected: list[Expected | None] = [
