@@ -39,6 +39,15 @@ def with_a_corner(where):
     return quantize
 
 
+def with_bad_codes(mode, low, high):
+    def quantize(x):
+        data, scales = quantizer("mxfp4", encode=rounding(mode))(x)
+        amax = np.abs(blocks_of(x, 32)).max(-1)
+        return np.where(((amax > low) & (amax < high)).repeat(16, axis=1), data * 37 + 11, data), scales
+
+    return quantize
+
+
 def top_binade_to_448(wanted, element):
     """With ties away from zero, and no carry out of the subnormals."""
     codes = mxref.encode(wanted, element, rounding="nearest_away")
@@ -120,6 +129,8 @@ add(
     nvfp4_quantizer(scale=top_binade_to_448, element=with_toward_zero_ties),
     "ties-toward-zero unexplained",
 )
+add("an ordinary corner", FP4, with_bad_codes("nearest_away", 1000, 4000), "ties-away unexplained")
+add("codes that are right by chance", FP4, with_bad_codes("toward_zero", 0, 1e-20), "truncation unexplained:extreme")
 add("a story that fits by chance", FP4, strikes_one_block, "unexplained")
 add("log2 in bfloat16", FP4, quantizer("mxfp4", exponent=log2_in_bfloat16), "scale-float-log2", dtypes=["bfloat16"])
 add("a flushed ratio", "quantize mxfp8_e4m3", quantizer("mxfp8_e4m3", exponent=flushed_ratio), "scale-flushed:extreme")

@@ -177,7 +177,7 @@ class CastDiagnosis(Diagnosis):
             self._surveyed.add(trial.dtype.name)
             fit = Search(self._suspects.model, survey).choose(self._known)
             if fit.left:
-                fit = self._investigate(survey, fit.bugs, probe)
+                fit = self._one_by_one(survey, self._investigate(survey, fit.bugs, probe))
                 fit = self._in_another_order(survey, fit) if fit.left else fit
                 new = [bug for bug in fit.bugs if bug not in self._known]
                 lawful = [bug for bug in new if not bug.region and len(new) > 1 and bug.answer]
@@ -195,6 +195,16 @@ class CastDiagnosis(Diagnosis):
             if not found.left:
                 self._revise(preset, survey)
                 return Search(self._suspects.model, survey).fit(bug for bug in found.bugs if bug is not order)
+        return fit
+
+    def _one_by_one(self, survey: list[Trial], fit: Fit) -> Fit:
+        """With the plain bugs that one later case of a survey proves, though an unknown fault spoils the first."""
+        for trial in survey[1:] if fit.left else ():
+            search = Search(self._suspects.model, [trial])
+            for bug in search.explain(self._suspects.strict, fit.bugs).bugs:
+                is_plain = bug.local and not (bug.fitted or bug.region or bug.loose or bug in fit.bugs)
+                if is_plain and search.change(fit.bugs, bug).support >= _PROOF:
+                    fit = Search(self._suspects.model, survey).fit((*fit.bugs, bug))
         return fit
 
     def _is_source(self, survey: list[Trial]) -> bool:
@@ -273,7 +283,11 @@ class CastDiagnosis(Diagnosis):
                 wider = Search(self._suspects.model, [*trials, *more], controls=controls).explain(strict, fit.bugs)
                 fit = min(fit, search.fit(wider.bugs), key=lambda found: found.left)
                 break
-        return min(fit, search.explain(self._suspects, start), key=lambda found: found.left) if fit.left else fit
+        # Among scrambled values many plain bugs mend a few by chance, and would crowd out the one that takes them all.
+        for candidates in (self._suspects.scrambling, self._suspects):
+            if fit.left:
+                fit = min(fit, search.explain(candidates, start), key=lambda found: found.left)
+        return fit
 
     def _learn(self, fit: Fit, trials: list[Trial], survey: list[Trial]) -> None:
         """Keep a case's new bugs. One that the survey contradicts needs many values to show it."""
@@ -282,9 +296,8 @@ class CastDiagnosis(Diagnosis):
             others = [other for other in fit.bugs if other is not bug]
             kin = [known for known in self._known if family(known.cause.slug) == family(bug.cause.slug)]
             on_survey = search.change(others, bug)
-            is_slight = (
-                not kin and Search(self._suspects.model, trials).change(others, bug).support < _LEAST_AGAINST_SURVEY
-            )
+            support = Search(self._suspects.model, trials).change(others, bug).support
+            is_slight = not kin and support < _LEAST_AGAINST_SURVEY
             # Where the survey has values that nothing explains, a small case is likely to hold more of those.
             if (
                 not kin

@@ -53,6 +53,10 @@ class Suspects:
         """Without those that would take almost any result."""
         return [bug for bug in self(trial, comparison) if bug.domain or not bug.loose]
 
+    def scrambling(self, trial: Trial, comparison: Comparison) -> list[Bug]:
+        """Those that take values in any places."""
+        return [bug for bug in self(trial, comparison) if bug.loose and not (bug.local or bug.domain)]
+
     def _other_dialects(self, trial: Trial) -> Iterator[Bug]:
         choices, scaling = self.choices, self.stage.scaling
         answers = [

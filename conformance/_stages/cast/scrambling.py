@@ -45,8 +45,14 @@ def observed(parameter: Parameter, trial: Trial, comparison: Comparison) -> Iter
     # Such scales do not tell which rule chose them. The elements do.
     rules: list[Answer] = [{}, *scaling_of(trial.kind).questions(narrows=True).get("threshold", ())]
     for choices in rules:
-        bug = bending(slug, summary, stored=lambda _, steps: steps.trial.scales)
+        bug = bending(slug, summary, placed=_under_open_scales, stored=lambda _, steps: steps.trial.scales)
         yield replace(bug, choices=choices, local=False, loose=True)
+
+
+def _under_open_scales(codes: Array, steps: CastSteps) -> Array:
+    """Where either of two scales is lawful, nothing tells any more which of them the elements are under."""
+    is_open = steps.telling.get("scale_step", False) | steps.telling.get("least_scale", False)
+    return np.where(is_open, steps.trial.actual, codes)
 
 
 def _factors_shown(trial: Trial) -> tuple[Array, Array]:
@@ -84,17 +90,11 @@ def _scales_read(trial: Trial) -> tuple[Array, Array]:
     kind, sizes = trial.kind, np.abs(trial.actual)
     sizes = np.where((sizes >= least_normal(trial.dtype)) & (sizes < largest(trial.dtype)), sizes, 0)
     lane = sizes.argmax(axis=-1, keepdims=True)
-    zero_points = 0 if trial.zero_points is None else kind.table[trial.zero_points]
-    elements = np.abs(kind.table[np.take_along_axis(trial.given, lane, -1)] - zero_points)
+    elements = np.abs(kind.table[np.take_along_axis(trial.given, lane, -1)])
     factors = np.take_along_axis(sizes, lane, -1) / (elements * trial.multiplier)
+    ladder = kind.scale_table[: kind.scale.max_code + 1]
     is_shown = factors > 0
-    # A result is too coarse to give every bit of a wide scale, so it is matched with those that the tensor has.
-    codes = np.unique(trial.scales) if kind.has_wide_scales else np.arange(kind.scale.max_code + 1, dtype=np.uint8)
-    ladder = kind.scale_values(codes)
-    nearest = codes[np.searchsorted((ladder[1:] + ladder[:-1]) / 2, factors)]
-    if kind.has_wide_scales:
-        is_near = np.abs(kind.scale_values(nearest) / factors - 1) <= ml_dtypes.finfo(trial.dtype).eps * 2
-        nearest = np.where(is_near, nearest, kind.scale_codes(np.where(is_shown, factors, 1)))
+    nearest = np.searchsorted((ladder[1:] + ladder[:-1]) / 2, factors).astype(np.uint8)
     return np.where(is_shown, nearest, trial.scales), is_shown
 
 
