@@ -179,7 +179,9 @@ class Floats:
 
     def exact_ties(self) -> Array:
         """For a tensor scale that is a power of two: the ties whose bits are forced, and the values beside them."""
-        return np.concatenate([self.every_tie_in_every_lane(), self.near_ties(48), self._survey_thresholds()])
+        blocks = [self.every_tie_in_every_lane(), self.near_ties(48), self._survey_thresholds()]
+        # Under other scales too, since a fault in the first one would hide how ties round.
+        return np.concatenate([*blocks, self.ties(96)])
 
     def at_scales(self, scales: Array) -> Array:
         """A block of the element's own values for each of these scales."""
