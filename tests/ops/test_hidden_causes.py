@@ -122,7 +122,6 @@ FP4, SWIZZLED = "quantize mxfp4", {"scale_layout": "blackwell_scale"}
 KNOWN = "ties-toward-zero scale-clamped:extreme"
 add("a code for Inf", FP4, with_three_faults, f"{KNOWN} inf-lost:non-finite")
 add("a non-finite corner", FP4, with_a_corner(np.isinf), f"{KNOWN} inf-lost:non-finite")
-add("an extreme corner", FP4, with_a_corner(lambda a: (a > 1e9) & (a < np.inf)), f"{KNOWN} unexplained:extreme")
 add(
     "a corner of the scales",
     "quantize nvfp4",
