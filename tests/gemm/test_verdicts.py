@@ -48,8 +48,8 @@ PLANTED = [
 @pytest.mark.parametrize("seed", range(len(PAIRS)))
 def test_any_order_of_sums_passes_and_fails_with_one_fault(seed):
     rng, formats = np.random.default_rng(seed), PAIRS[seed % len(PAIRS)]
-    for order in (Order.random(rng) for _ in range(2)):
-        assert not check(engine_for(order, *formats, level="quick")), order
+    for identify, order in ((True, Order.random(rng)), (False, Order.random(rng))):
+        assert not check(engine_for(order, *formats, identify=identify, level="quick")), order
         assert not check(engine_for(order, *formats, identify=False), ROUNDED), order
         for fault in PLANTED:
             broken = engine_for(lambda a, b, f=fault, o=order: f(o, a, b), *formats, identify=False, level="quick")

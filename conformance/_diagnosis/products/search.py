@@ -134,7 +134,7 @@ class ProductSearch:
         bounded = judged.bounded()
         if not bounded.wrong.any():
             return [_model_cause(judged)]
-        found, dense = self._from_known(bounded), None
+        found, dense, known = self._from_known(bounded), None, list(self._known)
         if not found.complete and (loose := within_envelope(bounded, self._known) or self._shown_in(bounded)):
             return [loose.cause]
         if not found.complete and label in self._fruitless:
@@ -146,7 +146,7 @@ class ProductSearch:
             if dense is not None and (dense := dense.bounded()).wrong.any():
                 of_dense = self._confirmed(dense, rerun, indexing=True)
                 self._learn(of_dense)
-                dense = None if of_dense.bugs else dense
+                dense = None if of_dense.complete else dense
                 found = self._confirmed(bounded, rerun, indexing=False)
             else:
                 found, dense = self._confirmed(bounded, rerun, indexing=dense is None), None
@@ -159,6 +159,8 @@ class ProductSearch:
             # An accumulator that was identified says more than the experiment does.
             weak = [bug for bug in self._numeric if bug.answer and shown.envelope]
             self._shown.append(within_envelope(bounded, weak) or shown)
+            # It accounts for the whole, so the bugs that fitted a part did so by chance.
+            self._known = known
             if loose := self._shown_in(bounded):
                 return [loose.cause]
         if interferes(bounded, found.wrong, rerun):

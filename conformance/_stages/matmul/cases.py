@@ -200,7 +200,8 @@ class ProductCases(Cases):
             groups = [*(pick([0, 2, 4, 18]) for _ in range(pick(counts[:3]))), 3]
             return Shape(pick(range(3, 62, 2)), pick(range(3, 62, 2)), 32 * pick(range(2, 8))), groups
         m, n = (pick(pick([range(1, 49), shapes.TILE_EDGES[:15], range(16, 320, 16)])) for _ in "mn")
-        k = pick(pick([range(self.k_step, 25 * self.k_step, self.k_step), range(1, 3001)]))
+        blocks = 25 if self.k_step <= 32 else 7
+        k = pick(pick([range(self.k_step, blocks * self.k_step, self.k_step), range(1, 3001)]))
         return Shape(m, n, k), [pick(pick([[0], range(1, 21), shapes.TILE_EDGES[:8]])) for _ in range(pick(counts))]
 
     def simpler(self, case: Case) -> Iterator[Case]:

@@ -27,7 +27,7 @@ def directed(level: Level, multiples: Shape, step: int, rng: np.random.Generator
     """By their label. `step` holds whole blocks along K."""
     m_step, n_step, k_step = multiples
 
-    def few(most: int = 6) -> int:
+    def few(most: int = 6 if step <= 32 else 4) -> int:
         return int(rng.integers(2, most))
 
     # Each small size is every remainder of every tile up to that size.

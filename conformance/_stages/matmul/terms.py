@@ -11,7 +11,7 @@ import mxref
 from conformance._core.bug import Bug, Steps
 from conformance._core.case import Array
 from conformance._core.kind import Kind
-from conformance._core.numbers import BFLOAT16, FLOAT16, FLOAT32_NORMAL, in_blocks, in_rows, rounded, through
+from conformance._core.numbers import BFLOAT16, FLOAT16, FLOAT32_NORMAL, in_blocks, in_rows, through
 from conformance._core.tensor import Tensor
 from conformance._stages.dequantize.model import decode, fetch, fetch_zero_points
 from conformance._stages.matmul.accumulators import scales_sums
@@ -91,7 +91,7 @@ class Terms:
             self.nominal += self.slack
         if bugs or kind.has_wide_scales or self.slack is not None:
             # The bound takes float32's precision and a little more than its range.
-            self.nominal = np.minimum(rounded(self.nominal, 23, to_integer=np.ceil), 2.0**190)
+            self.nominal = _truncated(np.minimum(self.nominal, 2.0**190), 23, upwards=True)
 
     @cached_property
     def bare(self) -> tuple[Array, Array]:
@@ -126,7 +126,7 @@ class Terms:
         is_long = kind.precision + (kind.scale.mantissa_bits if kind.scaled else 0) > 8
         dtypes = {FLOAT16} if declared == "fp16" else {BFLOAT16} if declared == "bf16" and is_long else set()
         if kind.scaled and is_long and (rules.dequantizes or declared == "tf32"):
-            yield np.abs(rounded(values, 10, -126, np.trunc) - values)
+            yield np.abs(_truncated(values, 10) - values)
         if kind.scaled and is_long and rules.dequantizes:
             dtypes |= {BFLOAT16} | ({FLOAT16} & {other.dtype, rules.dtype, kind.scale_dtype})
         for dtype in dtypes:
@@ -145,6 +145,13 @@ class Terms:
             yield through(narrow((element - zero) * scale), dtype)
             for product in (element * scale, narrow(element * scale)) if self.kind.has_zero_point else ():
                 yield through(narrow(product - narrow(zero * scale)), dtype)
+
+
+def _truncated(values: Array, fraction_bits: int, upwards: bool = False) -> Array:
+    """Finite values with so many fraction bits, rounded toward zero or away from it."""
+    dropped = (1 << 52 - fraction_bits) - 1
+    bits = np.ascontiguousarray(values).view(np.int64)
+    return np.asarray((bits + dropped if upwards else bits) & ~dropped).view(np.float64)
 
 
 def _sizes(values: Array, are_finite: bool) -> Array:
