@@ -98,6 +98,7 @@ def with_scales_multiplied_in_bfloat16(a, b):
         ("scale-mantissa-lost", in_b(lambda s: (s.view(np.int32) & -(1 << 23)).view(F32)), (GROUP, TILE)),
         ("narrow-intermediate", in_b(lambda s: s.astype(BF16)), (GROUP, GROUP)),
         ("narrow-intermediate", with_scales_multiplied_in_bfloat16, (ROW, ROW)),
+        ("k-tail-dropped", lambda a, b: plain(a[:, :-32], values(b)[:, :-32]), ("fp16", INT4)),
         ("scale-bias", in_b(lambda s: s / 2), (GROUP, GROUP)),
         ("scales-ignored", in_b(np.ones_like), (TENSOR, TENSOR)),
         ("wrong-element", lambda a, b: plain(a, as_fnuz(b)), (GROUP, GROUP)),

@@ -132,19 +132,22 @@ class Terms:
         for dtype in dtypes:
             yield np.abs(through(values, dtype) - values)
         if kind.has_wide_scales and other.dtype in dtypes:
-            for way in self._in_arithmetic_of(other.dtype):
-                yield np.abs(np.where(np.isfinite(self.values), in_rows(way, self._k), 0.0) - values)
+            yield from (in_rows(change, self._k) for change in self._in_arithmetic_of(other.dtype))
 
     def _in_arithmetic_of(self, dtype: np.dtype[Any]) -> Iterator[Array]:
-        """As a kernel for 16-bit activations decodes its weights: every step in their dtype, or in the scales' own."""
-        element = self._steps["element"]
+        """The same for a kernel that decodes its weights step by step in its activations' dtype, or the scales' own."""
+        element, factor = self._steps["element"], self._steps["factor"]
         zero = self._steps["zero_point"] if self.kind.has_zero_point else np.zeros(1)
+        exact = (element - zero) * factor
         for inner in dict.fromkeys((dtype, self.kind.scale_dtype)):
             narrow = partial(through, dtype=inner)
-            scale = narrow(self._steps["factor"])
-            yield through(narrow((element - zero) * scale), dtype)
-            for product in (element * scale, narrow(element * scale)) if self.kind.has_zero_point else ():
-                yield through(narrow(product - narrow(zero * scale)), dtype)
+            scale = narrow(factor)
+            ways = [(element - zero) * scale]
+            if self.kind.has_zero_point:
+                ways += [product - narrow(zero * scale) for product in (element * scale, narrow(element * scale))]
+            for way in ways:
+                change = np.abs(through(narrow(way), dtype) - exact)
+                yield np.where(np.isfinite(exact), np.nan_to_num(change, nan=np.inf, posinf=np.inf), 0.0)
 
 
 def _truncated(values: Array, fraction_bits: int, upwards: bool = False) -> Array:
