@@ -118,7 +118,7 @@ def _value(tensor: Tensor, at: Array, bits: bool = True) -> str:
 
 def _summary(comparison: Comparison, names: Sequence[str]) -> Iterator[str]:
     count, subject = len(comparison.differences), comparison.referee.subject
-    cases = f"{comparison.compared:,} cases of {subject.op} {' × '.join(subject.format_names)}"
+    cases = f"{comparison.compared:,} cases of {subject.op} {' × '.join(subject.format_names)}".rstrip()
     if count:
         yield f"{' and '.join(names)} differ in {count} way{'s' if count > 1 else ''}, on {cases}."
         yield from _shares(comparison, None)

@@ -64,7 +64,7 @@ class Recording:
         subject = self.operation.subject
         found = first_few([f"{name}: {what}" for name, what in self.dump.contents.items()], _MOST_LISTED)
         return (
-            f"{self.dump.path} does not fit {subject.op} {' '.join(subject.format_names)}: {problem}. "
+            f"{self.dump.path} does not fit {' '.join((subject.op, *subject.format_names))}: {problem}. "
             f"Expected {', '.join(map(str, self.parts))}. Found {found or 'no tensor'}."
         )
 
