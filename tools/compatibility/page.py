@@ -25,7 +25,7 @@ cause. Its reach is the least that it needs: `ordinary` input, a `view`, `extrem
 ordinary finding may still be rare, as when it needs a tie, so read the input before you judge whether it matters.
 
 Each "Right" was computed again from the minimal input in exact fractions, by code that shares nothing with `mxref`.
-The input is that of a row's first subject. Elements that are not shown are zero, and "byte" is a block's
+Each row shows its first subject, in its first place. Elements that are not shown are zero, and "byte" is a block's
 scale byte.
 """
 
@@ -138,8 +138,9 @@ def _section(subjects: list[Checked]) -> Iterator[str]:
     confirmed = sorted((each for each in findings if each[2]), key=lambda each: (REACHES.index(each[1]), each[0]))
     rows = []
     for (cause, reach), own in _grouped(confirmed, lambda each: each[:2]).items():
+        witnesses = {(subject.record["name"], subject.place): witness for *_, witness, subject in own}
         for _, names, where in _by_subjects(((), subject) for *_, subject in own):
-            first = next(witness for *_, witness, subject in own if subject.record["name"] == names[0])
+            first = witnesses[names[0], where.partition(",")[0]]
             rows.append((reach, f"`{cause}`", _quoted(names), where, first.given, first.right, first.seen))
     if rows:
         yield _table(("Reach", "Cause", "Subjects", "On", "Minimal input", "Right", "Seen"), rows)
