@@ -21,18 +21,19 @@ _UNSTEADY = {
 
 class Launches:
     def __init__(self) -> None:
-        self._cases: dict[tuple[int, ...], Case] = {}
+        self._cases: dict[tuple[int, ...], tuple[Rank, Case]] = {}
 
     def remember(self, signature: Signature, case: Case) -> None:
-        """One case of each rough shape, since a kernel picks its path by the shape. They are compiled already."""
-        if 0 < case.size <= _MOST_ELEMENTS:
+        """One case of each rough shape, by which a kernel picks its path: an ordinary one, if any comes."""
+        if 0 < case.size <= _MOST_ELEMENTS and not case.views:
             key = tuple(size.bit_length() // 3 for size in signature.shape(case))
-            if key not in self._cases and rank_of(signature, case) == Rank.ORDINARY:
-                self._cases[key] = case
+            kept = self._cases.get(key)
+            if kept is None or kept[0] > Rank.ORDINARY:
+                self._cases[key] = rank_of(signature, case), case
 
     def check(self, collector: Collector, count: int) -> list[str]:
         """Try up to `count` cases in each way, from the largest to the smallest. Gives notes."""
-        ranked = sorted(self._cases.values(), key=lambda case: -case.size)
+        ranked = sorted((case for _, case in self._cases.values()), key=lambda case: -case.size)
         if not ranked:
             return []
         if reasons := sorted(_UNSTEADY & collector.findings.keys()):
