@@ -24,9 +24,9 @@ has the command. A finding is a difference from the [number rules](numbers.md), 
 cause. Its reach is the least that it needs: `ordinary` input, a `view`, `extreme` values or `non-finite` ones. An
 ordinary finding may still be rare, as when it needs a tie, so read the input before you judge whether it matters.
 
-Each "Right" was computed again from the minimal input in exact fractions, by code that shares nothing with `mxref`.
-Each row shows its first subject, in its first place. Elements that are not shown are zero, and "byte" is a block's
-scale byte.
+Each "Right" that is a number was computed again from the minimal input in exact fractions, by code that shares nothing
+with `mxref`. A row shows its first subject, in its first place. Elements that are not shown are zero, and "byte" is a
+block's scale byte.
 """
 
 
@@ -127,12 +127,12 @@ def _by_subjects(entries: Iterable[tuple[tuple, Checked]]) -> Iterator[tuple[tup
 def _section(subjects: list[Checked]) -> Iterator[str]:
     def outcome(record: dict) -> tuple[str, str, str]:
         dialect = ", ".join(f"{name}: {value}" for name, value in record["dialect"].items())
-        return record["op"], record["verdict"], dialect if record["cases"] else record.get("reason") or ""
+        return record["op"], record["verdict"], "; ".join(filter(None, (dialect, record.get("reason"))))
 
     outcomes = _by_subjects((outcome(subject.record), subject) for subject in subjects)
     rows = [(op, _quoted(names), where, verdict, dialect) for (op, verdict, dialect), names, where in outcomes]
     rows.sort(key=lambda row: list(OPERATIONS).index(row[0]))
-    yield _table(("Operation", "Subjects", "On", "Verdict", "Dialect, or why it did not run"), rows)
+    yield _table(("Operation", "Subjects", "On", "Verdict", "Dialect, and what did not run"), rows)
 
     findings = [(*finding, subject) for subject in subjects for finding in subject.findings]
     confirmed = sorted((each for each in findings if each[2]), key=lambda each: (REACHES.index(each[1]), each[0]))
