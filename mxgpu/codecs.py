@@ -12,6 +12,8 @@ from mxgpu._describe import carry_of, element_fact, element_of, format_fact, sca
 __all__ = ["decode", "decode_scale", "dequantize", "encode", "narrow", "pack", "quantize", "unpack", "widen"]
 
 _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+# Triton 3.6 cannot compile a default that is a plain string.
+_FLOOR = tl.constexpr("floor")
 _INF = tl.constexpr(0x7F800000)
 _NAN = tl.constexpr(0x7FC00000)
 
@@ -196,7 +198,7 @@ def _encode_scaled(
 
 @triton.jit
 def quantize(
-    x: tl.tensor, format: tl.constexpr, scale_rule: tl.constexpr = "floor", tensor_scale: tl.tensor = 1.0
+    x: tl.tensor, format: tl.constexpr, scale_rule: tl.constexpr = _FLOOR, tensor_scale: tl.tensor = 1.0
 ) -> tuple[tl.tensor, tl.tensor]:
     """(blocks, block size) values as uint8 codes of that shape, and (blocks,) scales: uint8, or else float32."""
     tl.static_assert(x.shape[1] == format_fact(format, "block_size"), "x: expected one block in each row")

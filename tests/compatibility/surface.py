@@ -66,7 +66,9 @@ class _Default(str):
         if parameter.default is parameter.empty:
             return parameter.empty
         try:
-            text = getattr(parameter.default, "__name__", repr(parameter.default))
+            # To a caller, a constexpr is the value that it wraps.
+            default = parameter.default.value if type(parameter.default).__name__ == "constexpr" else parameter.default
+            text = getattr(default, "__name__", repr(default))
             return cls(ast.unparse(ast.parse(text, mode="eval")))
         except SyntaxError:
             return cls("...")
