@@ -14,7 +14,9 @@ COMMON = {"dtypes": "bfloat16", "strided": False}
 
 @triton.jit
 def _maybe(value, dtype: tl.constexpr, IS_ROUNDED: tl.constexpr):
-    return codecs.widen(codecs.narrow(value, dtype)) if IS_ROUNDED else value
+    if IS_ROUNDED:
+        value = codecs.widen(codecs.narrow(value, dtype))
+    return value
 
 
 @triton.jit
@@ -33,7 +35,8 @@ def _silu_mul(
 ):
     block = tl.program_id(0).to(tl.int64) * BLOCKS + tl.arange(0, BLOCKS)
     at, mask = block[:, None] * 32 + tl.arange(0, 32), block[:, None] < count
-    x, dtype = codecs.widen(tl.load(gate + at, mask, 0.0)), gate.dtype.element_ty
+    dtype: tl.constexpr = gate.dtype.element_ty
+    x = codecs.widen(tl.load(gate + at, mask, 0.0))
     if FORM == "sigmoid":
         silu = x * tl.sigmoid(x)
     elif FORM == "division":
@@ -47,7 +50,8 @@ def _silu_mul(
 
 @triton.jit(do_not_specialize=["count"])
 def _rms_norm(x, weight, eps, data, scales, count, FORMAT: tl.constexpr, ROUNDS: tl.constexpr, BLOCKS: tl.constexpr):
-    row, lane, dtype = tl.program_id(0).to(tl.int64) * count, tl.arange(0, 32), x.dtype.element_ty
+    dtype: tl.constexpr = x.dtype.element_ty
+    row, lane = tl.program_id(0).to(tl.int64) * count, tl.arange(0, 32)
     squares = tl.zeros((BLOCKS, 32), tl.float32)
     for start in range(0, count, BLOCKS):
         block = start + tl.arange(0, BLOCKS)[:, None]

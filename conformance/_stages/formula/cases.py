@@ -51,8 +51,9 @@ class FormulaCases(Cases):
     def of_classes(self, sizes: Sizes, dtype: str, rng: Rng, usual: str = "normal", /, **classes: str) -> Case:
         """`classes` names those of the inputs that do not have the `usual` one."""
         arrays: dict[str, Array] = {}
-        for each in self._signature.inputs:
-            arrays |= of_class(each, classes.get(each.name, usual), sizes, dtype, rng)
+        for index, each in enumerate(self._signature.inputs):
+            is_weight = self.has_sums and index > 0 and len(each.dims or ()) > 1
+            arrays |= of_class(each, classes.get(each.name, usual), sizes, dtype, rng, is_weight)
         return self._completed(Case(arrays), exactly=usual in EXACT_CLASSES)
 
     def _completed(self, case: Case, exactly: bool = False) -> Case:

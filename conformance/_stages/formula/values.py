@@ -67,14 +67,18 @@ EXACT_CLASSES = ("coarse", "thin")
 CLASSES = {**FINITE_CLASSES, "nan": _planted(np.nan), "inf": _planted(np.inf, -np.inf)}
 
 
-def of_class(parameter: Parameter, name: str, sizes: Mapping[str, int], dtype: str, rng: Rng) -> dict[str, Array]:
-    """One input's arrays, as a case holds them."""
+def of_class(
+    parameter: Parameter, name: str, sizes: Mapping[str, int], dtype: str, rng: Rng, is_weight: bool = False
+) -> dict[str, Array]:
+    """One input's arrays, as a case holds them. A weight shrinks with its rows, so that its sums do not grow."""
     shape = shape_of(parameter, sizes)
     if parameter.indexes:
         return {parameter.key: _indices(name, shape, sizes[parameter.indexes], rng).astype(np.int32)}
     if parameter.is_number:
         return {parameter.key: np.array(rng.choice((0.125, 1) if name in EXACT_CLASSES else _NUMBERS), np.float32)}
     matrix = CLASSES[name]((math.prod(shape[:-1]), math.prod(shape[-1:])), rng)
+    if is_weight and (parameter.kind is None or parameter.kind.scaled):
+        matrix = np.ldexp(matrix, -(shape[-1].bit_length() // 2))
     if parameter.kind and parameter.kind.scaled:
         # Scales differ from block to block, so that a misplaced one shows.
         exponents = rng.integers(-1, 2, (len(matrix), parameter.kind.blocks(shape[-1])))
