@@ -15,7 +15,7 @@ from conformance._core.arguments import inputs_of
 from conformance._core.picking import strategy
 from conformance._files.saved import SavedCase, load_case
 from mxref.layouts import Digit
-from tests.gemm.harness import operand, plain, values
+from tests.gemm.harness import plain, values
 from tests.harness import Engine, directed, examine, referee_for
 from tests.ops.kernels import BF16, F32, dequantizer, quantizer, rounding
 from tests.ops.test_dialects import reference_dequantizer, reference_quantizer
@@ -145,7 +145,7 @@ def test_bad_arguments_are_named(call, error, message):
 
 
 def multiply(format, a, a_scales, b, b_scales, bend=lambda b: b):
-    return plain(a, bend(values(operand(format, b, b_scales, None, a.shape[1]))))
+    return plain(a, bend(values(mxref.MXArray(mxref.unpack(b, "e2m1"), b_scales, format))))
 
 
 @pytest.mark.parametrize(
