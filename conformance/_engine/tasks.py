@@ -1,11 +1,15 @@
 """The pieces of a level. Each needs only a collector, so any worker can run it."""
 
+import math
 import time
 
 from conformance._core.case import HUGE, NAN_POISON, Case, Poison
 from conformance._engine import causes
 from conformance._engine.collector import Collector
 from conformance._engine.triage import Failure, repeats
+
+# A subject whose fastest call takes less than this gets so many repeats at least, however busy the machine is.
+_CHEAP_SECONDS, _CHEAP_REPEATS = 0.01, 60
 
 
 def check_case(collector: Collector, case: Case, poison: Poison, seconds: float) -> bool | None:
@@ -23,7 +27,8 @@ def look_for_a_race(collector: Collector, case: Case, counts: tuple[int, int], s
     if causes.NONDETERMINISTIC.slug in collector.findings:
         return False
     first, (least, most) = collector.call(case), counts
-    deadline = time.monotonic() + seconds
+    started = last = time.monotonic()
+    fastest = math.inf
     for number, again in enumerate(repeats(collector.caller, case, NAN_POISON, most if first.returned else 0), 1):
         if again.differs(first):
             collector.add(Failure(causes.NONDETERMINISTIC, first if first.wrong else again, flaky=True))
@@ -31,7 +36,8 @@ def look_for_a_race(collector: Collector, case: Case, counts: tuple[int, int], s
         if again.broke or again.reply.did_damage:
             collector.settle(again)
             return False
-        if number >= least and time.monotonic() > deadline:
+        fastest, last = min(fastest, time.monotonic() - last), time.monotonic()
+        if number >= max(least, _CHEAP_REPEATS if fastest < _CHEAP_SECONDS else 0) and last > started + seconds:
             break
     if not first.wrong:
         collector.tally.note_pass(first, flaky=True)
