@@ -26,6 +26,8 @@ LAUNCHED = {
 }
 OVERWRITES = cause("result-overwritten", "A call changes the tensors that the call before it returned.")
 
+_ANY_SIZE = "A tensor of any size gets the right result, unless a keyword such as max_rows or max_m declares a limit."
+
 VIEW_SLUGS = ("strides-ignored", "misaligned", "offset-overflow")
 BROKEN_SLUGS = ("crash", "timeout", "exception", "wrong-return")
 LETHAL_SLUGS = ("crash", "timeout")
@@ -42,7 +44,9 @@ def broke(reply: Reply, views: Mapping[str, str]) -> Cause:
         "wrong-return": f"It returned {reply.message}, where a tensor or a tuple of tensors is expected",
     }[reply.kind].rstrip(".")
     if views:
-        return Cause(reply.kind, f"{what}, when {describe_views(views)}.", ANY_VIEW)
+        return Cause(
+            reply.kind, f"{what}, when {describe_views(views)}.", _ANY_SIZE if HUGE in views.values() else ANY_VIEW
+        )
     return cause(reply.kind, f"{what}.")
 
 
@@ -50,7 +54,8 @@ def view_cause(views: Mapping[str, str], crashed: bool) -> Cause:
     kinds = set(views.values())
     if HUGE in kinds:
         what = "The process crashes" if crashed else "The result is wrong"
-        return cause("offset-overflow", f"{what} when {describe_views(views)}, as if an offset overflows 32 bits.")
+        summary = f"{what} when {describe_views(views)}, as if an offset overflows 32 bits."
+        return Cause("offset-overflow", summary, _ANY_SIZE)
     slug = "offset-overflow" if "far" in kinds else "misaligned" if kinds == {"misaligned"} else "strides-ignored"
     what = "The process crashes" if crashed else "The result is wrong"
     hint = ": an offset overflows 32 bits" if "far" in kinds else ""

@@ -126,3 +126,13 @@ def test_each_group_has_scales_of_its_own(format):
 
     found = engine_for(first_scales, GROUP, format, op="grouped_gemm", identify=False)
     assert check(found, {"mixed groups"}, 100_000) == {"group-scales-shared"}
+
+
+@pytest.mark.slow
+def test_one_output_just_past_its_bound_is_no_misread_code():
+    found = engine_for(plain, ROW, "e4m3:row:bfloat16", identify=False)
+    case = found.referee.cases.using(np.random.default_rng(0)).exact(19, 21, 512).case()
+    (out,) = found.caller.probe(case)
+    out[3, 4] += 1.01 * (found.mismatch(case, (out + 1e6,)).detail.lawful.high[3, 4] - out[3, 4])
+    causes = found.referee.causes(case, found.mismatch(case, (out,)), found.caller.probe)
+    assert {cause.slug for cause in causes} <= {"unexplained", "narrow-sum", "narrow-intermediate", "rows-interfere"}

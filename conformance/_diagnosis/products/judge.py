@@ -101,7 +101,7 @@ class ProductJudge(Judge[ProductDialect]):
     def _without_guess(self, dialect: ProductDialect, guessed: Judged) -> ProductDialect:
         identity = Identity(dialect.model, dict(dialect.by_shape), dialect.probes).refuted_by(guessed)
         shape = " × ".join(map(str, guessed.problem.shape))
-        note = f"{guessed.rules.model} fitted the probes, but not {guessed.wrong.sum():,} lawful outputs at {shape}."
+        note = f"{guessed.rules.model} fitted the probes, but not {guessed.wrong.sum():,} of the outputs at {shape}."
         return replace(dialect, model=identity.model, by_shape=identity.by_shape, notes=(note,))
 
     def rules(self, problem: Problem, outputs: Outputs | None, dialect: ProductDialect, viewed: bool = False) -> Rules:

@@ -201,11 +201,13 @@ class ProductSearch:
         """The best explanation whose new bugs hold on fresh data too."""
 
         @cache
-        def fresh(of_codes: bool = False) -> list[Judged]:
+        def fresh(single_products: bool = False) -> list[Judged]:
             cases = self._cases.using(rng := np.random.default_rng(2))
-            if of_codes:
+            if single_products:
                 shape = cases.round_shape(32, 32, 32)
                 problems = [cases.repeated(cases.inputs.every_code(side, shape)) for side in SIDES]
+                scaled = (side for side in SIDES if cases.inputs.kind(side).has_wide_scales)
+                problems += [cases.repeated(cases.inputs.scales_near(side, shape, -6)) for side in scaled]
             else:
                 problems = [self._dense(judged.problem, seed=2), reshuffled(judged.problem, rng)]
             return [each.bounded() for each in map(rerun, problems) if each is not None]
@@ -215,7 +217,10 @@ class ProductSearch:
             if bug in self._known or bug.one_case or bug.envelope:
                 return False
             others = [other for other in found.bugs if other is not bug]
-            return any(refutes(each, bug, others) for each in fresh(bug.cause.slug == "wrong-element"))
+            # A few outputs just past the bound fit any small change, which single products then rule out.
+            is_slight = _is_numeric(bug) and judged.wrong.sum() < _CONVINCING
+            products = fresh(True) if is_slight or bug.cause.slug == "wrong-element" else []
+            return any(refutes(each, bug, others) for each in (*products, *fresh()))
 
         refuted: set[Cause] = set()
         while True:
@@ -229,7 +234,7 @@ class ProductSearch:
             if not (wrong := {bug.cause for bug in found.bugs if is_refuted(bug)}):
                 return found
             if len(refuted) >= _MOST_REFUTED:
-                return self._from_known(judged)
+                return self._from_known(judged).grown(lambda _: (bug for bug in self._numeric if bug.envelope))
             refuted |= wrong
 
     def _from_known(self, judged: Judged) -> Explanation:
