@@ -95,6 +95,8 @@ def _check(collector: Collector, pattern: Case, sizes: Mapping[str, int], seed: 
         if first.wrong or _damages(first):
             return False
     started = time.monotonic()
+    # Every repeat of a random result would have to be judged in full.
+    is_repeatable = is_repeatable and not first.referee.subject.is_random
     for number in range(1, _MOST_CALLS if first.returned and is_repeatable else 0):
         again = collector.call(case, HUGE_POISON if number % 2 else NAN_POISON)
         if again.broke or again.differs(first) or _damages(again):

@@ -324,3 +324,14 @@ def test_an_approximate_ratio_may_move_every_tie_under_a_power_of_two(dtype):
     engine = Engine(referee_for("quantize", SHORT, dtypes=dtype), broken)
     engine.referee.calibrate(engine.caller.probe)
     assert engine.mismatch(engine.referee.cases.survey(dtype)[0])
+
+
+@pytest.mark.slow
+def test_a_scale_of_one_for_inf_loses_it_and_nothing_else():
+    def quantize(x):
+        blocks = x.astype(F32).reshape(len(x), -1, 32)
+        a = np.abs(np.where(np.isnan(blocks), 0, blocks)).max(-1, keepdims=True)
+        multiplier = np.where((a == 0) | np.isinf(a), ONE, np.minimum(TOP / a, np.finfo(F32).max))
+        return mxref.encode(blocks * multiplier, "e4m3").reshape(x.shape), ONE / multiplier[..., 0]
+
+    assert list(examine("quantize", SHORT, quantize, dtypes="bfloat16").found) == ["inf-lost"]

@@ -110,7 +110,7 @@ def _nonfinite(kind: Kind) -> Iterator[Bug]:
         return np.asarray((is_lost.any(axis=-1, keepdims=True) | (scale(trial) < least)) & np.isfinite(scale(trial)))
 
     def only_inf(trial: Trial) -> Array:
-        return np.asarray(holds(np.isinf)(trial) & ~holds(np.isnan)(trial))
+        return np.asarray(holds(np.isinf)(trial) & (~holds(np.isnan)(trial) | trial.keeps_nan))
 
     summary = "Inf comes out small: its block gets neither the NaN scale nor a top scale with a saturated element."
     yield loosely("inf-lost", summary, only_inf, is_small, "scale", "codes")

@@ -16,12 +16,16 @@ BIASED = "rounding-biased"
 _FALSE_ALARM = 1e-13
 # So many values may share their random bits, as in `cvt.rs`. Eight such bits leave a bias of this many steps.
 _MOST_SHARING, _COARSENESS = 4, 2.0**-8
+# So many values show a bias of about 1% of a step.
+_ENOUGH = 1 << 20
 
 
 @quietly
 def bias(trial: Trial) -> Iterator[Cause]:
     """A value goes outward with the chance of its way there. Hoeffding's bound limits the error of the count."""
     element = trial.kind.element
+    if (step := trial.given.size // _ENOUGH) > 1:
+        trial = trial.sample(*np.unravel_index(np.arange(0, trial.scales.size, step | 1), trial.scales.shape[:2]))
     exact, table = quotients(trial, trial.scales), values_of(element)
     is_judged = (np.abs(exact) < element.max) & (trial.amax > 2.0**-100) & (trial.amax < 2.0**100)
     exact, actual = exact[is_judged], table[trial.actual[is_judged]]
