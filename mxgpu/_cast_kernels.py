@@ -55,15 +55,13 @@ def _encode_singles(
 
 
 @triton.jit
-def _encode(
-    x: tl.tensor, scales: tl.tensor, factor: tl.tensor, FORMAT: tl.constexpr, ORDER: tl.constexpr, NATIVE: tl.constexpr
-) -> tl.tensor:
+def _encode(x: tl.tensor, scales: tl.tensor, factor: tl.tensor, FORMAT: tl.constexpr, ORDER: tl.constexpr) -> tl.tensor:
     """Neighbouring elements as bytes."""
     if element_fact(element_of(FORMAT), "bits") == 4:
         even, odd = _native.halves(x)
-        return _encode_pairs(even, odd, scales, factor, FORMAT, ORDER, NATIVE)
+        return _encode_pairs(even, odd, scales, factor, FORMAT, ORDER, True)
     else:
-        return _encode_singles(x, scales, FORMAT, ORDER, NATIVE)
+        return _encode_singles(x, scales, FORMAT, ORDER, True)
 
 
 @triton.jit
@@ -74,8 +72,8 @@ def _encode_eights(
     if format_fact(FORMAT, "has_tensor_scale") and ORDER != "torchao":
         return _native_nvfp4.quantize(parts[0], parts[1], scales, codecs._divisor(scales, FORMAT, factor, ORDER))
     else:
-        first = _encode(parts[0], scales, factor, FORMAT, ORDER, True)
-        both = tl.join(first, _encode(parts[1], scales, factor, FORMAT, ORDER, True))
+        first = _encode(parts[0], scales, factor, FORMAT, ORDER)
+        both = tl.join(first, _encode(parts[1], scales, factor, FORMAT, ORDER))
         eight: tl.constexpr = 4 if element_fact(element_of(FORMAT), "bits") == 4 else 8
         return tl.permute(tl.reshape(both, (both.numel // (2 * eight), eight, 2)), (0, 2, 1))
 
@@ -105,7 +103,7 @@ def quantize_kernel(
     tensor_scales: tl.tensor, tensor_scales_batch: tl.tensor, carry: tl.tensor,
     FORMAT: tl.constexpr, LINES: tl.constexpr, BLOCKS: tl.constexpr, SIZE: tl.constexpr, ACROSS: tl.constexpr,
     NATIVE: tl.constexpr, VALUES_ALIGN: tl.constexpr, DATA_ALIGN: tl.constexpr, SCALES_ALIGN: tl.constexpr,
-    ORDER: tl.constexpr, PLACEMENT: tl.constexpr, SIXTEENS: tl.constexpr, AHEAD: tl.constexpr,
+    ORDER: tl.constexpr, PLACEMENT: tl.constexpr, AHEAD: tl.constexpr,
 ) -> None:  # fmt: skip
     """`known_amax` is for blocks that are larger than a tile.
 
@@ -123,15 +121,14 @@ def quantize_kernel(
     strides, other_strides = (values_batch, values_line, values_step), (other_batch, other_line, other_step)
     source = (values, strides, other, other_strides, weight, factors, eps)
 
-    in_eights: tl.constexpr = NATIVE and VALUES_ALIGN == 8 and not ACROSS and SIXTEENS
-    in_pairs: tl.constexpr = ACROSS and per_byte == 2
+    in_eights: tl.constexpr = NATIVE and VALUES_ALIGN == 8 and not ACROSS
     half = tl.arange(0, BLOCKS * SIZE // 2)
     if in_eights:
         # Two loads put 16 neighbours in one thread, which then stores them whole and works out fewer scales. With
         # narrower loads the threads' bytes would interleave, and Triton 3.6 then shuffles them into the wrong places.
         index = block * SIZE + half // 8 * 16 + half % 8
         indices: tl.tuple = (index, index + 8)
-    elif in_pairs:
+    elif ACROSS and per_byte == 2:
         # Two loads put both elements of a byte in one thread.
         indices = (block * SIZE + 2 * half, block * SIZE + 2 * half + 1)
     else:
@@ -141,6 +138,9 @@ def quantize_kernel(
     # The axes are: a row of blocks, a line in it, a run, and an element in that.
     parts = _prologues.load(source, at, indices, VALUES_ALIGN, NATIVE, True)
     parts = [tl.reshape(part, (LINES // height, height, BLOCKS, SIZE // len(indices))) for part in parts]
+    if per_byte == 2 and len(indices) == 1:
+        # Before the amax, which Triton then arranges as these are.
+        parts = _native.halves(parts[0])
 
     if known_amax is None:
         amax = tl.max(_amax_bits(parts, NATIVE), axis=1, keep_dims=True)
@@ -152,10 +152,10 @@ def quantize_kernel(
     scale = codecs._scales_for(amax, FORMAT, carry, factor, ORDER)
     if in_eights:
         codes = _encode_eights(parts, scale, factor, FORMAT, ORDER)
-    elif in_pairs:
+    elif per_byte == 2:
         codes = _encode_pairs(parts[0], parts[1], scale, factor, FORMAT, ORDER, NATIVE)
     else:
-        codes = _encode(parts[0], scale, factor, FORMAT, ORDER, NATIVE)
+        codes = _encode_singles(parts[0], scale, FORMAT, ORDER, NATIVE)
 
     index = block * (SIZE // per_byte) + tl.arange(0, BLOCKS * SIZE // per_byte)
     strides = (data_batch, data_line, data_step)

@@ -103,7 +103,6 @@ def quantize_into(
         ORDER=order,
         **({"maxnreg": tile.registers} if tile.registers else {}),
         AHEAD=tile.ahead,
-        SIXTEENS=tile.sixteens,
         PLACEMENT=placement,
         **constants,
     )

@@ -71,16 +71,13 @@ def _normed(x: tl.tensor, factor: tl.tensor, weights: tl.tensor, NATIVE: tl.cons
 
 @triton.jit
 def prefetch(source: tl.tuple, at: tl.tuple, AHEAD: tl.constexpr) -> None:
-    """Asks for the line of a program that starts later. Few programs fit if each holds a long line, and they would
-    leave the memory idle while they compute."""
-    values, strides, other, other_strides, _, _, _ = source
+    """Asks for the line of a program that starts later, so that memory is not idle while the few that fit compute."""
+    values, strides = source[0], source[1]
     batch, line, lines, length = at
     later = tl.min(line) + AHEAD
     count = tl.where(later < lines, length, 0)
     if strides[2] is None:
         _native.prefetch(values + batch * strides[0] + later * strides[1], count)
-    if other is not None and other_strides[2] is None:
-        _native.prefetch(other + batch * other_strides[0] + later * other_strides[1], count)
 
 
 @triton.jit

@@ -59,6 +59,7 @@ class Tile:
     """What one program takes: `blocks` runs of `size` elements from each of `lines` lines.
 
     A run is as long as the format's block. If that is a whole line, the tile has one run, which may be shorter.
+    It prefetches the line that is `ahead` lines on, and `registers` caps those of a thread.
     """
 
     lines: int
@@ -66,7 +67,6 @@ class Tile:
     size: int
     warps: int = 4
     across: bool = False
-    sixteens: bool = True
     ahead: int = 0
     registers: int | None = None
 
@@ -84,6 +84,20 @@ def _power_of_two(n: int) -> int:
     return 1 << (n - 1).bit_length()
 
 
+def _whole_lines(values: torch.Tensor, format: Format, target: Target, inputs: int, norm: bool) -> Tile:
+    """Long lines take so many registers that the warps are chosen to let two or more programs share a processor."""
+    width, is_narrow = max(_power_of_two(values.shape[2]), 256), values.element_size() == 2
+    per_thread, ahead, registers = 32, 0, None
+    if is_narrow and inputs == 2 and width == 16384 and target.sm >= 90:
+        per_thread, registers = 16, 32
+    elif is_narrow and inputs == 1 and (not norm or (format.has_tensor_scale and width >= 16384)):
+        per_thread = 64
+    if norm and inputs == 1 and width >= 4096 and target.sm >= 90:
+        ahead = target.processors * _LONGEST_LINE // width
+    warps, size = max(width // per_thread // 32, 4), min(format.block_size, width)
+    return Tile(max(4096 // width, 1), width // size, size, warps if target.sm else warps // 2, False, ahead, registers)
+
+
 def choose_tile(
     values: torch.Tensor, format: Format, target: Target, quantizing: bool, inputs: int = 1, norm: bool = False,
     padding: Sequence[int] = (1, 1),
@@ -96,17 +110,13 @@ def choose_tile(
     across = values.stride(1) == 1 and values.stride(2) != 1
     needs_lines = quantizing and format.block_rows == 1 and (norm or format.block_size == WHOLE)
     rows, size = (1 if extent == WHOLE else extent for extent in (format.block_rows, format.block_size))
-    ahead, registers = 0, None
+    registers = None
     if target.interpreted:
         lines, length = _power_of_two(max(lines, padding[0])), _power_of_two(max(length, padding[1] * size, 2))
         width = min(length, _LONGEST_LINE, _INTERPRETED_ELEMENTS // min(rows, lines))
         height, warps = min(lines, _INTERPRETED_ELEMENTS // width), 4
     elif needs_lines and length <= _LONGEST_LINE and not across:
-        width = max(_power_of_two(length), 256)
-        is_light = inputs == 1 and not norm and values.element_size() == 2
-        height, warps = max(4096 // width, 1), max(width // (2048 if is_light else 1024), 4)
-        if norm and warps >= 16 and target.sm >= 90:
-            ahead, registers = (2 * target.processors, None) if inputs == 1 else (0, 64)
+        return _whole_lines(values, format, target, inputs, norm)
     elif quantizing and rows == 128:
         height, width, warps = 128, 128, 8
     elif across:
@@ -114,14 +124,18 @@ def choose_tile(
         # Within one warp, a short block's amax needs no shared memory.
         height, warps = (256 if width == 16 else 64, max(width // 32, 1)) if quantizing else (8192 // max(width, 32), 4)
     else:
-        elements = 8192 // inputs if quantizing else 4096
+        is_heavy = inputs == 2 or (format.has_tensor_scale and values.element_size() == 4)
+        elements = 8192 if quantizing and not is_heavy else 4096
+        if inputs == 2 and format.scaling == "float" and values.element_size() == 2 and target.sm >= 90:
+            # Unless it is told that it may use this many, ptxas saves registers by putting off half of the loads.
+            registers = 64
         short = max(_SHORT_LINE, size)
         width = short if length <= short else elements // 16 if quantizing and rows == 16 else 256
         height, warps = elements // width, 4
     # AMD's warps are twice as wide, and each thread needs 16 packed bytes.
     warps = warps if target.sm else max(warps // 2, 1)
     size = width if size == 1 else size
-    return Tile(height, width // size, size, warps, across, True, ahead, registers)
+    return Tile(height, width // size, size, warps, across, 0, registers)
 
 
 def grid_of(tile: Tile, batches: int, lines: int, blocks: int) -> tuple[tuple[int], int | None, int | None]:
