@@ -15,6 +15,7 @@ CASES = [
     ("nvfp4", torch.bfloat16, (19, 80)), ("e4m3:1x128:float32", torch.bfloat16, (2, 32896)),
     ("e4m3:128x128:e8m0", torch.bfloat16, (130, 272)), ("e4m3:row:float32", torch.bfloat16, (3, 5120)),
     ("e4m3:tensor:float32", torch.float16, (2, 3, 400)), ("e2m1:16x16:e4m3:tensor_scale", torch.bfloat16, (17, 528)),
+    ("mxfp4", torch.bfloat16, (2, 12288)), ("e4m3:1x128:float32", torch.bfloat16, (3, 8320)),
 ]  # fmt: skip
 every_case = pytest.mark.parametrize(("format", "dtype", "shape"), CASES, ids=str)
 

@@ -181,7 +181,7 @@ def over_blocks(kind: Kind, per_run: Any) -> Array:
 def extremes_of(kind: Kind, inputs: Sequence[Array]) -> Sequence[Array]:
     """The values from which each run's scale is chosen. Bounds give two such sets: the narrowest and the widest."""
     if len(inputs) == 2:
-        inputs = np.clip(0, *inputs), np.concatenate(inputs, axis=-1)
+        inputs = np.clip(np.float32(0), *inputs), np.concatenate(inputs, axis=-1)
     if kind.runs_are_blocks:
         return inputs
 
