@@ -11,6 +11,7 @@ from conformance._core.case import bits_of
 from conformance._core.causes import OF_CALLS, RULES
 from conformance._core.judgement import Coverage
 from tests.catalogue.answers import ANSWERS
+from tests.fused import test_fused_causes
 from tests.gemm import test_diagnosis
 from tests.harness import directed, examine, referee_for
 from tests.ops import test_causes, test_float_scales, test_formats, test_hidden_causes, test_wiring
@@ -140,6 +141,7 @@ def test_every_cause_is_documented_and_has_a_broken_subject():
     tested |= {slug for entry in test_diagnosis.FAULTS for slug in entry.values[4]}
     tested |= {slug for entry in test_hidden_causes.SUBJECTS.values() for slug in entry[4]}
     tested |= {slug for _, _, slug, _ in test_formats.BROKEN}
+    tested |= {slug for slug, *_ in test_fused_causes.BROKEN}
     tested |= set(re.findall(r"[a-z0-9-]+", " ".join(ANSWERS.values())))
     # These have tests of their own elsewhere.
     assert set(RULES) - tested - set(OF_CALLS) == {
