@@ -7,6 +7,7 @@ import mxref
 from tests.gemm.harness import changed, check, engine_for, plain, values
 from tests.gemm.operands import BF16
 from tests.gemm.sums import F32, parts
+from tests.harness import Engine, directed, referee_for
 
 GROUP, TILE, ROW, TENSOR = (f"e4m3:{block}:float32" for block in ("1x128", "128x128", "row", "tensor"))
 INT4 = "uint4:1x128:float16:zero_point"
@@ -136,3 +137,17 @@ def test_one_output_just_past_its_bound_is_no_misread_code():
     out[3, 4] += 1.01 * (found.mismatch(case, (out + 1e6,)).detail.lawful.high[3, 4] - out[3, 4])
     causes = found.referee.causes(case, found.mismatch(case, (out,)), found.caller.probe)
     assert {cause.slug for cause in causes} <= {"unexplained", "narrow-sum", "narrow-intermediate", "rows-interfere"}
+
+
+@pytest.mark.slow
+def test_a_rows_scale_that_is_applied_after_the_output_is_rounded():
+    def gemm(a, a_scales, b, b_scales):
+        sums = mxref.decode(a, "e4m3") @ mxref.decode(b, "e4m3").T
+        return (sums * a_scales).astype(b_scales.dtype) * b_scales.T
+
+    sizes = {"n_multiple": 256, "max_n": 256, "k_multiple": 512, "max_k": 1024}
+    engine = Engine(referee_for("gemm", ROW, "e4m3:row:bfloat16", level="quick", **sizes), gemm)
+    engine.schedule.start()
+    # The bound excuses nearly every such output. One of these cases has one that it does not.
+    assert engine.check(directed(engine.referee, "quick")) == {"narrow-intermediate"}
+    assert "before the last scale" in engine.findings["narrow-intermediate"].failure.cause.summary

@@ -54,7 +54,8 @@ class Moves(Diagnosis):
         ]
         if self.layout.item_bits == 4 or self.layout.stored_as:
             # Another layout that gives these very items says more than a list of changed values.
-            arrangements.sort(key=lambda entry: not np.array_equal(entry[1](data), actual))
+            rivals = (entry for entry in arrangements if entry[0] and entry[0].slug == "wrong-layout")
+            arrangements = [entry for entry in rivals if np.array_equal(entry[1](data), actual)] + arrangements
         for why, arrange in arrangements:
             real = arrange(np.full_like(data, ones))
             if real.size != actual.size:

@@ -122,6 +122,8 @@ class ProductSearch:
     def __init__(self, bugs: Sequence[Bug], cases: ProductCases) -> None:
         self._indexing = [bug for bug in bugs if not _is_numeric(bug)]
         self._numeric, self._cases = [bug for bug in bugs if _is_numeric(bug)], cases
+        # A second rounding spoils so few outputs that a story about the operands fits them by chance.
+        self._numeric.sort(key=lambda bug: "b_scale" not in bug.bends)
         self._known: list[Bug] = []
         # Those that an experiment showed. They have no model, so each stands for whatever it could account for.
         self._shown: list[Bug] = []

@@ -1,6 +1,7 @@
 """Bugs in summing, which show only on some values."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,6 +13,7 @@ import numpy as np
 import mxref
 from conformance._core.bug import Bug, Steps, bending, stored_in
 from conformance._core.case import Array
+from conformance._core.kind import Kind
 from conformance._core.numbers import BFLOAT16, FLOAT16, FLOAT32, rounded, through
 from conformance._stages.matmul.accumulators import in_words
 from conformance._stages.matmul.operands import in_each_and_both
@@ -36,6 +38,20 @@ def bugs(of_integers: bool) -> Iterator[Bug]:
     for dtype in (FLOAT32, BFLOAT16, FLOAT16) if of_integers else (BFLOAT16, FLOAT16):
         yield from _narrow_sums(dtype)
     yield from short_sums(13)
+
+
+def early_roundings(a: Kind, b: Kind) -> Iterator[Bug]:
+    """A scale for a whole row may be applied last, to a sum that already has the output's dtype."""
+
+    def twice(total: Array, steps: Steps, sides: str) -> Array:
+        scale = math.prod(steps[f"{side}_scale"] for side in sides)
+        return np.where(np.isfinite(scale) & (scale != 0), through(total / scale, steps.dtype) * scale, total)
+
+    late = [side for side, kind in zip(SIDES, (a, b), strict=True) if kind.block_shape[1] == mxref.WHOLE]
+    # The few outputs that show it seldom tell whose scale it is.
+    summary = "The sum is rounded to the output dtype before the last scale is applied, and again after it."
+    for sides in dict.fromkeys((*late[::-1], "".join(late))) if late else ():
+        yield bending("narrow-intermediate", summary, b_scale=lambda s, _: s, unrounded=partial(twice, sides=sides))
 
 
 def _summing(summary: str, product: Callable[[Array, Array], Array], envelope: mxref.Accumulator) -> Bug:

@@ -94,9 +94,10 @@ def _lawful_part(left: Tensor, right: Tensor, bias: Array | None, rules: Rules, 
     error = error * abs(factor) + np.where(error == 0, 0.0, left.k * 2.0**-149 * (factor != 1))
 
     centre = sums * factor
-    if bias is not None:
+    if bias is not None or steps.bends("a_scale", "b_scale"):
         steps.step("a_scale", _late_scale(left, a.tensor_scale))
         steps.step("b_scale", _late_scale(right, b.tensor_scale).T)
+    if bias is not None:
         added = steps.step("bias", bias)
         centre = steps.step("unbiased", centre) + added
         error = _with_bias(error, total * abs(factor), quantum * abs(factor), added, left.k)

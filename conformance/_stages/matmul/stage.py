@@ -87,7 +87,8 @@ class Matmul(Stage):
 
     def bugs(self) -> Sequence[Bug]:
         of_bias = bias.bugs(self.grouped) if self.has_bias else ()
-        return *of_bias, *bugs_of_indexing.bugs(self.b, self.grouped), *bugs_of_sums.bugs(self.of_integers)
+        of_sums = *bugs_of_sums.early_roundings(self.a, self.b), *bugs_of_sums.bugs(self.of_integers)
+        return *of_bias, *bugs_of_indexing.bugs(self.b, self.grouped), *of_sums
 
     def cover(self, operation: Operation, case: Case, dialect: ProductDialect, coverage: Coverage) -> None:
         if dialect.dtype is not None:
