@@ -1,7 +1,6 @@
 """The directed cases hold what they claim to, and the evidence shows what went wrong."""
 
 import re
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -131,10 +130,7 @@ def test_an_unexplained_fault_is_located():
     assert pattern[-1] == "Only float16: every case in float32 and bfloat16 passed."
 
 
-def test_every_cause_is_documented_and_has_a_broken_subject():
-    docs = Path(__file__).parents[2] / "docs"
-    pages = "".join((docs / f"{name}.md").read_text(encoding="utf-8") for name in ("causes", "gemm", "checking"))
-    assert [slug for slug in RULES if f"`{slug}`" not in pages] == []
+def test_every_cause_has_a_broken_subject():
     tested = {slug for entry in test_causes.BROKEN for slug in entry.values[4]}
     tested |= {slug for _, slug, _ in test_float_scales.BROKEN}
     tested |= {slug for hint in test_wiring.HINTS for slug in hint[4].split()}

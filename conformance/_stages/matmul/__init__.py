@@ -1,1 +1,1 @@
-"""The matmul stage, dense or grouped. docs/gemm.md describes its judges, cases and causes."""
+"""The matmul stage, dense or grouped. docs/gemm.md describes its judges and cases."""
