@@ -64,6 +64,20 @@ class Changes:
 
 
 @dataclass(frozen=True, eq=False)
+class Naming:
+    """An output in a script's message. Without a `shape` it has only offsets.
+
+    `values` has the text of each code, of which a `packed` byte holds two. `offsets` are the entries' in a layout.
+    """
+
+    name: str = "the result"
+    shape: tuple[int, ...] = ()
+    values: tuple[str, ...] = ()
+    packed: bool = False
+    offsets: Array | None = None
+
+
+@dataclass(frozen=True, eq=False)
 class Expected:
     """What one output should be, for the stand-alone script of a finding. It is compared flat, in row-major order.
 
@@ -74,6 +88,7 @@ class Expected:
     values: Array
     checked: Array | None = None
     tolerance: Array | None = None
+    naming: Naming = Naming()
 
 
 @dataclass(frozen=True, eq=False)

@@ -20,6 +20,7 @@ from conformance._diagnosis.casts.judge import CastJudge
 from conformance._diagnosis.formulas.judge import FormulaJudge
 from conformance._diagnosis.judge import Calls, Judge, Memory
 from conformance._diagnosis.layouts.judge import LayoutJudge
+from conformance._diagnosis.naming import named
 from conformance._diagnosis.products.judge import ProductJudge
 from conformance._operations import operation_of
 from conformance._stages.formula.stage import Formula
@@ -155,6 +156,7 @@ class Referee:
         shown = self._diagnosis.evidence(case, results, mismatch and mismatch.detail, wanted)
         if self.signature.any_padding:
             shown = replace(shown, expected=list(map(_unchecked, shown.expected, self._judge.padding(case))))
+        shown = replace(shown, expected=named(self.signature, case, shown.expected))
         if mismatch is None:
             return replace(shown, pattern=[])
         return shown if wanted.slug in OF_CALLS else replace(shown, pattern=[*shown.pattern, *self._dtype_pattern()])

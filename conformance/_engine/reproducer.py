@@ -1,9 +1,9 @@
 """A finding as a script that needs only the kernel and its array library, to paste into a bug report."""
 
+import re
 import textwrap
 from collections.abc import Sequence
 from importlib import resources
-from pathlib import Path
 
 import numpy as np
 
@@ -14,55 +14,54 @@ from conformance._core.signature import SIZES_KEYWORD
 from conformance._engine import causes
 from conformance._engine.caller import Attempt
 from conformance._engine.scripts import Words
+from conformance._engine.scripts.loading import loading
 from conformance._engine.scripts.numpy import JAX, NUMPY
 from conformance._engine.scripts.torch import TORCH
 from conformance._engine.triage import Failure
 from conformance._worker.geometry import geometry
 from conformance._worker.messages import Listed, Reply
-from conformance._worker.targets import Target, importable_name
+from conformance._worker.targets import Target
 
 _WORDS = {"torch": TORCH, "numpy": NUMPY, "jax": JAX}
 # Names that the script has a use for.
 _TAKEN = {
-    "pin",
-    "pinned",
-    "listed",
-    "variants",
-    "device",
-    "kernel",
-    "call",
-    "check",
-    "first",
-    "inputs",
-    "result",
-    "results",
-    "poison",
-    "plain",
-    "launch",
-}
+    "pin", "pinned", "repairs", "device", "kernel", "call", "check", "describe", "first", "inputs", "load", "main",
+    "others", "result", "results", "poison", "plain", "launch", "wrong",
+}  # fmt: skip
+_MODULES = "atexit base64 ctypes faulthandler functools importlib lzma pathlib random runpy shutil sys tempfile types"
 
-_LOAD = """
-# The decorator only has to hand over the function, so mxcheck need not be installed.
-try:
-    import conformance
-except ImportError:
-    conformance = sys.modules["conformance"] = types.ModuleType("conformance")
-    conformance.operation = lambda **_: lambda reference: reference
-    conformance.may_round = conformance.erf = None
-subjects = []
-conformance.subject = lambda *_, name=None, variants=None, **__: lambda f: subjects.append((name, f, variants)) or f
-"""
+_DESCRIBE = '''
+def describe(at, expected, actual, name, shape=(), values=(), packed=False, offsets=None):
+    """A wrong entry in the report's terms: by its index in the tensor, and by the values that codes stand for."""
+    def text(number):
+        if values:
+            return values[int(number)] if number < len(values) else f"the byte {int(number)}"
+        shorter = (repr(float(f"{number:.{digits}g}")) for digits in range(1, 10) if len(repr(number)) > 12)
+        same = (each for each in shorter if ctypes.c_float(float(each)).value == number)
+        return next(same, repr(number)).removesuffix(".0").replace("nan", "NaN").replace("inf", "Inf")
+    if not shape or (offsets and at not in offsets):
+        part, values = "the padding of " if shape else "", ()
+        return [f"at offset {at} of {part}{name}: expected {text(expected)}, got {text(actual)}"]
+    at, index = offsets.index(at) if offsets else at, []
+    for size in reversed(shape):
+        at, index = at // size, [at % size, *index]
+    entries = [(index, expected, actual)]
+    if packed:
+        nibbles = [(half, int(expected) >> 4 * half & 15, int(actual) >> 4 * half & 15) for half in (0, 1)]
+        entries = [([*index[:-1], 2 * index[-1] + half], e, a) for half, e, a in nibbles if e != a]
+    return [f"at {index} of {name}: expected {text(e)}, got {text(a)}" for index, e, a in entries]
+'''
+
+_NEEDS_A_GPU = 'assert device == "cpu" or torch.cuda.is_available(), "this failed on a GPU, and there is none here"\n'
 
 _TUNING = """
 # This holds the autotuner to the configuration that fails.
 def pin():
 {}
     return Pin({!a}, {!a}).held()
-
-import triton
-pinned = pin()
-pinned.__enter__()
 """
+
+_PINNED = "import triton\nglobal pinned\npinned = pin()\npinned.__enter__()\n"
 
 _LISTED = "listed = lambda given: sorted(given, key=repr) if isinstance(given, (set, frozenset)) else list(given)\n"
 
@@ -71,18 +70,15 @@ _REPAIRS = """
 def repair_interpreter():
 {}
     return repair()
-
-if os.environ.get("TRITON_INTERPRET") == "1":
-    repairs = repair_interpreter()
 """
+
+_REPAIRED = 'global repairs\nif os.environ.get("TRITON_INTERPRET") == "1":\n    repairs = repair_interpreter()\n'
 
 _COPIES = """
 # The kernel gets many copies of the failing case, which follows this function.
 def copies():
 {}
     return in_copies
-
-kernel = copies()(kernel, {})
 """
 
 _LAUNCHES = """
@@ -95,28 +91,57 @@ def launcher():
 
 def write_script(failure: Failure, target: Target, listed: Listed, expected: Sequence[Expected | None]) -> str:
     """The script fails while the fault is there, and otherwise prints "ok"."""
-    call, words = failure.attempt.referee.signature.call(failure.attempt.case), _WORDS[listed.subject.arrays]
-    inputs = [f"{_variable(operand)} = {words.array(operand.array)}" for operand in call.operands]
-    body = "\n".join(
-        [*inputs, "", _call_function(failure, words), _assertions(failure, expected, words), 'print("ok")']
-    )
-    used = "".join(text for use, text in words.helpers.items() if use in body) + body
-    code = "".join(text for use, text in words.helpers.items() if use in used) + "\n" + body
-    loading = _loading(target, listed) + _pinning(failure.attempt, listed)
-    known = ("base64", "faulthandler", "functools", "importlib", "lzma", "random", "runpy", "sys", "types")
-    device = "cuda" if (failure.attempt.reply.ran_on or {}).get("kind") == "gpu" or listed.device != "cpu" else "cpu"
+    attempt, words = failure.attempt, _WORDS[listed.subject.arrays]
+    operands = attempt.referee.signature.call(attempt.case).operands
+    inputs = "".join(f"{_variable(operand)} = {words.array(operand.array)}\n" for operand in operands)
+    # One statement does it all, so that at the Python prompt nothing says "ok" after a failure.
+    steps = f'global kernel\nkernel = load()\n{_assertions(failure, expected, words)}print("ok")\n'
+    body = "\n".join([inputs, _call_function(failure, words), _function("main", steps), "main()"])
+    helpers = {**words.helpers, "describe(": _DESCRIBE}
+    used = "".join(text for use, text in helpers.items() if use in body) + body
+    needed = "".join(text for use, text in helpers.items() if use in used)
+    code = f"{_loader(attempt, target, listed)}{needed}\n{body}"
     head = [
         *(f"# {line}" for line in textwrap.wrap(ascii(f"{failure.cause.slug}: {failure.cause.summary}")[1:-1], 110)),
-        f"import {', '.join(['os', *(module for module in known if f'{module}.' in loading + code)])}",
-        words.head.format(device=device),
+        f"import {', '.join(['os', *(module for module in _MODULES.split() if f'{module}.' in code)])}",
+        words.head.format(device=_device(attempt, listed)),
     ]
-    if _was_interpreted(failure.attempt.reply) and not target.is_triton:
-        loading += _REPAIRS.format(_source_of("repairs"))
-    if failure.attempt.launch:
-        loading += _LAUNCHES.format(_source_of("launches"), failure.attempt.launch)
-    if growth := growth_of(failure.attempt.referee.signature, failure.attempt.case):
-        loading += _COPIES.format(_source_of("copies"), growth)
-    return "\n".join([*head, loading + code, ""])
+    # At the prompt an empty line would end the block that it stands in.
+    return re.sub(r"\n\s*\n(?= )", "\n", "\n".join([*head, code, ""]))
+
+
+def _device(attempt: Attempt, listed: Listed) -> str:
+    return "cuda" if (attempt.reply.ran_on or {}).get("kind") == "gpu" or listed.device != "cpu" else "cpu"
+
+
+def _function(name: str, body: str) -> str:
+    return f"def {name}():\n{textwrap.indent(body, '    ')}"
+
+
+def _loader(attempt: Attempt, target: Target, listed: Listed) -> str:
+    """The function `load`, which gives the kernel, and what that needs."""
+    definitions, steps = loading(target, listed)
+    variant = attempt.pinned
+    if listed.subject.arrays == "torch" and _device(attempt, listed) == "cuda":
+        steps = _NEEDS_A_GPU + steps
+    if variant.keywords:
+        steps += _LISTED
+    for keyword, label in variant.keywords:
+        index = list(listed.subject.variants[keyword]).index(label)
+        steps += f"# {ascii(f'{keyword}={label}')[1:-1]}\n"
+        steps += f"kernel = functools.partial(kernel, {keyword}=listed(variants[{keyword!a}])[{index}])\n"
+    if variant.kernel or "/triton/runtime/autotuner.py" in attempt.reply.log:
+        definitions += _TUNING.format(_source_of("tuning"), variant.kernel, variant.config)
+        steps += _PINNED
+    if _was_interpreted(attempt.reply) and not target.is_triton:
+        definitions += _REPAIRS.format(_source_of("repairs"))
+        steps += _REPAIRED
+    if attempt.launch:
+        definitions += _LAUNCHES.format(_source_of("launches"), attempt.launch)
+    if growth := growth_of(attempt.referee.signature, attempt.case):
+        definitions += _COPIES.format(_source_of("copies"))
+        steps += f"kernel = copies()(kernel, {growth})\n"
+    return f"{definitions}\n" + _function("load", f"{steps}return kernel\n")
 
 
 def _was_interpreted(reply: Reply) -> bool:
@@ -128,31 +153,6 @@ def _source_of(module: str) -> str:
     """A module of the worker as a function's body. Read as text, because the judging side imports no torch."""
     source = resources.files("conformance._worker").joinpath(f"{module}.py").read_text(encoding="utf-8")
     return textwrap.indent(source, "    ")
-
-
-def _loading(target: Target, listed: Listed) -> str:
-    if not target.is_file:
-        lines = ['sys.path.insert(0, "")', f"importlib.import_module({target.location!a})"]
-    else:
-        path = Path(target.location)
-        root, module = importable_name(path)
-        folders = [str(folder) for folder in dict.fromkeys((path.parent, root))]
-        run = f"importlib.import_module({module!a})" if "." in module else f"runpy.run_path({str(path)!a})"
-        lines = [f"sys.path[:0] = {folders!a}", run]
-    named = f'(name or getattr(f, "__name__", type(f).__name__)) == {listed.declared_name!a}'
-    chosen = f"kernel, variants = [(f, each) for name, f, each in subjects if {named}][{listed.occurrence}]"
-    return _LOAD + "\n".join([*lines, chosen, ""])
-
-
-def _pinning(attempt: Attempt, listed: Listed) -> str:
-    variant, text = attempt.pinned, _LISTED if attempt.pinned.keywords else ""
-    for keyword, label in variant.keywords:
-        index = list(listed.subject.variants[keyword]).index(label)
-        text += f"# {ascii(f'{keyword}={label}')[1:-1]}\n"
-        text += f"kernel = functools.partial(kernel, {keyword}=listed(variants[{keyword!a}])[{index}])\n"
-    if variant.kernel or "/triton/runtime/autotuner.py" in attempt.reply.log:
-        text += _TUNING.format(_source_of("tuning"), variant.kernel, variant.config)
-    return text
 
 
 def _call_function(failure: Failure, words: Words) -> str:
@@ -231,9 +231,10 @@ def _assertions(failure: Failure, expected: Sequence[Expected | None], words: Wo
     elif slug == "wrong-return":
         test = f'assert all(map({words.is_array}, call())), "the result is not tensors"\n'
     else:
-        checks = (_check(index, wanted, words) for index, wanted in enumerate(expected) if wanted is not None)
+        # Scales come after their data, and explain it.
+        checks = [_check(index, wanted, words) for index, wanted in enumerate(expected) if wanted is not None][::-1]
         count = f'assert len(results) == {len(expected)}, f"{{len(results)}} results"\n' if expected else ""
-        test = f"results = call()\n{count}{''.join(checks)}"
+        test = f'results, wrong = call(), []\n{count}{"".join(checks)}assert not wrong, "; ".join(wrong[:8])\n'
         if not expected:
             test += 'raise SystemExit(f"no expected values could be written here; it returned {results}")\n'
     return before + ("for _ in range(1000):\n" + textwrap.indent(test, "    ") if failure.flaky else test)
@@ -247,7 +248,13 @@ def _check(index: int, expected: Expected, words: Words) -> str:
     if expected.tolerance is not None and np.any(expected.tolerance):
         tolerance = np.broadcast_to(expected.tolerance, values.shape).ravel().astype(np.float64)
         arguments.append(f"tolerance={words.array(tolerance)}")
-    return "check(\n" + "".join(f"    {text},\n" for text in arguments) + ")\n"
+    naming = expected.naming
+    arguments.append(f"name={naming.name!a}, shape={naming.shape}{', packed=True' if naming.packed else ''}")
+    if naming.values:
+        arguments.append(f'values="{" ".join(naming.values)}".split()')
+    if naming.offsets is not None:
+        arguments.append(f"offsets={words.array(naming.offsets)}.tolist()")
+    return "wrong += check(\n" + "".join(f"    {text},\n" for text in arguments) + ")\n"
 
 
 def _variable(operand: Operand) -> str:

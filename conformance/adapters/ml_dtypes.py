@@ -5,10 +5,8 @@ import numpy as np
 import torch
 
 import conformance
-from conformance._core.numbers import FLOATS
-from conformance._core.subject import dtype_name
-from conformance._worker.tensors import to_array
 
+_FLOATS = {torch.float32: np.float32, torch.float16: np.float16, torch.bfloat16: ml_dtypes.bfloat16}
 _ELEMENTS = {
     "e2m1": ml_dtypes.float4_e2m1fn,
     "e2m3": ml_dtypes.float6_e2m3fn,
@@ -22,13 +20,14 @@ _ELEMENTS = {
 def _declare(element: str, small: type) -> None:
     @conformance.subject("encode", element, name=f"to_{element}", device="cpu", library="ml_dtypes")
     def encode(x: torch.Tensor) -> torch.Tensor:
+        values = x.view(torch.int32 if x.itemsize == 4 else torch.int16).numpy().view(_FLOATS[x.dtype])
         with np.errstate(all="ignore"):
-            return torch.from_numpy(to_array(x).astype(small).view(np.uint8))
+            return torch.from_numpy(values.astype(small).view(np.uint8))
 
     @conformance.subject("decode", element, name=f"from_{element}", device="cpu", library="ml_dtypes")
     def decode(codes: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         with np.errstate(all="ignore"):
-            values = codes.numpy().view(small).astype(FLOATS[dtype_name(dtype, "dtype")])
+            values = codes.numpy().view(small).astype(_FLOATS[dtype])
         return torch.from_numpy(values.view(f"i{values.itemsize}")).view(dtype)
 
 

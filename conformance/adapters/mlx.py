@@ -7,7 +7,8 @@ import mlx.core as mx
 import numpy as np
 
 import conformance
-from conformance._core.case import Array
+
+Array = np.ndarray[Any, Any]
 
 # An MLX array is made from a contiguous copy, so views would test nothing.
 _subject = functools.partial(conformance.subject, library="mlx", arrays="numpy", strided=False)

@@ -86,7 +86,7 @@ exec({mended!r}, {{}})
 exec({script!r}, {{}})
 """
     done = subprocess.run([sys.executable, "-c", both], env=environment(), capture_output=True, text=True)
-    assert done.stdout == "ok\n" and "AssertionError: at [0]" in done.stderr
+    assert done.stdout == "ok\n" and "AssertionError: at [0, 0]" in done.stderr
 
 
 @pytest.mark.slow

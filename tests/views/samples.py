@@ -1,8 +1,11 @@
 """Results to render, written out as a producer would write them."""
 
 import copy
+import gzip
+import json
 import random
 import struct
+from pathlib import Path
 
 from hypothesis import strategies as st
 
@@ -142,6 +145,11 @@ def varied():
             build("gfx942", "fail", reason="out of shared memory"),
         ],
     )
+
+
+def on_a_gpu():
+    """A real run of a broken Triton quantizer on an H200. Only its paths and platform were shortened."""
+    return json.loads(gzip.decompress(Path(__file__).with_name("on_a_gpu.json.gz").read_bytes()))
 
 
 def hostile():

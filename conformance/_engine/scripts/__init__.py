@@ -2,6 +2,7 @@
 
 import base64
 import lzma
+import textwrap
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,6 +10,8 @@ import numpy as np
 from conformance._core.case import Array
 
 _MOST_LISTED = 512
+# A terminal drops what is pasted beyond 4,096 characters of a line.
+_LONGEST_LINE = 2000
 
 
 @dataclass(frozen=True)
@@ -40,9 +43,11 @@ class Words:
             return self.empty.format(shape=array.shape, dtype=dtype)
         if array.size > _MOST_LISTED:
             packed = base64.b64encode(lzma.compress(array.tobytes(), preset=2)).decode()
-            return f'unpack("{packed}", {dtype}, {array.shape})'
+            pieces = (f'"{packed[at : at + _LONGEST_LINE]}"' for at in range(0, len(packed), _LONGEST_LINE))
+            return "unpack({}, {}, {})".format("\n    ".join(pieces), dtype, array.shape)
         with np.errstate(invalid="ignore"):
             numbers = array if array.dtype.kind in "biu" else array.astype(np.float64)
         if np.isfinite(numbers).all():
-            return self.literal.format(values=numbers.tolist(), dtype=dtype)
+            listed = textwrap.fill(str(numbers.tolist()), _LONGEST_LINE, break_on_hyphens=False)
+            return self.literal.format(values=listed, dtype=dtype)
         return f"{self.array(array.view(f'i{array.itemsize}'))}.view({dtype})"

@@ -48,7 +48,7 @@ def Poisoned(poison):
 '''
 
 _COMPARE = """
-def check(actual, expected, checked=True, tolerance=0.0):
+def check(actual, expected, checked=True, tolerance=0.0, **naming):
     actual, expected = np.asarray(actual).flatten(), expected.flatten()
     if expected.dtype == np.uint8:
         actual = actual.view(np.uint8)
@@ -57,7 +57,7 @@ def check(actual, expected, checked=True, tolerance=0.0):
         a, e = actual.astype(float), expected.astype(float)
         wrong = ~((a == e) | (np.isnan(a) & np.isnan(e)) | (abs(a - e) <= tolerance)) & checked
     at = np.flatnonzero(wrong)[:8]
-    assert not wrong.any(), f"at {at.tolist()}: expected {expected[at].tolist()}, got {actual[at].tolist()}"
+    return [text for each in zip(at.tolist(), e[at].tolist(), a[at].tolist()) for text in describe(*each, **naming)]
 """
 
 _BYTES = """

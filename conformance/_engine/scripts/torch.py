@@ -5,8 +5,8 @@ from conformance._engine.scripts import Words
 _HEAD = """import torch
 
 device = {device!r}
-if not torch.cuda.is_available():
-    os.environ.setdefault("TRITON_INTERPRET", "1")"""
+if not torch.cuda.is_available() and "TRITON_INTERPRET" not in os.environ:
+    os.environ.update(TRITON_INTERPRET="1")"""
 
 _PLACE = '''
 def place(values, strides, offset, length, poison):
@@ -41,7 +41,7 @@ class Poisoned(torch.overrides.TorchFunctionMode):
 '''
 
 _COMPARE = """
-def check(actual, expected, checked=True, tolerance=0.0):
+def check(actual, expected, checked=True, tolerance=0.0, **naming):
     actual, expected = torch.as_tensor(actual).cpu().contiguous().flatten(), expected.flatten()
     if expected.dtype == torch.uint8:
         actual = actual.view(torch.uint8)
@@ -49,7 +49,7 @@ def check(actual, expected, checked=True, tolerance=0.0):
     a, e = actual.double(), expected.double()
     wrong = ~((a == e) | (a.isnan() & e.isnan()) | ((a - e).abs() <= tolerance)) & checked
     at = wrong.nonzero().flatten()[:8]
-    assert not wrong.any(), f"at {at.tolist()}: expected {expected[at].tolist()}, got {actual[at].tolist()}"
+    return [text for each in zip(at.tolist(), e[at].tolist(), a[at].tolist()) for text in describe(*each, **naming)]
 """
 
 _BYTES = """
