@@ -3,7 +3,7 @@
 import base64
 import hashlib
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from importlib.resources import files
@@ -13,7 +13,7 @@ from typing import Any
 import jinja2
 from markupsafe import Markup, escape
 
-from conformance._core.results import Cell, FindingRecord, Results, SubjectRecord
+from conformance._core.results import Cell, Results, SubjectRecord
 
 from . import _blocks, _builds, _grids, _pictures, _wording
 from ._comparison import compare
@@ -53,7 +53,7 @@ def render_html(results: Mapping[str, Any], baseline: Mapping[str, Any] | None =
     states = {id(change.finding): change.state for change in comparison.changes} if comparison else {}
     findings = sorted(run.findings, key=lambda pair: states.get(id(pair[1])) != "new")
     anchors = _anchors(run)
-    causes = _by_cause(findings)
+    causes = _wording.by_cause(findings)
     leading = {id(alike[0]) for alike in causes.values()}
     findings.sort(key=lambda pair: id(pair[1]) not in leading)
     cards = [
@@ -113,15 +113,6 @@ def _render_finding(detail: _Detail, *, anchors: Mapping[int, str], **context: A
 
 def _render_coverage(drawn: bool, *, subject: SubjectRecord) -> str:
     return _templates().get_template("coverage.html").render(coverage=subject.coverage, drawn=drawn)
-
-
-def _by_cause(findings: Iterable[tuple[SubjectRecord, FindingRecord]]) -> dict[str, list[FindingRecord]]:
-    """The findings that fail the run."""
-    causes: dict[str, list[FindingRecord]] = {}
-    for subject, finding in findings:
-        if not subject.accepts(finding):
-            causes.setdefault(finding.cause, []).append(finding)
-    return causes
 
 
 def _errors(results: Results) -> dict[tuple[str, str], list[SubjectRecord]]:

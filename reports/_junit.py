@@ -45,7 +45,7 @@ def _subject(subject: SubjectRecord) -> Element:
     case = Element("testcase", classname=group, name=subject.name, time=f"{subject.seconds or 0:.3f}")
     if subject.verdict in _TAGS:
         deciding = [f for f in subject.findings if subject.verdict == "known" or not subject.accepts(f)]
-        message = "; ".join(f"{f.cause}: {f.summary}" for f in deciding) or subject.reason or ""
+        message = "; ".join(map(_headline, deciding)) or subject.reason or ""
         if subject.verdict not in ("fail", "error") or not message:
             message = f"{subject.verdict}: {message}".removesuffix(": ")
         outcome = SubElement(case, _TAGS[subject.verdict], message=message)
@@ -55,6 +55,10 @@ def _subject(subject: SubjectRecord) -> Element:
     said = [f"cases: {_wording.cases(subject)}", f"ran on: {_wording.place(subject.ran_on)}", _wording.dialect(subject)]
     SubElement(case, "system-out").text = "\n".join(filter(None, [*said, *subject.notes]))
     return case
+
+
+def _headline(finding: FindingRecord) -> str:
+    return f"{finding.cause}: {finding.summary}" + (f" (reach: {finding.reach})" if finding.reach else "")
 
 
 def _finding(finding: FindingRecord) -> str:

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import accumulate
 from typing import Any
 
 from conformance._core.results import FindingRecord, Results, SubjectRecord
@@ -12,8 +13,10 @@ from ._comparison import Comparison, compare
 from ._reading import read_results
 
 # GitHub takes 65,536 characters in an issue.
-_FINDINGS_CHARACTERS = 36_000
+_FINDINGS_CHARACTERS = 32_000
 _MOST_ROWS = 60
+_FEW_FINDINGS = 4
+_NOTES_CHARACTERS = 5_000
 _SYNTAX = re.compile(r"[\\`*\[\]<>|&~$#]|(?<![^\W_])_|_(?![^\W_])")
 # A backslash does not stop a forge from linking these, or from notifying whoever is named.
 _LINKED = re.compile(r"(\S*(?:@\w|#\d|://|www\.)\S*)")
@@ -27,7 +30,7 @@ def render_markdown(results: Mapping[str, Any], baseline: Mapping[str, Any] | No
     parts += [f"> {_text(notice)}" for notice in _wording.notices(run)]
     if baseline is not None:
         parts += _comparison(compare(run, read_results(baseline, "baseline")))
-    parts += [*_findings(run), *_subjects(run), *_compilations(run)]
+    parts += [*_causes(run), *_findings(run), *_subjects(run), *_compilations(run)]
     if environment := _wording.environment(run):
         parts += ["## Environment", "\n".join(f"- {label}: {_code(text)}" for label, text in environment)]
     return "\n\n".join(parts) + "\n"
@@ -67,6 +70,15 @@ def _comparison(comparison: Comparison) -> list[str]:
     doubts = Counter(change.doubt for change in comparison.changes if change.doubt)
     table += [f"{number:,} not rechecked: {doubt}" for doubt, number in doubts.items()]
     return ["## Against the baseline", f"Findings: {comparison.sentence}.", *table]
+
+
+def _causes(results: Results) -> list[str]:
+    rows = [
+        (cause, _wording.reaches(alike), f"{len(alike):,}", _wording.in_common(alike)[:200])
+        for cause, alike in _wording.by_cause(results.findings).items()
+    ]
+    is_overview = len(results.findings) > _FEW_FINDINGS and bool(rows)
+    return ["## Causes", _table(("Cause", "Reach", "Subjects", "What happens"), rows)] if is_overview else []
 
 
 def _findings(results: Results) -> list[str]:
@@ -122,7 +134,15 @@ def _subjects(results: Results) -> list[str]:
         for subject in sorted(results.subjects, key=lambda subject: _wording.VERDICTS.index(subject.verdict))
     ]
     header = ("Verdict", "Subject", "Operation", "Cases", "Ran on", "Dialect or reason")
-    return ["## Subjects", _table(header, rows)] if rows else []
+    return ["## Subjects", _table(header, rows), *_notes(results)] if rows else []
+
+
+def _notes(results: Results) -> list[str]:
+    """Such as the share of outputs that was forced, and the configurations that ran."""
+    lines = [f"- {_code(each.name)}: {_text(' '.join(each.notes))}" for each in results.subjects if each.notes]
+    kept = sum(total <= _NOTES_CHARACTERS for total in accumulate(map(len, lines)))
+    rest = [f"And the notes on {_wording.count(len(lines) - kept, 'more subject')} in the HTML report."]
+    return [*filter(None, ["\n".join(lines[:kept])]), *(rest if kept < len(lines) else [])]
 
 
 def _compilations(results: Results) -> list[str]:

@@ -51,12 +51,11 @@ def draw_map(picture: MapPicture) -> Map | None:
     tile = _pair(picture.tile or ())
     said = []
     if wrong:
-        down = _wrong_spans(cells, step_down, picture.rows or rows)
-        across = _wrong_spans(zip(*cells, strict=True), step_across, picture.columns or columns)
-        # A list too long to finish says less than the picture.
-        axes = ((picture.row_label, down), (picture.column_label, across))
-        if spans := [f"{label} {at}" for label, at in axes if "…" not in at]:
-            said.append(f"Wrong at {'; '.join(spans)}.")
+        down = _wrong_indices(picture.wrong_rows, cells, step_down, picture.rows or rows)
+        across = _wrong_indices(
+            picture.wrong_columns, zip(*cells, strict=True), step_across, picture.columns or columns
+        )
+        said.append(f"Wrong at {picture.row_label} {down}; {picture.column_label} {across}.")
     if (step_down, step_across) != (1, 1):
         said.append(f"A cell covers {step_down} × {step_across} values.")
     if tile:
@@ -91,9 +90,12 @@ def _percent(part: float, whole: float) -> float:
     return round(100 * part / whole, 2)
 
 
-def _wrong_spans(lines: Iterable[Sequence[str]], step: int, size: int) -> str:
-    indices = [i for i, line in enumerate(lines) if "X" in line or "x" in line]
-    return _wording.ranges((i * step, min((i + 1) * step, size) - 1) for i in indices)
+def _wrong_indices(exact: Sequence[Sequence[int]], lines: Iterable[Sequence[str]], step: int, size: int) -> str:
+    if spans := [(span[0], span[1]) for span in exact if len(span) == 2]:
+        return _wording.indices(spans)
+    hit = [i for i, line in enumerate(lines) if "X" in line or "x" in line]
+    spans = [(i * step, min((i + 1) * step, size) - 1) for i in hit]
+    return _wording.indices(spans) if step == 1 else f"within {spans[0][0]}–{spans[-1][1]}"
 
 
 def _ticks(extent: int, size: int) -> list[tuple[float, int]]:

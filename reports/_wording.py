@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import get_args
 
-from conformance._core.results import FindingRecord, Place, Results, SubjectRecord, Verdict
+from conformance._core.results import REACHES, FindingRecord, Place, Results, SubjectRecord, Verdict
 
 from . import _reach
 
@@ -42,14 +42,30 @@ def times(parts: Iterable[object]) -> str:
     return " × ".join(map(str, parts))
 
 
-def ranges(spans: Iterable[tuple[int, int]], most: int = 6) -> str:
-    """Ascending inclusive spans, joined where they touch: "0–3, 8"."""
+def _joined(spans: Iterable[tuple[int, int]]) -> list[list[int]]:
     joined: list[list[int]] = []
     for first, last in spans:
         if joined and first <= joined[-1][1] + 1:
             joined[-1][1] = last
         else:
             joined.append([first, last])
+    return joined
+
+
+def indices(spans: Iterable[tuple[int, int]], most: int = 12) -> str:
+    """Every index of the spans, or their period, or else how many there are."""
+    joined = _joined(spans)
+    if len(joined) <= most:
+        return ranges(((first, last) for first, last in joined), most)
+    (start, stop), period, end = joined[0], joined[1][0] - joined[0][0], joined[-1][1]
+    if all(span == [start + i * period, min(stop + i * period, end)] for i, span in enumerate(joined)):
+        return f"{ranges((first, last) for first, last in joined[:3])} and so on, every {period}, to {end}"
+    return f"{start}, {end} and {sum(last - first + 1 for first, last in joined) - 2:,} between them"
+
+
+def ranges(spans: Iterable[tuple[int, int]], most: int = 6) -> str:
+    """Ascending inclusive spans, joined where they touch: "0–3, 8"."""
+    joined = _joined(spans)
     text = ", ".join(str(first) if first == last else f"{first}–{last}" for first, last in joined[:most])
     return text if len(joined) <= most else f"{text}, … {joined[-1][1]}"
 
@@ -153,6 +169,39 @@ def notices(results: Results) -> list[str]:
         for entry in results.stale_known
     ]
     return said
+
+
+def by_cause(findings: Iterable[tuple[SubjectRecord, FindingRecord]]) -> dict[str, list[FindingRecord]]:
+    """The findings that fail the run."""
+    causes: dict[str, list[FindingRecord]] = {}
+    for subject, finding in findings:
+        if not subject.accepts(finding):
+            causes.setdefault(finding.cause, []).append(finding)
+    return causes
+
+
+def in_common(alike: Sequence[FindingRecord]) -> str:
+    """Words that hold for all of these findings of one cause."""
+    if len({finding.summary for finding in alike}) == 1:
+        return alike[0].summary
+    # A rule may end in advice that only some subjects can take.
+    rule = min((finding.rule for finding in alike), key=len)
+    if rule and all(finding.rule.startswith(rule) for finding in alike):
+        return f"Each breaks this rule in its own way: {rule}"
+    return "The details differ from subject to subject."
+
+
+def reaches(alike: Sequence[FindingRecord]) -> str:
+    return " or ".join(reach for reach in REACHES if any(finding.reach == reach for finding in alike))
+
+
+def keywords(subject: SubjectRecord, *findings: FindingRecord) -> str:
+    """The words by which the filter knows a subject, or one of its findings."""
+    words = [subject.name, subject.op, *subject.formats, *(f"{key}={value}" for key, value in subject.dialect.items())]
+    if subject.ran_on and subject.ran_on.kind:
+        words += [subject.ran_on.kind, subject.ran_on.name if subject.ran_on_gpu else ""]
+    words += [word for finding in findings for word in (finding.cause, finding.reach or "")]
+    return " ".join(filter(None, words)).lower()
 
 
 def facts(finding: FindingRecord) -> list[tuple[str, str]]:

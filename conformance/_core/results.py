@@ -69,6 +69,11 @@ class MapPicture(_Picture, tag="map"):
     cell: list[Count] = []
     cells: list[str] = []
     tile: list[Count] | None = None
+    # The first and last index of each run of wrong rows and of wrong columns, where a cell holds several.
+    wrong_rows: list[list[Count]] = []
+    wrong_columns: list[list[Count]] = []
+    # It is of the shrunk case, not of the one that first failed.
+    shrunk: bool = False
 
 
 class Move(Struct):

@@ -15,6 +15,7 @@ from conformance._core.text import number_text, runs_text
 
 MAX_TABLE_ROWS = 64
 _MAX_MAP_CELLS = 256
+_MAX_SPANS = 4096
 
 
 def value_cell(array: Array, index: Any = ()) -> Cell:
@@ -75,9 +76,16 @@ def map_picture(
     bad, seen = per_cell(wrong), per_cell(np.ones_like(wrong) if checked is None else checked)
     marks = np.select([seen == 0, bad == 0, bad < seen], [" ", ".", "x"], "X")
     cells = ["".join(line) for line in marks]
-    return MapPicture(
-        title, row_label, column_label, rows, columns, [height, width], cells, list(tile) if tile else None
-    )
+    picture = MapPicture(title, row_label, column_label, rows, columns, [height, width], cells)
+    picture.tile = list(tile) if tile else None
+    picture.wrong_rows = _spans(wrong.any(axis=1)) if height > 1 else []
+    picture.wrong_columns = _spans(wrong.any(axis=0)) if width > 1 else []
+    return picture
+
+
+def _spans(hit: Array) -> list[list[int]]:
+    spans = np.flatnonzero(np.diff(hit, prepend=False, append=False)).reshape(-1, 2) - (0, 1)
+    return list(spans.tolist()) if len(spans) <= _MAX_SPANS else []
 
 
 def confined(wrong: Array, features: Mapping[str, Array]) -> list[str]:

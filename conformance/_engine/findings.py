@@ -8,7 +8,7 @@ from pathlib import Path
 from conformance._core.case import HUGE, Case
 from conformance._core.judgement import Evidence
 from conformance._core.reach import Rank
-from conformance._core.results import FindingRecord, Impact, MapPicture, Rate
+from conformance._core.results import FindingRecord, Impact, MapPicture, Picture, Rate
 from conformance._core.variants import Variant
 from conformance._engine import causes
 from conformance._engine.caller import Attempt, Caller
@@ -25,6 +25,10 @@ _RATE_CALLS = 200
 _SHRINK_CALLS = 60
 # A new worker on a GPU takes seconds.
 _LETHAL_SECONDS = 20.0
+
+
+def _shows_a_pattern(picture: Picture) -> bool:
+    return isinstance(picture, MapPicture) and not picture.shrunk
 
 
 @dataclass(eq=False)
@@ -174,8 +178,8 @@ class Finding:
         small = self._evidence(attempt)
         large = small if self.first.attempt is attempt else self._evidence(self.first.attempt)
         # A pattern shows in the case that first failed, so its maps replace those of the shrunk one.
-        maps = [picture for picture in large.pictures if isinstance(picture, MapPicture)]
-        others = [picture for picture in small.pictures if not (maps and isinstance(picture, MapPicture))]
+        maps = [picture for picture in large.pictures if _shows_a_pattern(picture)]
+        others = [picture for picture in small.pictures if not (maps and _shows_a_pattern(picture))]
         mismatch, calls = self.first.attempt.mismatch, filter(None, (self.origin, self.first.attempt, attempt))
         return FindingRecord(
             cause=cause.slug,

@@ -153,6 +153,8 @@ def test_the_theme_follows_the_system_until_switched(page, scheme):
     assert is_dark() == (scheme == "dark")
     page.one("#theme").click()
     assert is_dark() != (scheme == "dark")
+    page.browser.refresh()
+    assert is_dark() != (scheme == "dark")
 
 
 def test_nothing_overflows_at_400_pixels(page):
@@ -192,3 +194,44 @@ def test_a_million_mismatches_in_200_subjects_stay_small(page):
     page.one("#finding-kernel_199-cause-1 summary").click()
     assert page.texts(".command pre") == ["mxcheck replay out/cases/cause-1.npz"]
     assert "Shortened" in page.texts(".finding .body > .hint")[0]
+
+
+def test_the_filter_takes_whole_words_and_outlives_a_visit_elsewhere(page):
+    gpu, goes = {"kind": "gpu", "name": "Sample GPU"}, [samples.finding("goes")]
+    cast, upcast = samples.subject("quantize"), samples.subject("dequantize", op="dequantize")
+    rest = [samples.subject(name, op="encode", formats=["e4m3"]) for name in ("gpu_like", "kernel_1", "kernel_10")]
+    before = samples.results({**cast, "findings": goes}, {**upcast, "findings": goes})
+    page.open(samples.results(cast, upcast, *rest, samples.subject("real", op="decode", ran_on=gpu)), before)
+
+    def shown(query):
+        page.one("#query").send_keys("\b" * 9 + query)
+        return page.texts(".subject summary b")
+
+    assert [shown(query) for query in ("gpu", "kernel_1", "kern", "fp4 deq", "(", "quantize")] == [
+        ["real"], ["kernel_1"], ["kernel_1", "kernel_10"], ["dequantize"], [], ["quantize"],
+    ]  # fmt: skip
+    assert page.each("#baseline li", "e.dataset.words.split(' ')[0]") == ["quantize"]
+    page.browser.get("about:blank")
+    for come_back in (page.browser.back, page.browser.refresh):
+        come_back()
+        assert (page.each("#query", "e.value"), page.texts(".subject summary b")) == (["quantize"], ["quantize"])
+
+
+def test_a_dead_link_says_so_and_the_keyboard_gets_to_the_subjects(page):
+    from selenium.webdriver import ActionChains, Keys
+
+    page.open(samples.varied(), fragment="#finding-rounder-mended")
+    assert page.texts("#gone code") == ["#finding-rounder-mended"]
+    ActionChains(page.browser).send_keys(Keys.TAB, Keys.ENTER).pause(0.2).perform()
+    assert page.each(":focus", "e.parentElement.id") == ["subject-rounder"]
+    assert not page.texts("#gone")
+    assert set(page.each("#matrix td a", "e.tabIndex")) == {-1}
+
+
+def test_a_real_gpu_run(page):
+    results = samples.on_a_gpu()
+    page.open(results)
+    assert set(page.texts(".place")) == {"GPU: NVIDIA H200"}
+    assert page.texts(".finding .cause") == ["ties-away"] and len(page.texts(".number-line, tr.wrong")) == 2
+    page.one(".script summary").click()
+    assert page.each(".script pre", "e.textContent") == [results["subjects"][0]["findings"][0]["script"]]

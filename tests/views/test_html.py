@@ -120,3 +120,17 @@ def test_each_cause_is_listed_once_with_its_number_of_subjects():
     listed = re.findall(r">(\w+)</a><span>[^<]*</span><small>([^<]*)", reports.render_html(run))
     assert listed == [("shared", "5 subjects"), ("lone", "1 subject")]
     assert "  Also in d, e.\n" in printed(run)
+
+
+def test_the_causes_are_all_listed_in_words_that_hold_for_every_subject():
+    raising = [
+        samples.subject(
+            name, [samples.finding("exception", summary=f"It raised {name}.", rule="It returns.", reach=reach)]
+        )
+        for name, reach in (("KeyError", "ordinary"), ("TypeError", "view"))
+    ]
+    run = samples.results(*raising, samples.subject("many", [samples.finding(f"cause-{i}") for i in range(12)]))
+    page, markdown = reports.render_html(run), reports.render_markdown(run)
+    for overview in (page.partition("</header>")[0].partition('"Causes"')[2], markdown.partition("## Findings")[0]):
+        assert "in its own way: It returns." in overview and "raised" not in overview
+        assert "ordinary or view" in overview and "The kernel shows cause-11." in overview

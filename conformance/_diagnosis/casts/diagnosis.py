@@ -118,7 +118,7 @@ class CastDiagnosis(Diagnosis):
             others = [(other, self._blame(other, wanted)) for other in self._known_survey(trial.dtype.name) or ()]
             # A bug that holds wherever a value lies needs no words on where.
             locate = not own or not all(bug.local for bug in own)
-            shown = describe(trial, comparison, self._blame(trial, wanted), others, locate)
+            shown = describe(trial, comparison, self._blame(trial, wanted), others, locate, wanted)
         else:
             # With no result to follow, the reference's own choices stand in wherever any would do.
             comparison = model(trial, replace(choices, signed_zero=signed))

@@ -6,6 +6,7 @@ import numpy as np
 
 import mxref
 from conformance._core.case import Array
+from conformance._core.causes import OF_VALUES, UNEXPLAINED, Cause
 from conformance._core.judgement import Changes, Evidence
 from conformance._core.kind import Kind
 from conformance._core.numbers import grid_of, quietly, values_of, widen
@@ -35,6 +36,7 @@ def describe(
     blamed: Array | None,
     others: Sequence[tuple[Trial, Array]],
     locate: bool,
+    cause: Cause | None = None,
 ) -> Evidence:
     """`blamed` marks the wrong values to show, and is None if there was no result. `others` are surveys, so marked.
 
@@ -45,11 +47,19 @@ def describe(
     tables = [_table(trial, comparison, r, b, blamed is not None) for r, b in blocks]
     if not wrong.any():
         return Evidence(tables)
-    pictures = _number_line(trial, comparison, wrong) if trial.narrows else _code_map([(trial, wrong), *others])
+    marked = [(trial, wrong), *others]
+    if cause is None or cause.slug == UNEXPLAINED.slug:
+        # A code that is right under a scale in one place and wrong in another is not to blame.
+        blames_values = trial.narrows or not np.logical_and(*_codes_by_scale(marked)).any()
+    else:
+        blames_values = cause.slug in OF_VALUES
+    pictures: list[Picture] = []
+    if blames_values:
+        pictures = _number_line(trial, comparison, wrong) if trial.narrows else _code_map(marked)
     if wrong.shape[0] * wrong.shape[1] > 1:
-        tile = trial.kind.block_shape if trial.kind.height > 1 else None
+        tile = trial.kind.block_shape if 1 < trial.kind.block_shape[0] < mxref.WHOLE else None
         pictures.append(map_picture("Wrong values", trial.matrix(wrong), tile=tile))
-    return Evidence(tables, pictures, _pattern(trial, comparison, wrong, locate))
+    return Evidence(tables, pictures, _pattern(trial, comparison, wrong, locate, blames_values))
 
 
 def changes(trial: Trial, comparison: Comparison, blamed: Array) -> Changes:
@@ -136,24 +146,31 @@ def _number_line(trial: Trial, comparison: Comparison, wrong: Array) -> list[Pic
     ]
 
 
-def _code_map(marked: Sequence[tuple[Trial, Array]]) -> list[Picture]:
+def _codes_by_scale(marked: Sequence[tuple[Trial, Array]]) -> tuple[Array, Array]:
+    """Which codes were right somewhere under each scale byte, and which were wrong."""
     kind = marked[0][0].kind
     shape = (1 << kind.element.bits, 256 if kind.format else 1)
-    seen, bad = np.zeros(shape, bool), np.zeros(shape, bool)
+    good, bad = np.zeros(shape, bool), np.zeros(shape, bool)
     for trial, wrong in marked:
         codes, scales, wrong = (
             trial.matrix(trial.given),
             trial.matrix(kind.scale_bytes(trial.scales)),
             trial.matrix(wrong),
         )
-        seen[codes, scales] = True
+        good[codes[~wrong], scales[~wrong]] = True
         bad[codes[wrong], scales[wrong]] = True
+    return good, bad
+
+
+def _code_map(marked: Sequence[tuple[Trial, Array]]) -> list[Picture]:
+    kind, (good, bad) = marked[0][0].kind, _codes_by_scale(marked)
+    seen = good | bad
     if not kind.format:
         return [map_picture("Wrong codes", bad.reshape(-1, 16), "code / 16", "code % 16", checked=seen.reshape(-1, 16))]
     return [map_picture("Every code with every scale", bad, "code", _scale_byte(kind), checked=seen)]
 
 
-def _pattern(trial: Trial, comparison: Comparison, blocks: Array, locate: bool) -> list[str]:
+def _pattern(trial: Trial, comparison: Comparison, blocks: Array, locate: bool, blames_values: bool) -> list[str]:
     kind, wrong = trial.kind, trial.matrix(blocks)
     rows, columns = wrong.shape
     count = int(np.count_nonzero(wrong))
@@ -180,11 +197,11 @@ def _pattern(trial: Trial, comparison: Comparison, blocks: Array, locate: bool) 
     # The cases keep like values together, so either the place or the values tell, whichever is the tighter fit.
     box = np.count_nonzero(wrong.any(axis=1)) * np.count_nonzero(wrong.any(axis=0))
     alike = min(np.count_nonzero(np.isin(feature, feature[wrong])) for feature in by_value.values())
-    if 2 * box < alike and count > box // 3:
+    if not blames_values or (2 * box < alike and count > box // 3):
         told = confined(wrong, features) + periodic("row", np.flatnonzero(wrong.any(axis=1)))
     else:
         told = confined(wrong, by_value)
-    return sentences + told + by_lane + _kinds_of_input(inputs, blocks) + errors
+    return sentences + told + by_lane + (_kinds_of_input(inputs, blocks) if blames_values else []) + errors
 
 
 def _scale_byte(kind: Kind) -> str:
