@@ -56,6 +56,8 @@ def draw_map(picture: MapPicture) -> Map | None:
             picture.wrong_columns, zip(*cells, strict=True), step_across, picture.columns or columns
         )
         said.append(f"Wrong at {picture.row_label} {down}; {picture.column_label} {across}.")
+        if (step_down > 1 and not picture.wrong_rows) or (step_across > 1 and not picture.wrong_columns):
+            said.append("That is only to the nearest cell.")
     if (step_down, step_across) != (1, 1):
         said.append(f"A cell covers {step_down} × {step_across} values.")
     if tile:
@@ -94,8 +96,7 @@ def _wrong_indices(exact: Sequence[Sequence[int]], lines: Iterable[Sequence[str]
     if spans := [(span[0], span[1]) for span in exact if len(span) == 2]:
         return _wording.indices(spans)
     hit = [i for i, line in enumerate(lines) if "X" in line or "x" in line]
-    spans = [(i * step, min((i + 1) * step, size) - 1) for i in hit]
-    return _wording.indices(spans) if step == 1 else f"within {spans[0][0]}–{spans[-1][1]}"
+    return _wording.indices((i * step, min((i + 1) * step, size) - 1) for i in hit)
 
 
 def _ticks(extent: int, size: int) -> list[tuple[float, int]]:

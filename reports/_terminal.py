@@ -107,7 +107,7 @@ class _Printer:
                 if not known and (finding.replay or finding.case):
                     self.line(f"  {finding.replay or finding.case}", "cyan")
             if rest := pairs[_SUBJECTS_PER_CAUSE:]:
-                self.line(f"  The same cause is in {', '.join(subject.name for subject, _ in rest)}.")
+                self.line(f"  Also in {', '.join(subject.name for subject, _ in rest)}.")
 
     def evidence(self, finding: FindingRecord) -> None:
         for label, text in _wording.facts_and_pattern(finding):
