@@ -83,7 +83,7 @@ def map_picture(
     return picture
 
 
-def _spans(hit: Array) -> list[list[int]]:
+def _spans(hit: Array | np.bool) -> list[list[int]]:
     spans = np.flatnonzero(np.diff(hit, prepend=False, append=False)).reshape(-1, 2) - (0, 1)
     return list(spans.tolist()) if len(spans) <= _MAX_SPANS else []
 

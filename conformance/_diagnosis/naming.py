@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 import mxref
-from conformance._core.case import Case
+from conformance._core.case import Array, Case
 from conformance._core.judgement import Expected, Naming
 from conformance._core.signature import Parameter, Signature
 from conformance._diagnosis.evidence import code_cell
@@ -32,14 +32,15 @@ def _of_parts(parameter: Parameter, sizes: dict[str, int]) -> Iterator[Naming]:
         if layout and (layout.word_bits or layout.addend or layout.item_bits == 4):
             yield Naming(f"the stored bytes of {name}")
             continue
-        offsets = layout and offsets_of(Rearrange(layout, (1, 1)), np.zeros(stored, _unsigned(layout))).ravel()
+        offsets = _offsets(layout, stored) if layout else None
         yield Naming(name, stored, _texts(element) if element else (), is_packed, offsets)
     if parameter.returns_tensor_scale:
         yield Naming("the tensor scale")
 
 
-def _unsigned(layout: mxref.Layout) -> type:
-    return np.uint8 if layout.item_bits else np.uint32
+def _offsets(layout: mxref.Layout, shape: tuple[int, ...]) -> Array:
+    items = np.zeros(shape, np.uint8 if layout.item_bits else np.uint32)
+    return offsets_of(Rearrange(layout, (1, 1)), items).ravel()
 
 
 def _texts(element: mxref.Element) -> tuple[str, ...]:
