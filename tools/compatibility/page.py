@@ -1,4 +1,4 @@
-"""The page: what ran, each library against each operation, and then each library's dialects and findings."""
+"""The page: each library's verdicts, dialects and findings, and then what ran."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from conformance._core.results import REACHES
-from conformance._operations import OPERATIONS
 from conformance.adapters import ADAPTERS
 from tools.compatibility.exact import Witness, witness
 
@@ -16,17 +15,18 @@ _OBSERVED = (
     "out-of-bounds-read", "out-of-bounds-write", "unwritten-output", "wrong-dtype", "wrong-stream", "graph-replay",
 )  # fmt: skip
 
+# Any value of these is lawful, and nearly every subject has them.
+_FREE_CHOICES = ("signed_zero", "zero_block_scale")
+
 _INTRODUCTION = """\
 # Compatibility
 
-What `mxcheck run` found in other libraries. This page is generated: [adapters.md](adapters.md#the-compatibility-page)
-has the command. A finding is a difference from the [number rules](numbers.md), and [causes.md](causes.md) explains each
-cause. Its reach is the least that it needs: `ordinary` input, a `view`, `extreme` values or `non-finite` ones. An
-ordinary finding may still be rare, as when it needs a tie, so read the input before you judge whether it matters.
+This [generated](adapters.md#the-compatibility-page) page lists what `mxcheck run` found in other libraries, by
+[reach](reports.md#reach) and [cause](causes.md). An ordinary finding may still be rare, as when it needs a tie, so read
+its input before you judge whether it matters.
 
-Each "Right" that is a number was computed again from the minimal input in exact fractions, by code that shares nothing
-with `mxref`. A row shows its first subject, in its first place. Elements that are not shown are zero, and "byte" is a
-block's scale byte.
+Each row shows the input of its first subject. Elements that are not shown are zero, and "byte" is a block's scale byte.
+Each right value was computed again in exact fractions, by code that shares nothing with `mxref`.
 """
 
 
@@ -66,13 +66,13 @@ class Checked:
     def _witness(self, finding: dict) -> Witness | None:
         shape = " × ".join(map(str, finding["shape"]))
         if finding["cause"] in _OBSERVED:
-            return Witness(f"shape {shape}", "(observed, not computed)", finding["summary"])
+            return Witness(f"shape {shape}", "(observed)", finding["summary"])
         return witness(self.record, finding, self.folder)
 
 
 def write_page(subjects: Sequence[Checked]) -> str:
     libraries = dict(sorted(_grouped(subjects, lambda subject: subject.library).items()))
-    parts = [_INTRODUCTION, "## Overview\n", "Each cell counts subjects, by verdict.\n", _overview(libraries)]
+    parts = [_INTRODUCTION]
     for library, own in libraries.items():
         parts += [f"## {library}\n", *_section(own)]
     return "\n".join([*parts, "## The runs\n", _runs(subjects)])
@@ -90,7 +90,13 @@ def _joined(texts: Iterable[str]) -> str:
 
 
 def _quoted(names: Iterable[str]) -> str:
-    return _joined(f"`{name}`" for name in names)
+    """Names that differ only in their last word share the rest, as in a shell: `to_{e4m3,e5m2}`."""
+    families = _grouped(dict.fromkeys(names), lambda name: name[: name.rfind("_") + 1] or name)
+    quoted = []
+    for start, members in families.items():
+        ends = ",".join(name.removeprefix(start) for name in members)
+        quoted.append(f"`{start}{{{ends}}}`" if len(members) > 1 else f"`{members[0]}`")
+    return ", ".join(quoted)
 
 
 def _table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
@@ -98,21 +104,6 @@ def _table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
         return "| " + " | ".join(" ".join(str(cell).split()).replace("|", "\\|") for cell in cells) + " |\n"
 
     return line(columns) + "|---" * len(columns) + "|\n" + "".join(map(line, rows))
-
-
-def _overview(libraries: dict[str, list[Checked]]) -> str:
-    def cell(subjects: list[Checked], op: str) -> str:
-        verdicts = Counter(subject.record["verdict"] for subject in subjects if subject.record["op"] == op)
-        return ", ".join(f"{count} {verdict}" for verdict, count in sorted(verdicts.items()))
-
-    ran = {subject.record["op"] for own in libraries.values() for subject in own}
-    operations = [op for op in OPERATIONS if op in ran]
-    rows = [
-        (library, machine, *(cell(subjects, op) for op in operations))
-        for library, own in libraries.items()
-        for machine, subjects in _grouped(own, lambda subject: subject.machine).items()
-    ]
-    return _table(("Library", "Machine", *operations), rows)
 
 
 def _by_subjects(entries: Iterable[tuple[tuple, Checked]]) -> Iterator[tuple[tuple, list[str], str]]:
@@ -124,15 +115,32 @@ def _by_subjects(entries: Iterable[tuple[tuple, Checked]]) -> Iterator[tuple[tup
         yield entry, [name for _, name in keys], where
 
 
-def _section(subjects: list[Checked]) -> Iterator[str]:
-    def outcome(record: dict) -> tuple[str, str, str]:
-        dialect = ", ".join(f"{name}: {value}" for name, value in record["dialect"].items())
-        return record["op"], record["verdict"], "; ".join(filter(None, (dialect, record.get("reason"))))
+def _outcomes(subjects: list[Checked]) -> Iterator[str]:
+    """What the table of findings does not show: the other verdicts, and why a subject did not run to its end."""
+    outcomes = [((each.record["verdict"], each.record.get("reason")), each) for each in subjects]
+    for (verdict, reason), names, where in _by_subjects(outcomes):
+        if reason:
+            yield f"- {_quoted(names)} on {where}: {verdict} ({reason}).\n"
+        elif verdict != "fail":
+            yield f"- {_quoted(names)} on {where}: {verdict}.\n"
 
-    outcomes = _by_subjects((outcome(subject.record), subject) for subject in subjects)
-    rows = [(op, _quoted(names), where, verdict, dialect) for (op, verdict, dialect), names, where in outcomes]
-    rows.sort(key=lambda row: list(OPERATIONS).index(row[0]))
-    yield _table(("Operation", "Subjects", "On", "Verdict", "Dialect, and what did not run"), rows)
+
+def _dialects(subjects: list[Checked]) -> Iterator[str]:
+    for op, own in _grouped(subjects, lambda subject: subject.record["op"]).items():
+        choices = dict.fromkeys(item for subject in own for item in subject.record["dialect"].items())
+        described = [
+            f"{keyword} " + " or ".join(f"`{value}`" for _, value in items)
+            for keyword, items in _grouped(choices, lambda item: item[0]).items()
+            if keyword not in _FREE_CHOICES
+        ]
+        if described:
+            yield f"- Dialects of {op}: {'; '.join(described)}.\n"
+
+
+def _section(subjects: list[Checked]) -> Iterator[str]:
+    verdicts = Counter(subject.record["verdict"] for subject in subjects)
+    yield "Verdicts: " + ", ".join(f"{count} {verdict}" for verdict, count in sorted(verdicts.items())) + ".\n"
+    yield "".join([*_outcomes(subjects), *_dialects(subjects)])
 
     findings = [(*finding, subject) for subject in subjects for finding in subject.findings]
     confirmed = sorted((each for each in findings if each[2]), key=lambda each: (REACHES.index(each[1]), each[0]))
@@ -152,7 +160,7 @@ def _runs(subjects: Sequence[Checked]) -> str:
     def setting(subject: Checked) -> tuple[str, ...]:
         run, environment = subject.results["run"], subject.results["environment"]
         versions = (environment["packages"].get(name, "") for name in ("torch", "triton"))
-        level = run["level"] + ", stopped early" * (not run["complete"])
+        level = run["level"] if run["complete"] else f"{run['level']}, stopped early"
         return subject.machine, environment["python"], *versions, level, str(run["seed"])
 
     rows = [
