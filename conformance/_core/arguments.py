@@ -11,7 +11,8 @@ from conformance._core.case import Array, Case, DType, Operand, Outputs
 from conformance._core.errors import InputError
 from conformance._core.kind import layout_bytes
 from conformance._core.numbers import FLOATS
-from conformance._core.signature import Parameter, Signature
+from conformance._core.parameter import Parameter
+from conformance._core.signature import Signature
 
 
 def inputs_of(signature: Signature, case: Case) -> tuple[Any, ...]:

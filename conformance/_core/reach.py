@@ -9,8 +9,9 @@ import numpy as np
 from conformance._core.case import Array, Case
 from conformance._core.errors import InputError
 from conformance._core.numbers import cast, in_blocks, in_rows, quietly, widen
+from conformance._core.parameter import Parameter
 from conformance._core.results import REACHES, Reach
-from conformance._core.signature import Parameter, Signature
+from conformance._core.signature import Signature
 from conformance._core.tensor import Tensor
 
 LEAST, MOST = 2.0**-24, 2.0**15

@@ -10,7 +10,8 @@ from conformance._core.case import Array, Case, Outputs, bits_of
 from conformance._core.causes import Cause, cause
 from conformance._core.kind import layout_bytes
 from conformance._core.numbers import FLOATS
-from conformance._core.signature import Parameter, Signature
+from conformance._core.parameter import Parameter
+from conformance._core.signature import Signature
 from conformance._core.tensor import Tensor
 
 

@@ -8,7 +8,8 @@ import numpy as np
 import mxref
 from conformance._core.case import Array, Case
 from conformance._core.judgement import Expected, Naming
-from conformance._core.signature import Parameter, Signature
+from conformance._core.parameter import Parameter
+from conformance._core.signature import Signature
 from conformance._diagnosis.evidence import code_cell
 from conformance._diagnosis.layouts.tracing import offsets_of
 from conformance._stages.layout import Rearrange

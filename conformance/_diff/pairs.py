@@ -10,7 +10,7 @@ import numpy as np
 from conformance._core.case import Array, Case
 from conformance._core.causes import Cause
 from conformance._core.errors import InputError
-from conformance._core.signature import Parameter
+from conformance._core.parameter import Parameter
 from conformance._core.subject import Subject
 from conformance._core.tensor import Tensor
 from conformance._engine.caller import Attempt, Caller

@@ -6,7 +6,8 @@ import numpy as np
 
 from conformance._core.case import Array, Case
 from conformance._core.numbers import quietly, widen
-from conformance._core.signature import Parameter, Signature
+from conformance._core.parameter import Parameter
+from conformance._core.signature import Signature
 from conformance._core.tensor import Tensor
 from conformance._core.text import first_few, number_text, table
 from conformance._diff.pairs import Pair

@@ -8,7 +8,8 @@ import numpy as np
 
 import mxref
 from conformance._core.arguments import input_names
-from conformance._core.signature import Parameter, Signature
+from conformance._core.parameter import Parameter
+from conformance._core.signature import Signature
 
 
 @dataclass(frozen=True)

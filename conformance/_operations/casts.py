@@ -3,7 +3,8 @@
 from conformance._core.keywords import flag, named, only_if
 from conformance._core.kind import Kind
 from conformance._core.operation import Operation
-from conformance._core.signature import Dimension, Parameter, Signature
+from conformance._core.parameter import Parameter
+from conformance._core.signature import Dimension, Signature
 from conformance._operations.declaration import Declaration
 from conformance._stages.dequantize.stage import Dequantize
 from conformance._stages.quantize.fake import FakeQuantize

@@ -13,7 +13,8 @@ from conformance._core.bug import Bug
 from conformance._core.definition import Definition, UserOperation
 from conformance._core.kind import Kind
 from conformance._core.operation import Operation
-from conformance._core.signature import Dimension, Parameter, Signature
+from conformance._core.parameter import Parameter
+from conformance._core.signature import Dimension, Signature
 from conformance._core.subject import Described, Subject, dtype_name
 from conformance._intervals import Precision
 from conformance._operations import casts

@@ -10,7 +10,7 @@ from conformance._core.bug import Bug, bending
 from conformance._core.causes import cause
 from conformance._core.kind import Kind
 from conformance._core.operation import Operation
-from conformance._core.signature import Parameter
+from conformance._core.parameter import Parameter
 from conformance._intervals import Bounds, Interval, erf
 from conformance._operations.declaration import Declaration
 from conformance._operations.formulas import formula, parameter

@@ -15,7 +15,8 @@ from conformance._core.keywords import flag, named, positive
 from conformance._core.kind import Kind
 from conformance._core.numbers import FLOATS
 from conformance._core.operation import Operation
-from conformance._core.signature import SIZES_KEYWORD, Dimension, Offsets, Parameter, Signature
+from conformance._core.parameter import Parameter
+from conformance._core.signature import SIZES_KEYWORD, Dimension, Offsets, Signature
 from conformance._operations.declaration import Declaration, format_keyword
 from conformance._operations.fused import gemm_quantize
 from conformance._stages.dequantize.stage import Dequantize

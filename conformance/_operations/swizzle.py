@@ -8,7 +8,8 @@ import mxref
 from conformance._core.keywords import flag
 from conformance._core.kind import Kind
 from conformance._core.operation import Operation
-from conformance._core.signature import UNLIMITED, Dimension, Parameter, Signature
+from conformance._core.parameter import Parameter
+from conformance._core.signature import UNLIMITED, Dimension, Signature
 from conformance._operations.declaration import Declaration
 from conformance._stages.layout import Rearrange
 

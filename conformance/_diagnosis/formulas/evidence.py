@@ -7,8 +7,9 @@ import numpy as np
 from conformance._core.case import Array, Case
 from conformance._core.judgement import Evidence, Expected
 from conformance._core.numbers import FLOATS, quietly, widen
+from conformance._core.parameter import Parameter
 from conformance._core.results import Picture, Table
-from conformance._core.signature import Parameter, Signature
+from conformance._core.signature import Signature
 from conformance._core.tensor import Tensor
 from conformance._core.text import number_text
 from conformance._diagnosis.evidence import confined, map_picture, periodic, row, table, value_cell

@@ -10,7 +10,7 @@ from conformance._core.case import Case, Outputs
 from conformance._core.causes import Cause
 from conformance._core.judgement import Judgement, Mismatch, Probe
 from conformance._core.operation import Level, Operation
-from conformance._core.signature import Parameter
+from conformance._core.parameter import Parameter
 from conformance._core.tensor import Tensor
 from conformance._core.wiring import parts_of
 from conformance._diagnosis.casts.inference import CastDialect

@@ -11,7 +11,7 @@ from conformance._core.case import Array, Case, Outputs
 from conformance._core.judgement import Mismatch, Probe
 from conformance._core.numbers import quietly, widen
 from conformance._core.operation import Operation
-from conformance._core.signature import Parameter
+from conformance._core.parameter import Parameter
 from conformance._core.tensor import Tensor
 from conformance._diagnosis.casts.inference import CastDialect
 from conformance._diagnosis.casts.judge import CastJudge

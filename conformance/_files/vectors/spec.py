@@ -13,7 +13,8 @@ from conformance._core.case import Array, Case, Outputs, bits_of
 from conformance._core.keywords import one_of
 from conformance._core.kind import Kind
 from conformance._core.numbers import FLOATS
-from conformance._core.signature import Parameter, Signature
+from conformance._core.parameter import Parameter
+from conformance._core.signature import Signature
 from conformance._core.subject import Subject, dtype_name
 from conformance._core.tensor import Tensor
 from conformance._operations import operation_of

@@ -10,8 +10,8 @@ import numpy as np
 from conformance._core.case import HUGE, Array, Case
 from conformance._core.numbers import FLOAT32, FLOATS, cast, grid_of, largest
 from conformance._core.operation import Cases, Level, Operation
+from conformance._core.parameter import Parameter
 from conformance._core.picking import Pick, pick_generator, pick_size, pick_some
-from conformance._core.signature import Parameter
 from conformance._stages.cast.simplifying import plainer_cases
 from conformance._stages.cast.sizes import Shape, Sizes
 from conformance._stages.scalings import scaling_of

@@ -12,7 +12,7 @@ from conformance._core.bug import Bug, Steps, across_blocks, bending, fitted
 from conformance._core.case import Array, bits_of
 from conformance._core.kind import Kind
 from conformance._core.numbers import values_of
-from conformance._core.signature import Parameter
+from conformance._core.parameter import Parameter
 from conformance._core.text import first_few
 from conformance._stages.cast.trial import CastSteps, Comparison, Trial
 

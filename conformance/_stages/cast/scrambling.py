@@ -9,7 +9,7 @@ import numpy as np
 from conformance._core.bug import Bug, bending
 from conformance._core.case import Array
 from conformance._core.numbers import largest, least_normal
-from conformance._core.signature import Parameter
+from conformance._core.parameter import Parameter
 from conformance._stages.cast.trial import Answer, CastSteps, Comparison, Trial
 from conformance._stages.scalings import scaling_of
 

@@ -15,7 +15,8 @@ from conformance._core.judgement import Coverage, Expected
 from conformance._core.keywords import Keywords
 from conformance._core.kind import Kind
 from conformance._core.operation import Level, Operation, Stage
-from conformance._core.signature import Parameter, Signature
+from conformance._core.parameter import Parameter
+from conformance._core.signature import Signature
 from conformance._core.tensor import Tensor
 from conformance._stages.cast.cases import CastCases
 from conformance._stages.cast.trial import ANY, Answer, Choices, Comparison, Questions, Trial

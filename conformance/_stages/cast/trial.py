@@ -13,7 +13,7 @@ from conformance._core.causes import cause
 from conformance._core.errors import InputError
 from conformance._core.kind import Kind
 from conformance._core.numbers import in_blocks, in_rows, quietly, values_of
-from conformance._core.signature import Parameter
+from conformance._core.parameter import Parameter
 from conformance._core.tensor import Tensor
 
 # In place of a step: some order of float32 steps, which is held to a bound.

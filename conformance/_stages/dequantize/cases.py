@@ -9,7 +9,7 @@ import numpy as np
 import mxref
 from conformance._core.case import Array, Case
 from conformance._core.operation import Level, Operation
-from conformance._core.signature import Parameter
+from conformance._core.parameter import Parameter
 from conformance._core.tensor import Tensor
 from conformance._stages.cast.cases import Blocks, CastCases, fixed_rng
 from conformance._stages.dequantize import codes

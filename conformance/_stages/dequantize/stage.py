@@ -14,7 +14,8 @@ from conformance._core.judgement import Coverage, Expected
 from conformance._core.keywords import Keywords, flag, named, or_varies
 from conformance._core.numbers import FLOATS
 from conformance._core.operation import Level, Operation
-from conformance._core.signature import Parameter, Signature
+from conformance._core.parameter import Parameter
+from conformance._core.signature import Signature
 from conformance._core.tensor import Tensor
 from conformance._stages.cast import placement, scrambling
 from conformance._stages.cast.stage import Cast, cover_codes, nearness_to_ties

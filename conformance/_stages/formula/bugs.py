@@ -10,7 +10,8 @@ import numpy as np
 from conformance._core.bug import Bend, Bug, bending
 from conformance._core.case import Array
 from conformance._core.causes import cause
-from conformance._core.signature import Parameter, Signature
+from conformance._core.parameter import Parameter
+from conformance._core.signature import Signature
 from conformance._intervals import Bounds
 from conformance._stages.dequantize.stage import Dequantize
 from conformance._stages.formula.shapes import summed_dimensions

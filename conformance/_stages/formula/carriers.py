@@ -9,7 +9,8 @@ import numpy as np
 
 from conformance._core.case import Array, Case
 from conformance._core.numbers import FLOATS, largest, widen
-from conformance._core.signature import Parameter, Signature
+from conformance._core.parameter import Parameter
+from conformance._core.signature import Signature
 from conformance._intervals import Bounds
 from conformance._stages.formula.values import holding, shape_of
 

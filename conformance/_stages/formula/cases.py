@@ -11,8 +11,8 @@ import numpy as np
 from conformance._core.case import Array, Case
 from conformance._core.numbers import FLOATS, cast, grid_of, quietly, widen
 from conformance._core.operation import Cases, Level, Operation
+from conformance._core.parameter import Parameter
 from conformance._core.picking import Pick, pick_generator, pick_size
-from conformance._core.signature import Parameter
 from conformance._core.tensor import Tensor
 from conformance._stages.formula.carriers import Carrier, find_carrier
 from conformance._stages.formula.shapes import Shapes, Sizes, summed_dimensions

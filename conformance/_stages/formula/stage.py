@@ -13,7 +13,8 @@ from conformance._core.errors import InputError
 from conformance._core.kind import Kind
 from conformance._core.numbers import FLOAT32, FLOATS, in_blocks, in_rows, quietly, widen
 from conformance._core.operation import Level, Operation, Stage
-from conformance._core.signature import Parameter, Signature
+from conformance._core.parameter import Parameter
+from conformance._core.signature import Signature
 from conformance._core.tensor import Tensor
 from conformance._intervals import Bounds, Precision
 from conformance._stages.dequantize.model import decode, fetch

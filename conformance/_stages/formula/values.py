@@ -7,7 +7,7 @@ import numpy as np
 
 from conformance._core.case import Array
 from conformance._core.numbers import FLOATS, cast
-from conformance._core.signature import Parameter
+from conformance._core.parameter import Parameter
 from conformance._core.tensor import Tensor
 
 Shape = tuple[int, int]

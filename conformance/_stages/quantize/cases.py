@@ -8,7 +8,7 @@ import numpy as np
 from conformance._core.case import Array, Case
 from conformance._core.numbers import FLOATS, cast, finite_amax
 from conformance._core.operation import Level, Operation
-from conformance._core.signature import Parameter
+from conformance._core.parameter import Parameter
 from conformance._stages.cast.cases import Blocks, CastCases, fixed_rng
 from conformance._stages.quantize import floats, tiles
 from conformance._stages.quantize.floats import Floats

@@ -11,7 +11,7 @@ from conformance._core.case import Array
 from conformance._core.keywords import Keywords
 from conformance._core.kind import Kind
 from conformance._core.numbers import FLOAT32_NORMAL, grid_of, through
-from conformance._core.signature import Parameter
+from conformance._core.parameter import Parameter
 from conformance._stages.cast.trial import Answer, CastSteps, Choices, Comparison, Questions, Trial, between
 
 

@@ -13,7 +13,7 @@ from conformance._core.case import Array
 from conformance._core.keywords import Keywords, named, number
 from conformance._core.kind import Kind
 from conformance._core.numbers import FLOATS, flushed, is_power_of_two, power_above, through, values_of, widen
-from conformance._core.signature import Parameter
+from conformance._core.parameter import Parameter
 from conformance._core.text import number_text
 from conformance._stages.cast.trial import ANY, Answer, CastSteps, Choices, Comparison, Questions, Trial, question
 from conformance._stages.scalings import float_bugs, ties

@@ -11,7 +11,7 @@ from conformance._core.bug import Bug, bending, fitted, stored_in
 from conformance._core.case import Array
 from conformance._core.kind import Kind
 from conformance._core.numbers import FLOAT32_NORMAL, FLOATS, commonest, flushed, largest, through
-from conformance._core.signature import Parameter
+from conformance._core.parameter import Parameter
 from conformance._core.text import number_text
 from conformance._stages.cast.trial import (
     ANY,

@@ -11,7 +11,7 @@ from conformance._core.bug import Bug, bending, fitted, stored_in
 from conformance._core.case import Array
 from conformance._core.keywords import Keywords
 from conformance._core.numbers import FLOAT32_NORMAL, is_power_of_two, values_of, widen
-from conformance._core.signature import Parameter
+from conformance._core.parameter import Parameter
 from conformance._stages.cast.trial import ANY, Answer, CastSteps, Choices, Comparison, Questions, Trial, question
 from conformance._stages.scalings import float_bugs, orders, ties, two_level_bugs
 from conformance._stages.scalings.base import (

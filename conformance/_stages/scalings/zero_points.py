@@ -12,7 +12,7 @@ from conformance._core.bug import Bug, bending
 from conformance._core.case import Array
 from conformance._core.keywords import Keywords, named
 from conformance._core.numbers import through, values_of, widen
-from conformance._core.signature import Parameter
+from conformance._core.parameter import Parameter
 from conformance._stages.cast.trial import Answer, CastSteps, Choices, Questions, Trial, question
 from conformance._stages.scalings.float_scales import FloatScales, in_arithmetic
 from conformance._stages.scalings.orders import RADIUS
