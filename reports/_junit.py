@@ -65,7 +65,7 @@ def _finding(finding: FindingRecord) -> str:
     lines = [
         f"{finding.cause}: {finding.summary}",
         *(f"{label}: {text}" for label, text in _wording.facts_and_pattern(finding)),
-        *(_blocks.text_table(table, 6) for table in finding.tables),
+        *(f"{table.title}\n{_blocks.text_table(table, 6)}".lstrip("\n") for table in finding.tables),
         _wording.log(finding),
         finding.replay or finding.case,
     ]

@@ -166,3 +166,15 @@ def test_junit_has_only_what_jenkins_xunit_takes():
         assert required <= set(element.attrib) <= required | allowed, element.tag
         assert {child.tag for child in element} <= children
         assert float(element.get("time", 0)) >= 0
+
+
+def test_every_view_shows_reach_configurations_intervals_and_gaps():
+    cells = [samples.float32(value) for value in (1.25, 1.75, 3.5)]
+    row = {"label": "[0]", "wrong": True, "cells": cells}
+    interval = {"title": "Wrong values of top", "columns": ["lawful from", "to", "actual"], "rows": [row]}
+    found = finding(reach="view", tables=[interval], failing_variants=["tactic=1"], passing_variants=["tactic=0"])
+    forced, gap = "The reference forced 99.90% of y and 100.00% of top to one value.", "No NaN was judged."
+    run = results(subject("a", [found], notes=[forced]), subject("b", verdict="inconclusive", reason=gap, gaps=[gap]))
+    wanted = ("It needs strides", "tactic=1", "tactic=0", "Wrong values of top", "lawful from", "1.75", forced, gap)
+    for render in (reports.render_html, reports.render_markdown, reports.render_junit):
+        assert [text for text in (*wanted, "inconclusive") if text not in render(run)] == []

@@ -34,7 +34,10 @@ def describe(stage: Rearrange, case: Case, actual: Array | None, traces: Mapping
     pattern = [f"{np.count_nonzero(plain):,} of {data.size:,} {noun}s of shape {data.shape} are not in their place."]
     pictures: list[Picture] = []
     if count := np.count_nonzero(wrong[sources < 0]):
-        pictures.append(_padding_map(stage, data, wrong, sources < 0))
+        # Where items are misplaced, they are what spoils the padding.
+        if not plain.any():
+            pattern = [f"Every {noun} of shape {data.shape} is in its place."]
+            pictures.append(_padding_map(stage, data, wrong))
         padding = "the layout's" if stage.layout.padding or stage.layout.addend else "zero"
         pattern.append(f"{count:,} {noun}s of padding are not {padding}.")
     if plain.any():
@@ -55,17 +58,17 @@ def _stacked(shape: tuple[int, ...]) -> str:
     return f", with the batch's {count} matrices of {shape[-2]} rows one under another" if count > 1 else ""
 
 
-def _padding_map(stage: Rearrange, data: Array, wrong: Array, is_padding: Array) -> MapPicture:
+def _padding_map(stage: Rearrange, data: Array, wrong: Array) -> MapPicture:
     """The padding where it lies beside the plain matrix, or else in the order in which it is stored."""
     multiples = map(math.lcm, stage.tile, (stage.pad_to[0], stage.pad_to[1] * stage.tile[1] // stage.layout.tile[1]))
     sizes = (size + -size % multiple for size, multiple in zip(data.shape[-2:], multiples, strict=True))
     padded = np.zeros((*data.shape[:-2], *sizes), data.dtype)
-    title = f"{np.count_nonzero(wrong & is_padding):,} wrong {stage.noun}s of padding"
+    title = f"{np.count_nonzero(wrong):,} wrong {stage.noun}s of padding"
     if padded.size == wrong.size:
         places, title = offsets_of(stage, padded).reshape(-1, padded.shape[-1]), title + _stacked(padded.shape)
     else:
         places, title = np.arange(wrong.size)[None], f"{title}, as stored"
-    picture = map_picture(title, (wrong & is_padding)[places])
+    picture = map_picture(title, wrong[places])
     picture.shrunk = True
     return picture
 
