@@ -83,7 +83,9 @@ class Schedule:
             scouts.close()
         if self._too_slow:
             limit = self._effort.case_seconds
-            self.notes.append(f"{self._too_slow} large cases did not run: each would have taken over {limit:g} s.")
+            self.notes.append(
+                f"{self._too_slow} of the directed or drawn cases did not run: each would have taken over {limit:g} s."
+            )
         if skipped := self.collector.tally.skipped:
             self.notes.append(f"{skipped} cases with offsets past 2^31 did not run, for want of memory or time.")
 

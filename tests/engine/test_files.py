@@ -29,6 +29,8 @@ VERSION_1 = Path(__file__).parent / "version1"
 KNOWN = (VERSION_1 / "known.toml").read_text()
 FORMATS = {"encode": ["e4m3"], "decode": ["e2m1"], "swizzle": ["blackwell_scale"], "gemm": ["e4m3", "nvfp4"]}
 FORMATS |= {"grouped_gemm": ["bf16", "mxfp4"], "quantize": ["nvfp4"], "dequantize": ["mxfp8_e5m2"]}
+FORMATS |= {"fake_quantize": ["nvfp4"], "routed_gemm": ["bf16", "mxfp4"], "silu_mul_quantize": ["nvfp4"]}
+FORMATS |= {"rms_norm_quantize": ["mxfp4"], "add_rms_norm_quantize": ["e4m3:1x128:float32"]}
 
 seeded = settings(
     max_examples=150, derandomize=True, deadline=None, suppress_health_check=[HealthCheck.function_scoped_fixture]

@@ -8,6 +8,7 @@ from hypothesis import given, settings
 import conformance
 import mxref
 from conformance import may_round, strategies
+from conformance._core.case import Case
 from tests.fused.kernels import add_rms_norm, rms_norm, silu_mul, to_format, to_fp8, to_static_fp8
 from tests.harness import Engine, directed, referee_for
 
@@ -89,6 +90,14 @@ def test_a_printed_dialect_can_be_declared_and_is_then_enforced():
 def test_ties_reach_a_norm_whose_rows_are_no_power_of_two_long():
     kernel = rms_norm(to_format("mxfp4", rounding="nearest_away"))
     assert run("rms_norm_quantize", ["mxfp4"], kernel, sizes={"k": [96]})[0] == {"ties-away"}
+
+
+def test_a_guard_that_no_probe_reached_is_inferred_when_an_output_is_that_small():
+    x, weight = np.ones((1, 128), np.float32), np.full(128, 2.0**-50, np.float32)
+    referee = referee_for("rms_norm_quantize", GROUPS)
+    case = Case({"x": x, "weight": weight, "eps": np.array(3, np.float32)})
+    assert referee.judge(case, rms_norm(to_fp8(128, 1e-10))(x, weight, 3)).mismatch is None
+    assert referee.describe()["least_amax"] == "1e-10"
 
 
 def round_trip(format, **keywords):

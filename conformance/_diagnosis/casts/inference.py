@@ -97,7 +97,7 @@ class Inference:
         firm = self._plainest(trials, dialect) if has_floors else {}
         dialect = replace(dialect, choices=replace(dialect.choices, **firm))
         if has_floors:
-            dialect = dialect.answered(self._floor(trials, dialect.choices))
+            dialect = dialect.answered(self.floor(trials, dialect.choices))
         for name, answers in dialect.open.items():
             if name != "threshold" or not is_seen:
                 counts = [self.wrong(trials, dialect.choices, answer) for answer in answers]
@@ -200,7 +200,7 @@ class Inference:
         choices = replace(choices, **answer)
         return sum(int(np.count_nonzero(self._stage.model(t, choices).scales != t.scales)) for t in trials)
 
-    def _floor(self, trials: Sequence[Trial], choices: Choices) -> Answer:
+    def floor(self, trials: Sequence[Trial], choices: Choices) -> Answer:
         """The guard that explains the least scales, if they need one."""
         if not self._infers_floor:
             return {}

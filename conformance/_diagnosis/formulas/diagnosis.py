@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 # Searches that may find nothing, before a subject's further failures count as more of the same.
 _MOST_FUTILE = 4
 _SHORTLIST = 3
+# A larger result is tried under the likeliest rounding only.
+_LARGE = 1 << 15
 # A bug that does not explain everything is still named if it leaves no more than this share of many wrong values.
 _MOST_LEFT, _MANY = 0.2, 64
 
@@ -107,8 +109,8 @@ class FormulaDiagnosis(Diagnosis):
 
     def _best(self, detail: Examined, bugs: Sequence[Bug], declared: bool = True) -> Examined:
         every = self._judge.roundings(detail.case, self._memory.dialect, declared)
-        tried = []
-        for rounding in sorted(every, key=lambda each: each not in self._roundings):
+        tried, is_large = [], self._judge.signature.result_size(detail.case) > _LARGE
+        for rounding in sorted(every, key=lambda each: each not in self._roundings)[: 1 if is_large else None]:
             tried.append(examined := self._under(detail, bugs, rounding))
             if not examined.wrong:
                 if bugs:

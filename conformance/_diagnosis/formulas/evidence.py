@@ -8,7 +8,7 @@ from conformance._core.case import Array, Case
 from conformance._core.judgement import Evidence, Expected
 from conformance._core.numbers import FLOATS, quietly, widen
 from conformance._core.parameter import Parameter
-from conformance._core.results import Picture, Table
+from conformance._core.results import Cell, Picture, Table
 from conformance._core.signature import Signature
 from conformance._core.tensor import Tensor
 from conformance._core.text import number_text
@@ -79,11 +79,14 @@ def _table(signature: Signature, case: Case, held: Held, wrong: Array, actual: A
     dims = held.parameter.dims or ()
     beside = [each for each in signature.inputs if set(each.dims or ()) <= set(dims) and each.kind is None]
     rows = []
-    for at in np.argwhere(wrong)[:_MOST_ROWS]:
+    # A wrong scale makes its whole block wrong, even the zeros, which show nothing.
+    is_telling = wrong & (actual != held.bounds.middle)
+    for at in np.argwhere(is_telling if is_telling.any() else wrong)[:_MOST_ROWS]:
         place = dict(zip(dims, at, strict=True))
         inputs = [value_cell(case.arrays[each.key], tuple(place[name] for name in each.dims or ())) for each in beside]
         ends = (np.asarray(values[tuple(at)], np.float32) for values in (held.bounds.low, held.bounds.high, actual))
-        rows.append(row(str(at.tolist()), True, *inputs, *map(value_cell, ends)))
+        cells = (Cell(cell.value) for cell in (*inputs, *map(value_cell, ends)))
+        rows.append(row(str(at.tolist()), True, *cells))
     columns = (*(each.name for each in beside), "lawful from", "to", "actual, decoded" if held.call else "actual")
     return table(f"Wrong values of {held.parameter.name}", rows, columns)
 

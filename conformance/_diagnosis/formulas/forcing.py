@@ -38,7 +38,9 @@ def remarks(signature: Signature, judged_by: Mapping[str, int]) -> list[str]:
     for name, (exact, forced, loose, _) in _by_output(signature, judged_by):
         share = forced / (forced + loose) if forced + loose else float(exact > 0)
         shares.append(f"{math.floor(share * 1e4) / 1e4:.2%} of {name}")
-    return [f"The reference forced {' and '.join(shares)} to one value."] if shares else []
+    if not shares:
+        return []
+    return [f"The reference forced {' and '.join(shares)} to one lawful value. The rest could take a neighbour too."]
 
 
 def gaps(signature: Signature, judged_by: Mapping[str, int], has_sums: bool) -> list[str]:

@@ -166,8 +166,6 @@ class FormulaJudge(Judge[FormulaDialect]):
             return []
         dtype = cases[0].arrays["x"].dtype.name
         wanted = [each for case in cases for each in self.cases.carrying(output, case)] or self.cases.stand_ins(dtype)
-        if self.casts[output.name].stage.scaling.has_floors:
-            wanted.append(self.cases.with_tiny_outputs(dtype))
         return self._as_casts(output, self.readable((case, probe(case)) for case in wanted), dialect())
 
     def _as_casts(self, output: Parameter, calls: Sequence[Read], dialect: FormulaDialect) -> Calls:

@@ -8,7 +8,7 @@ import numpy as np
 
 from conformance._core.bug import Bug, Steps
 from conformance._core.case import Array, Case, Outputs
-from conformance._core.judgement import Mismatch, Probe
+from conformance._core.judgement import Judgement, Mismatch, Probe
 from conformance._core.numbers import quietly, widen
 from conformance._core.operation import Operation
 from conformance._core.parameter import Parameter
@@ -38,6 +38,19 @@ class OutputCastJudge(CastJudge):
 
     def probed(self, cases: Iterable[Case], probe: Probe) -> list[Trial]:
         return self.trials(self._carry(cases, probe))
+
+    def compare(
+        self, case: Case, outputs: Outputs, results: Sequence[Tensor], dialect: CastDialect
+    ) -> Judgement[CastDialect]:
+        """No probe may have reached an output as small as the kernel's guard, so that is inferred when one comes."""
+        judgement, choices = super().compare(case, outputs, results, dialect), dialect.choices
+        trial = judgement.mismatch and judgement.mismatch.detail
+        if trial is None or not self.stage.scaling.has_floors or choices.least_amax or choices.least_scale_value:
+            return judgement
+        if guard := self.inference.floor([trial], choices):
+            guarded = super().compare(case, outputs, results, dialect.answered(guard))
+            return judgement if guarded.mismatch else guarded
+        return judgement
 
 
 @dataclass(frozen=True, eq=False)

@@ -20,7 +20,7 @@ _ORDINARY = (1.0, 0.0, 64.0, 2.0**14), (3.0, 1.0)
 _EXTREME = (1.0, 0.0, 2.0**50), (2.0**100, 1.0)
 _FACTORS = [2.0**exponent for exponent in range(-8, 9)]
 _MOST_TRIES = 300
-_LONG_ROW = 2048
+_LONG_ROW, _SOME_ROWS = 2048, 12
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,10 @@ class Carrier:
             yield self.case(values)
             return
         length = _row_length(self.signature, self.output)
-        for row in np.resize(values, (-(-values.size // length), length)):
+        rows = np.resize(values, (-(-values.size // length), length))
+        # A cast's cases begin with its ties, and end with the ends of its range.
+        spread = np.linspace(0, len(rows) - 1, _SOME_ROWS, dtype=int)
+        for row in rows[np.unique([*range(min(len(rows), _SOME_ROWS)), *spread])]:
             yield self.case(row[None])
 
     def case(self, matrix: Array) -> Case:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import count, cycle, islice
+from itertools import count, cycle
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -24,7 +24,6 @@ if TYPE_CHECKING:
 
 Rng = np.random.Generator
 
-_MOST_CARRIED = 24
 _STEERING_STEPS = 3
 
 
@@ -81,7 +80,7 @@ class FormulaCases(Cases):
         """Cases in which `output` is exactly the input of this case of its cast. None, if no inputs give that."""
         x, name = case.arrays["x"], output.given_tensor_scale
         carrier = self._carrier(output, x.dtype.name if x.dtype.name in self.dtypes else self.dtypes[0])
-        for carried in islice(carrier.cases(x), _MOST_CARRIED) if carrier else ():
+        for carried in carrier.cases(x) if carrier else ():
             whole = self._completed(carried, exactly=True)
             yield replace(whole.with_arrays(**{name: case.arrays["tensor_scale"]}) if name else whole, label=case.label)
 
@@ -89,13 +88,6 @@ class FormulaCases(Cases):
         """Fixed cases that tell a cast's dialects and bugs apart, for an output that no inputs can carry."""
         dtype, rng = dtype if dtype in self.dtypes else self.dtypes[0], np.random.default_rng(2)
         return [self.of_classes(self._shapes.matrix(96, 256), dtype, rng, "coarse"), self.telling(dtype)]
-
-    def with_tiny_outputs(self, dtype: str) -> Case:
-        """An activation's flat side gives blocks far smaller than any input of the dtype could carry."""
-        first, dtype = self._signature.inputs[0].name, dtype if dtype in self.dtypes else self.dtypes[0]
-        return self.of_classes(
-            self._shapes.matrix(96, 128), dtype, np.random.default_rng(3), "small", **{first: "negative"}
-        )
 
     def _carrier(self, output: Parameter, dtype: str) -> Carrier | None:
         index, found = self._signature.outputs.index(output), self._formula.carriers
