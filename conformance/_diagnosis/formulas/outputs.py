@@ -44,7 +44,7 @@ class OutputCastJudge(CastJudge):
     ) -> Judgement[CastDialect]:
         """No probe may have reached an output as small as the kernel's guard, so that is inferred when one comes."""
         judgement, choices = super().compare(case, outputs, results, dialect), dialect.choices
-        trial = judgement.mismatch and judgement.mismatch.detail
+        trial = judgement.mismatch.detail if judgement.mismatch else None
         if trial is None or not self.stage.scaling.has_floors or choices.least_amax or choices.least_scale_value:
             return judgement
         if guard := self.inference.floor([trial], choices):
