@@ -219,8 +219,12 @@ class ProductSearch:
             if bug in self._known or bug.one_case or bug.envelope:
                 return False
             others = [other for other in found.bugs if other is not bug]
+            is_few = judged.wrong.sum() < _CONVINCING
+            # One output fits many stories about indices, and fresh data that is all wrong refutes none of them.
+            if is_few and not _is_numeric(bug) and any(_mends_nothing(found.bugs, each) for each in fresh()[:1]):
+                return True
             # A few outputs just past the bound fit any small change, which single products then rule out.
-            is_slight = _is_numeric(bug) and judged.wrong.sum() < _CONVINCING
+            is_slight = is_few and _is_numeric(bug)
             products = fresh(True) if is_slight or bug.cause.slug == "wrong-element" else []
             return any(refutes(each, bug, others) for each in (*products, *fresh()))
 
@@ -274,6 +278,10 @@ class ProductSearch:
     def _learn(self, found: Explanation) -> None:
         self._known += [bug for bug in found.bugs if bug not in self._known]
         self._named |= {bug.cause.slug for bug in found.bugs}
+
+
+def _mends_nothing(bugs: Sequence[Bug], judged: Judged) -> bool:
+    return bool(judged.wrong.any() and Explanation(judged, bugs).wrong[judged.wrong].all())
 
 
 def _is_numeric(bug: Bug) -> bool:
