@@ -143,6 +143,7 @@ def bent(name, slug, words="", **steps):
 BROKEN = [
     bent(TILE, "scales-misplaced", "column by column", stored=lambda s: s.reshape(s.shape[::-1]).T),
     bent(TILE, "scales-misplaced", "first row", stored=lambda s: s[[0] * len(s)]),
+    bent(TILE, "scales-misplaced", "previous row", stored=lambda s: s[np.maximum(np.arange(len(s)) - 1, 0)]),
     bent(GROUP, "scales-misplaced", "previous block", stored=lambda s: np.roll(s, 1, 1)),
     bent(GROUP, "scales-misplaced", "other places", stored=shuffled),
     bent(ROW, "scales-misplaced", "next row", stored=lambda s: np.roll(s, -1, 0)),

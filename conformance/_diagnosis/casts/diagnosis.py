@@ -28,6 +28,7 @@ _MOST_SCALE_BYTES = 4
 _MOST_SEARCHED = 3 << 20
 _MOST_BLOCKS = 2048
 _MOST_FORMS = 4
+_TELLING_TILES = 4
 # A small case with few wrong values is tried again with others in the same shape.
 _FEW_WRONG, _SMALL = 128, 1 << 15
 _LEAST_AGAINST_SURVEY = 8
@@ -240,7 +241,21 @@ class CastDiagnosis(Diagnosis):
             fit = parts.explained(fit)
         if trials[0].narrows:
             fit = parts.with_plainer_names(fit, start)
-        return self._confirmed(fit, trials, probe)
+        return self._confirmed(self._on_more_tiles(fit, trials, probe), trials, probe)
+
+    def _on_more_tiles(self, fit: Fit, trials: list[Trial], probe: Probe) -> Fit:
+        """With the misplacement of scales that a taller case bears out: of two rows, the previous is also the first."""
+        slug, kind = "scales-misplaced", trials[0].kind
+        others = [bug for bug in fit.bugs if bug.cause.slug != slug or bug in self._known]
+        if fit.left or kind.height == 1 or len(others) == len(fit.bugs):
+            return fit
+        shape = self._cases.sizes.fit(_TELLING_TILES * kind.height, _TELLING_TILES * kind.block)
+        case = self._cases.random(shape, trials[0].dtype.name, ["normal"], np.random.default_rng(0))
+        search = Search(self._suspects.model, [*trials, *self._probed([case], probe)])
+        if not search.fit(fit.bugs).left:
+            return fit
+        found = search.explain(self._suspects.named([slug]), others)
+        return fit if found.left else Search(self._suspects.model, trials).fit(found.bugs)
 
     def _confirmed(self, fit: Fit, trials: list[Trial], probe: Probe) -> Fit:
         """Without the new bugs that other values in the same shape refute."""
