@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: run test test-fast lint compile
+.PHONY: run test test-fast test-all lint compile
 
 # Checks mxgpu, or what ARGS names: make run ARGS="examples/my_kernel.py"
 run: .venv/.installed
@@ -13,6 +13,9 @@ test: .venv/.test
 
 test-fast:
 	$(MAKE) test ARGS="-m 'not slow' $(ARGS)"
+
+test-all:
+	$(MAKE) test ARGS="--thorough $(ARGS)"
 
 lint: .venv/.lint .venv/.test
 	$(BIN)/ruff check .

@@ -1,4 +1,5 @@
 import os
+from collections import Counter
 
 import pytest
 import torch
@@ -9,9 +10,29 @@ if not HAS_GPU:
     os.environ.setdefault("TRITON_INTERPRET", "1")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--thorough", action="store_true", help="also run what CI has no time for")
+
+
 def pytest_configure(config):
+    config.addinivalue_line("markers", "thorough(sample=N): needs --thorough, but for every Nth of its parameters")
     config.addinivalue_line("markers", "gpu: needs a CUDA GPU")
     config.addinivalue_line("markers", "slow: left out of `make test-fast`")
+
+
+def pytest_collection_modifyitems(config, items):
+    seen = Counter()
+
+    def is_kept(item):
+        if (marker := item.get_closest_marker("thorough")) is None:
+            return True
+        seen[item.function] += 1
+        return "sample" in marker.kwargs and seen[item.function] % marker.kwargs["sample"] == 1
+
+    if not (config.getoption("thorough") or HAS_GPU):
+        kept = {item: is_kept(item) for item in items}
+        config.hook.pytest_deselected(items=[item for item in items if not kept[item]])
+        items[:] = [item for item in items if kept[item]]
 
 
 def pytest_runtest_setup(item):

@@ -144,6 +144,7 @@ def test_a_known_finding_passes_another_fails_and_a_fixed_one_is_flagged(check, 
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_one_unexplained_fault_does_not_cover_for_another(check, accept):
     first = check(spoiled("x.dtype == torch.half"))
     assert causes(first["subjects"][0]) == ["unexplained"]

@@ -80,6 +80,7 @@ def test_lawful_freedoms_pass(compare):
 
 @pytest.mark.parametrize("container", CONTAINERS)
 @pytest.mark.parametrize("part", ["codes", "scales"])
+@pytest.mark.thorough(sample=3)
 def test_one_flipped_bit_is_found_where_it_is(compare, monkeypatch, container, part):
     monkeypatch.setattr(_tensor, "PIECE_ELEMENTS", 64)
     x = weights((2, 3, 128))
@@ -117,6 +118,7 @@ def pair_as_gguf(mx):
         ("unrelated", lambda x: mxref.quantize(weights(x.shape, seed=1), "mxfp4")),
     ],
 )
+@pytest.mark.thorough(sample=2)
 def test_the_cause_is_named(compare, cause, quantize):
     x = weights(dtype=ml_dtypes.bfloat16)
     assert causes(compare(x, (quantize(x), PLAIN))) == [cause]

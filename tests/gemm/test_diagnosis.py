@@ -207,6 +207,7 @@ def one_lane_of_one_column(a, b):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("function", "formats", "keywords", "labels", "causes"), FAULTS)
+@pytest.mark.thorough(sample=3)
 def test_a_fault_is_caught_named_and_shrunk(function, formats, keywords, labels, causes):
     found = engine_for(function, *formats, identify=False, **keywords)
     assert check(found, labels, most_elements=100_000) == set(causes)
@@ -256,6 +257,7 @@ def test_a_declared_fault_passes_and_hides_no_other():
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("garbage", [0, 1, np.nan, np.inf])
 @pytest.mark.parametrize("op", ["gemm", "grouped_gemm"])
+@pytest.mark.thorough(sample=3)
 def test_any_result_gets_a_diagnosis_and_evidence(op, garbage):
     def constant(a, b, offsets=None):
         return np.full((a.shape[0], b.shape[-2]), garbage, np.float16)

@@ -115,6 +115,7 @@ def with_scales_multiplied_in_bfloat16(a, b):
         ),
     ],
 )
+@pytest.mark.thorough(sample=3)
 def test_a_fault_is_named(slug, function, formats):
     assert check(engine_for(function, *formats, identify=False), DENSE | {"any scales"}, 120_000) == {slug}
 
@@ -140,6 +141,7 @@ def test_one_output_just_past_its_bound_is_no_misread_code():
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_a_rows_scale_that_is_applied_after_the_output_is_rounded():
     def gemm(a, a_scales, b, b_scales):
         sums = mxref.decode(a, "e4m3") @ mxref.decode(b, "e4m3").T

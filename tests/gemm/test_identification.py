@@ -30,6 +30,7 @@ def summing_as(model, dtype=np.float32):
         (("e4m3", "e4m3"), np.float32, "hopper_16bit,terms=32,alignment_bits=17,sum_bits=15,input_bits=8"),
     ],
 )
+@pytest.mark.thorough(sample=2)
 def test_a_model_is_identified_and_then_gives_all_bits(formats, dtype, model):
     found = engine_for(summing_as(model, dtype), *formats)
     assert found.referee.describe()["accumulator"] == model

@@ -65,6 +65,7 @@ SOUND = [
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("function", "a_format", "b_format", "dtype"), SOUND)
+@pytest.mark.thorough(sample=2)
 def test_sound_kernels_pass(function, a_format, b_format, dtype):
     found = engine_for(lambda a, b: function(a, b).astype(dtype), a_format, b_format, k_multiple=1, max_k=1024)
     rng = np.random.default_rng(0)

@@ -98,6 +98,7 @@ def test_nvfp4_quotients_beside_every_tie(device):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.thorough(sample=2)
 def test_nvfp4_of_16_bit_floats_beside_every_tie(dtype, device):
     """Each matrix's tensor scale is within three float32 steps of one that puts an element, or a product, on a tie."""
     count, rng, narrow = (1 << 17 if device == "cuda" else 48), np.random.default_rng(0), NUMPY[dtype]
@@ -156,6 +157,7 @@ VIEWS = {
 @pytest.mark.parametrize("format", ["mxfp4", "mxfp8_e5m2"])
 @pytest.mark.parametrize("view", VIEWS)
 @pytest.mark.parametrize("axis", [0, -1])
+@pytest.mark.thorough(sample=2)
 def test_views(format, view, axis, device):
     check_both_casts(VIEWS[view](noise((2, 48, 128), device)), format, axis)
 

@@ -59,6 +59,7 @@ CONFIGURED = [
 @pytest.mark.slow
 @pytest.mark.parametrize("share", range(3))
 @pytest.mark.parametrize(("a", "b", "accumulate"), CONFIGURED)
+@pytest.mark.thorough(sample=2)
 def test_every_configuration_equals_its_model(a, b, accumulate, share, device):
     m, n, k = (264, 520, 1312) if ON_HOPPER else (20, 72, 288)
     left, right = operand(a, (m, k), device), operand(b, (n, k), device, 1)

@@ -43,6 +43,7 @@ def assert_equal(actual, expected):
 @pytest.mark.slow
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("program", PROGRAMS)
+@pytest.mark.thorough(sample=4)
 def test_under_torch_compile(program, dynamic, device):
     torch.compiler.reset()
     backend = "inductor" if device == "cuda" else "aot_eager"

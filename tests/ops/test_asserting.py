@@ -188,6 +188,7 @@ SWIZZLED = {"a_layout": "hopper_value_mma2", "b_layout": "hopper_value_mma3", "a
 )
 @SEEDED
 @given(data=st.data())
+@pytest.mark.thorough(sample=3)
 def test_swizzled_inputs_are_judged_as_their_plain_form(op, formats, keywords, data):
     referee = referee_for(op, *formats, finite=True, dtypes="float32", level="quick", **keywords)
     case = data.draw(strategy(lambda pick: referee.cases.drawn(pick, ["zeros"])))

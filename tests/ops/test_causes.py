@@ -300,6 +300,7 @@ def test_allow_takes_every_cause_that_has_a_model():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("op", "format", "function", "keywords", "causes", "words", "shape"), BROKEN)
+@pytest.mark.thorough(sample=4)
 def test_a_broken_cast(op, format, function, keywords, causes, words, shape):
     found = examine(op, format, function, **keywords).found
     assert sorted(found) == sorted(causes), [entry.cause.summary for entry in found.values()]

@@ -255,6 +255,7 @@ BROKEN = [
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("format", "slug", "steps"), BROKEN, ids=[f"{format}-{slug}" for format, slug, _ in BROKEN])
+@pytest.mark.thorough(sample=2)
 def test_a_broken_quantizer_gets_its_cause(format, slug, steps):
     engine = examine("quantize", format, quantizer(format, **steps), dtypes="float32", finite=True)
     assert list(engine.found) == [slug], [found.cause.summary for found in engine.found.values()]

@@ -64,6 +64,7 @@ def test_a_bias_is_found(encode):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_noise_of_a_fixed_size_moves_exact_values():
     function = quantizer("mxfp4", quotient=lambda q, _: q + np.random.default_rng(0).uniform(-0.5, 0.5, q.shape))
     assert "rounding-strays" in stochastic("mxfp4", function, finite=True).found
