@@ -22,8 +22,8 @@ if TYPE_CHECKING:
 # Searches that may find nothing, before a subject's further failures count as more of the same.
 _MOST_FUTILE = 4
 _SHORTLIST = 3
-# A larger result is tried under the likeliest rounding only.
-_LARGE = 1 << 15
+# A larger result is tried under the likeliest rounding, and under a few more only if that leaves little wrong.
+_LARGE, _MOST_LARGE_ROUNDINGS = 1 << 15, 16
 # A bug that does not explain everything is still named if it leaves no more than this share of many wrong values.
 _MOST_LEFT, _MANY = 0.2, 64
 
@@ -110,11 +110,14 @@ class FormulaDiagnosis(Diagnosis):
     def _best(self, detail: Examined, bugs: Sequence[Bug], declared: bool = True) -> Examined:
         every = self._judge.roundings(detail.case, self._memory.dialect, declared)
         tried, is_large = [], self._judge.signature.result_size(detail.case) > _LARGE
-        for rounding in sorted(every, key=lambda each: each not in self._roundings)[: 1 if is_large else None]:
+        likeliest_first = sorted(every, key=lambda each: each not in self._roundings)
+        for rounding in likeliest_first[: _MOST_LARGE_ROUNDINGS if is_large else None]:
             tried.append(examined := self._under(detail, bugs, rounding))
             if not examined.wrong:
                 if bugs:
                     self._roundings = [rounding, *(each for each in self._roundings if each.dtype != rounding.dtype)]
+                break
+            if is_large and tried[0].wrong > _MOST_LEFT * detail.wrong:
                 break
         return min(tried, key=_wrong)
 

@@ -36,12 +36,14 @@ class FormulaDialect:
         return replace(self, ranked={**self.ranked, narrow: ranked}, ruled_out={**self.ruled_out, narrow: ruled_out})
 
     def rounds(self) -> str | None:
-        """As the keyword `rounds` takes it. None if the subject has had no case in which it could round."""
+        """As the keyword `rounds` takes it. None if no lawful result has shown where the subject rounds."""
         named = {}
         for narrow, (first, *_) in self.ranked.items():
             if first in self.ruled_out[narrow]:
                 return VARIES
-            if narrow and self.sites:
+            # A fault that spoils every rounding leaves the first a mere guess.
+            is_guess = self.has_failed and not self.ruled_out[narrow]
+            if narrow and self.sites and not is_guess:
                 sites = ", ".join(site for site in self.sites if site in first.sites) or NONE
                 named[first.dtype if first.sites else narrow[0]] = sites
         if len(set(named.values())) > 1 or (
