@@ -201,7 +201,9 @@ def _pattern(trial: Trial, comparison: Comparison, blocks: Array, locate: bool, 
         told = confined(wrong, features) + periodic("row", np.flatnonzero(wrong.any(axis=1)))
     else:
         told = confined(wrong, by_value)
-    return sentences + told + by_lane + (_kinds_of_input(inputs, blocks) if blames_values else []) + errors
+    # Within some lanes, the values may matter as well as the place.
+    by_input = _kinds_of_input(inputs, blocks) if blames_values or by_lane else []
+    return sentences + told + by_lane + by_input + errors
 
 
 def _scale_byte(kind: Kind) -> str:
