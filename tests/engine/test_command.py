@@ -40,6 +40,18 @@ def wait_for(condition):
         time.sleep(0.05)
 
 
+def start(command, folder):
+    """A test run in the background or under nohup would hand its ignored signals on."""
+
+    def hear_signals():
+        for number in (signal.SIGINT, signal.SIGHUP):
+            signal.signal(number, signal.SIG_DFL)
+
+    return subprocess.Popen(
+        command, cwd=folder, env=environment(), stderr=subprocess.PIPE, text=True, preexec_fn=hear_signals
+    )
+
+
 def processes_in(folder):
     """Every process of a run keeps the folder that it started in."""
     return [link.parent.name for link in Path("/proc").glob("[0-9]*/cwd") if _points_to(link, folder)]
@@ -74,7 +86,7 @@ def test_the_examples_and_a_replay_before_and_after_the_fix(tmp_path, device):
 def test_a_signal_leaves_a_partial_result_and_no_process(tmp_path, jobs, number):
     (tmp_path / "mine.py").write_text(STUCK)
     command = [*COMMAND, "run", "mine.py", "--level", "quick", "--jobs", str(jobs)]
-    with subprocess.Popen(command, cwd=tmp_path, env=environment(), stderr=subprocess.PIPE, text=True) as process:
+    with start(command, tmp_path) as process:
         try:
             wait_for(lambda: len(list(tmp_path.glob("stuck-*"))) == jobs)
         finally:
@@ -99,7 +111,7 @@ def test_a_signal_ends_the_spare_workers_too(tmp_path, number):
     late = "subject(name='late', timeout=600)(lambda x: stuck(x) if len(x) == 131 else quantize(x))"
     (tmp_path / "mine.py").write_text(STUCK + late)
     command = [*COMMAND, "run", "mine.py", "-k", "late", "-k", "fine", "--level", "quick", "--jobs", "4"]
-    with subprocess.Popen(command, cwd=tmp_path, env=environment(), stderr=subprocess.PIPE, text=True) as process:
+    with start(command, tmp_path) as process:
         try:
             wait_for(lambda: list(tmp_path.glob("stuck-*")))
         finally:
