@@ -28,11 +28,12 @@ def total(a: Bounds, axis: Axes = None, keepdims: bool = False) -> Bounds:
 
 
 def mean(a: Bounds, axis: Axes = None, keepdims: bool = False) -> Bounds:
-    """A kernel may divide each term, which rounds even where their sum is exact."""
+    """A kernel may divide each term, or keep a running mean. Either can round even where the sum is exact."""
     summed = total(a, axis, keepdims)
     number, gross, _ = summed.terms()
-    if number.bit_count() > 1:
-        summed = after_step(summed.low, summed.high, gross * (number + 4) * ULP / 2 * summed.is_exact, (summed,))
+    varies = a.low.min(axis, keepdims=keepdims) != a.high.max(axis, keepdims=keepdims)
+    if (rounds := summed.is_exact & (varies | (number.bit_count() > 1))).any():
+        summed = after_step(summed.low, summed.high, np.where(rounds, gross * (number + 4) * ULP / 2, 0.0), (summed,))
     return divide(summed, Bounds.of(number))
 
 
