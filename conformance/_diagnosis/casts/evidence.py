@@ -1,6 +1,7 @@
 """The tables, pictures and sentences that show a cast's failing case."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -66,10 +67,16 @@ def changes(trial: Trial, comparison: Comparison, blamed: Array) -> Changes:
     """Codes are measured by the values that they stand for."""
     actual, right = widen(trial.actual), widen(comparison.values)
     if trial.narrows:
-        elements, scales = values_of(trial.kind.element), trial.kind.scale_values
-        actual = elements[trial.actual] * scales(trial.scales)
-        right = elements[comparison.values] * scales(comparison.scales)
+        actual = trial.returned() * trial.multiplier if trial.floats is None else trial.floats
+        right = _right_values(trial, comparison)
     return Changes.between(*map(trial.matrix, (actual, right, blamed)))
+
+
+def _right_values(trial: Trial, comparison: Comparison) -> Array:
+    """What a narrowing cast's result should stand for."""
+    zero_points = trial.zero_points if comparison.zero_points is None else comparison.zero_points
+    right = replace(trial, actual=comparison.values, scales=comparison.scales, zero_points=zero_points)
+    return np.asarray(right.returned() * trial.multiplier)
 
 
 def _table(trial: Trial, comparison: Comparison, r: int, b: int, returned: bool) -> Table:
@@ -98,20 +105,24 @@ def _table(trial: Trial, comparison: Comparison, r: int, b: int, returned: bool)
     if trial.narrows and not kind.runs_are_blocks:
         rows.append(row("largest magnitude of the whole block", False, value(trial.amax, 0), None, None))
     source, result = (value, code) if trial.narrows else (code, value)
+    expected, actual = comparison.values, trial.actual
+    if trial.floats is not None:
+        # A fake quantizer's value may be wrong and still be nearest to the right code.
+        result, expected, actual = value, _right_values(trial, comparison), trial.floats
     # A table has no room for a long block. Its wrong values come first, and then its largest.
     count = min(kind.width, trial.length - b * kind.width)
     is_wrong = comparison.wrong[r, b, :count] & ~comparison.wrong_scales[r, b]
     sizes = np.abs(trial.given[r, b, :count]) if trial.narrows else np.zeros(count)
     ranked = np.lexsort((-np.nan_to_num(sizes, nan=np.inf), ~is_wrong))
     for lane in np.sort(ranked[: MAX_TABLE_ROWS - len(rows)]).tolist():
-        differs = not trial.narrows or comparison.values[r, b, lane] != trial.actual[r, b, lane]
+        differs = not trial.narrows or expected[r, b, lane] != actual[r, b, lane]
         rows.append(
             row(
                 f"[{r}, {b * kind.width + lane}]",
                 returned and comparison.wrong[r, b, lane] and differs,
                 source(trial.given, lane),
-                result(comparison.values, lane),
-                result(trial.actual, lane) if returned else None,
+                result(expected, lane),
+                result(actual, lane) if returned else None,
             )
         )
     down, across = r // kind.block_shape[0], b * kind.width // kind.block_shape[1]
@@ -239,7 +250,7 @@ def _kinds_of_error(trial: Trial, comparison: Comparison, wrong: Array) -> list[
         by = f", by {' or '.join(f'{step:+}' for step in steps)}" if len(steps) <= 3 else ""
         count = np.count_nonzero(trial.kind.per_block(scales[..., 0], np.maximum))
         return [f"{count:,} scale byte{' is' if count == 1 else 's are'} wrong{by}."]
-    sentences = ["The scales are right."] if trial.kind.scaled else []
+    sentences = ["The scales are right."] if trial.kind.scaled and trial.floats is None else []
     grid = grid_of(trial.kind.element)
     if np.isin(np.abs(quotients(trial, comparison.scales)[wrong]), (grid[1:] + grid[:-1]) / 2).all():
         sentences.append("Only exact ties.")
