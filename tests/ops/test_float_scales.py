@@ -336,3 +336,13 @@ def test_a_scale_of_one_for_inf_loses_it_and_nothing_else():
         return mxref.encode(blocks * multiplier, "e4m3").reshape(x.shape), ONE / multiplier[..., 0]
 
     assert list(examine("quantize", SHORT, quantize, dtypes="bfloat16").found) == ["inf-lost"]
+
+
+@pytest.mark.slow
+def test_ones_below_a_short_last_row_of_tiles_are_named():
+    def padded(x):
+        data, scales = quantizer("e4m3:32x32:float32")(np.pad(x, ((0, -len(x) % 32), (0, 0)), constant_values=1))
+        return data[: len(x)], scales
+
+    engine = examine("quantize", "e4m3:32x32:float32", padded, dtypes="float32", finite=True)
+    assert list(engine.found) == ["amax-includes-padding"]

@@ -163,6 +163,7 @@ BROKEN = [
     bent(GPTQ, "zero-point-misapplied", "taken to be 8", zero=lambda z: z * 0 + 8),
     bent(GPTQ, "zero-point-misapplied", "after the scale", combine=lambda e, z, s: e * s - z),
     bent(GPTQ, "zero-point-misapplied", "modulo 16", combine=lambda e, z, s: (e - z) % 16 * s),
+    bent(GPTQ, "zero-point-misapplied", "modulo 256", combine=lambda e, z, s: (e - z) % 256 * s),
     bent(WIDE_ZEROS, "zero-point-misapplied", "unsigned", zero=lambda z: z % 256),
     bent(GPTQ, "zero-points-misplaced", "first block", zero=first_group),
     bent(GPTQ, "scales-misplaced", "So it is with the zero points", zero=first_group, scale=first_group),

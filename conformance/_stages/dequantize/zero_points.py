@@ -55,8 +55,10 @@ def _values(kind: Kind) -> Iterator[Bug]:
     yield reading("zero-point-misapplied", summary, lambda zero: (zero - other) % count + other)
     summary = "The element is subtracted from the zero point, so that values come out with the opposite sign."
     yield bending("sign-flipped", summary, element=lambda element, _: -element, zero_point=lambda zero, _: -zero)
-    summary = f"The zero point is subtracted modulo {count}, so that values below it come out large and positive."
-    yield bending("zero-point-misapplied", summary, zero_point=lambda z, steps: z - count * (steps["element"] < z))
+    for modulus in sorted({count, 256}):
+        summary = f"The zero point is subtracted modulo {modulus}, so that values below it come out large and positive."
+        wrapping = partial(lambda zero, steps, modulus: zero - modulus * (steps["element"] < zero), modulus=modulus)
+        yield bending("zero-point-misapplied", summary, zero_point=wrapping)
 
 
 def _formulas() -> Iterator[Bug]:

@@ -6,6 +6,7 @@ from functools import cache, partial
 
 import numpy as np
 
+import mxref
 from conformance._core.bug import Bend, Bug, across_blocks, bending, fitted
 from conformance._core.case import Array
 from conformance._core.kind import Kind
@@ -20,6 +21,8 @@ def observed(trial: Trial, comparison: Comparison) -> Iterator[Bug]:
     yield from _fixed(trial.kind)
     if not trial.kind.runs_are_blocks:
         yield from map(across_blocks, _skipped_parts(trial, comparison))
+        if 1 < trial.kind.block_shape[0] < mxref.WHOLE:
+            yield from _padded_rows()
         return
     yield from _skipped_lanes(trial, comparison)
     if trial.length % trial.kind.block:
@@ -198,3 +201,13 @@ def _paddings() -> Iterator[Bug]:
 
     summary = "The scale of a short last block is too large, and the elements follow it: padding is inside amax."
     yield replace(bending("amax-includes-padding", summary, scale=too_large), local=False, loose=True)
+
+
+def _padded_rows() -> Iterator[Bug]:
+    def raised(amax: Array, steps: CastSteps, pad: float) -> Array:
+        rows, height = np.arange(len(amax))[:, None, None], steps.kind.block_shape[0]
+        return np.where(rows >= len(amax) // height * height, np.maximum(amax, np.float32(pad)), amax)
+
+    for words, pad in (("1", 1.0), ("Inf or NaN", np.nan)):
+        summary = f"The largest magnitude of a short last row of tiles takes in padding of {words}."
+        yield across_blocks(bending("amax-includes-padding", summary, amax=partial(raised, pad=pad)))
