@@ -15,6 +15,7 @@ Sizes: TypeAlias = Mapping[str, int]
 _TILE_EDGES = (31, 32, 33, 63, 64, 65, 127, 128, 129, 255, 257, 513)
 # The rows of real models, and longer ones than any kernel's tile.
 _LONG_ROWS = (1024, 1056, 2048, 2880, 4096, 4128, 5120, 7168, 8192, 12288, 16416, 32800, 65568)
+_LONG_TABLES = (4099, 65539)
 # What one case may cost the reference: elements in all its tensors, and steps of its nested loops.
 _MOST_ELEMENTS, _MOST_WORK = 1 << 20, 1 << 26
 _FEW = 3
@@ -36,6 +37,9 @@ class Shapes:
         self._signature, self._tensors = signature, (*signature.inputs, *signature.outputs)
         indices = [each for each in signature.inputs if each.indexes]
         self._few = {name for each in indices for name in (each.indexes, *(each.dims or ())[1:])}
+        # An index into a stack of matrices picks an expert, and one into anything less may pick a word.
+        stacks = {name for each in self._tensors if len(each.dims or ()) > 2 for name in each.dims or ()}
+        self._tables = {each.indexes for each in indices} - stacks
         blocked = [each for each in self._tensors if each.kind and each.kind.scaled]
         self._long = {(each.dims or ("",))[-1] for each in (signature.inputs[0], *blocked)} - self._few
 
@@ -73,6 +77,7 @@ class Shapes:
         step, is_quick = self._signature.steps[dimension.name], level == "quick"
         if dimension.name in self._few:
             yield from (1, 9) if is_quick else (*range(1, 10), 16, 17, 33, 64, 65, 128, 257)
+            yield from _LONG_TABLES if dimension.name in self._tables and not is_quick else ()
         elif dimension.name in self._long:
             yield from (2880 + dimension.multiple, 8192) if is_quick else _LONG_ROWS
             yield from (

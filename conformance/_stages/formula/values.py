@@ -122,4 +122,8 @@ def _indices(name: str, shape: tuple[int, ...], count: int, rng: Rng) -> Array:
         return np.asarray(rng.choice(rng.integers(0, count, 2), shape))
     if name in ("negative", "positive"):
         return np.full(shape, 0 if name == "negative" else count - 1)
-    return np.asarray(rng.integers(0, count, shape))
+    indices = np.asarray(rng.integers(0, count, shape))
+    if indices.size > 1:
+        # The largest is the first to overflow a narrow integer.
+        indices.flat[rng.integers(indices.size)] = count - 1
+    return indices
