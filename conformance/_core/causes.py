@@ -273,6 +273,7 @@ def _rules(topics: _Topics) -> Mapping[str, str]:
 
 RULES = _rules(TOPICS)
 OF_VALUES = _rules(_OF_VALUES)
+OF_PLACES = _rules(_OF_PLACES)
 OF_CALLS = _rules(_OF_CALLS)
 
 

@@ -56,6 +56,10 @@ class Cases(ABC):
         """An ordinary case of these sizes, but short in the dimensions along which the result just repeats it."""
         raise NotImplementedError
 
+    def notes(self) -> Iterable[str]:
+        """What these cases cannot test."""
+        return ()
+
     def huge(self, rng: np.random.Generator) -> Iterable[Case]:
         """Ordinary cases with one input under the view `HUGE`. Its rows fill whole tiles, and are no power of two."""
         return ()

@@ -94,7 +94,7 @@ class Schedule:
         if not tally.cases:
             return
         offers, (notes, gaps) = with_stand_ins(tally.offers, tally.extra_offers), self._dealer.summary()
-        self.notes += [*notes, *self._referee.remarks(tally.judged_by)]
+        self.notes += [*notes, *self._referee.remarks(tally.judged_by), *self._referee.cases.notes()]
         self.gaps += [*gaps, *find_gaps(self._referee, offers), *self._referee.gaps(tally.judged_by)]
         if refused := unjudged_views(offers) - {HUGE}:
             taken = [view for view in subject.views if view not in refused]

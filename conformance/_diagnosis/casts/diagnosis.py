@@ -81,6 +81,10 @@ class CastDiagnosis(Diagnosis):
         named = [found for slug, found in reversed(causes.items()) if slug not in self._allowed]
         return named if named and not fit.left else [*named, UNEXPLAINED]
 
+    def unexplained(self, trial: Trial) -> int:
+        """How many values stay wrong under the bugs that are known so far."""
+        return self._recognised(trial, self._known).left
+
     def explain_samples(self, trials: list[Trial]) -> Fit:
         """For blocks picked from a tensor that is too large to search whole."""
         fit = Search(self._suspects.model, trials).choose(self._known)

@@ -4,9 +4,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from conformance._core.bug import Bug
 from conformance._core.case import Case
-from conformance._core.causes import UNEXPLAINED, Cause, cause
+from conformance._core.causes import OF_PLACES, UNEXPLAINED, Cause, cause
 from conformance._core.judgement import Changes, Evidence, Probe
 from conformance._core.tensor import Tensor
 from conformance._diagnosis.casts.inference import CastDialect
@@ -71,7 +73,9 @@ class FormulaDiagnosis(Diagnosis):
         if fit.wrong and (not of_casts or UNEXPLAINED in of_casts):
             looser = self._search(fit, loose, probe) if may_search else fit
             fit, of_casts = (fit, self._of_casts(fit, probe)) if looser.wrong else (looser, [])
-        self._known += [bug for bug in fit.bugs if bug not in (*self._known, *detail.bugs)]
+        if new := [bug for bug in fit.bugs if bug not in (*self._known, *detail.bugs)]:
+            self._known += new
+            self._correct_casts(fit, probe)
         named = [*(bug.cause for bug in fit.bugs if bug not in detail.bugs), *of_casts]
         self._has_cast_bug |= any(each is not UNEXPLAINED for each in of_casts)
         self._futile += may_search and fit.bugs == detail.bugs and UNEXPLAINED in named
@@ -131,20 +135,36 @@ class FormulaDiagnosis(Diagnosis):
 
     def _search(self, fit: Examined, bugs: Iterable[Bug], probe: Probe) -> Examined:
         """With the further bug that does best, if one holds up on fresh data."""
-        casts, controls = self._memory.dialect.casts, self._controls_like(fit.case, probe)
-        tried = [self._judge.examine(fit.call, fit.rounding, casts, (*fit.bugs, b)) for b in bugs if b not in fit.bugs]
-        hopeful = sorted((each for each in tried if each.wrong < fit.wrong), key=_wrong)[:_SHORTLIST]
-        for other in sorted((self._best(fit, each.bugs) for each in hopeful), key=_wrong):
-            is_harmless = (self._best(each, other.bugs).wrong <= self._best(each, fit.bugs).wrong for each in controls)
-            if _is_better(other, fit) and all(is_harmless):
-                return other
-        return fit
+        controls = self._controls_like(fit.case, probe)
+        tried = [self._under(fit, (*fit.bugs, bug), fit.rounding) for bug in bugs if bug not in fit.bugs]
+        # What other choices of the casts mend by themselves is no credit to a bug.
+        unprejudiced = self._judge.examine(fit.call, fit.rounding, self._judge.declared().casts, fit.bugs)
+        ranked = sorted((each for each in tried if each.wrong < min(fit.wrong, unprejudiced.wrong)), key=_wrong)
+        hopeful = [each for place, each in enumerate(ranked) if place < _SHORTLIST or not each.wrong]
+        better = [other for each in hopeful if _is_better(other := self._best(fit, each.bugs), fit)]
+        if not better:
+            return fit
+        # Several may fit one small case, and then the controls decide.
+        left = {other: sum(self._best(each, other.bugs).wrong for each in controls) for other in (fit, *better)}
+        harmless = [other for other in better if left[other] <= left[fit]]
+        return min(harmless, key=lambda other: (other.wrong, left[other]), default=fit)
+
+    def _correct_casts(self, fit: Examined, probe: Probe) -> None:
+        """Take back the choices that the bugs made its casts seem to have, or a mended kernel would fail its script."""
+        dialect = self._memory.dialect
+        for control in self._controls_like(fit.case, probe)[:1]:
+            best = self._best(control, fit.bugs)
+            if not best.wrong and self._judge.examine(best.call, best.rounding, dialect.casts, best.bugs).wrong:
+                casts = {held.parameter.name: held.dialect for held in best.held if held.dialect}
+                self._memory.dialect = replace(dialect, casts=casts)
 
     def _controls_like(self, case: Case, probe: Probe) -> list[Examined]:
+        """Of ordinary values, and of small ones, on which the forms of an epsilon differ."""
         judge, dialect = self._judge, self._memory.dialect
         dtype = judge.signature.dtype(case) or judge.cases.dtypes[0]
         if dtype not in self._controls:
-            calls = judge.readable([(fresh := judge.cases.telling(dtype), probe(fresh))])
+            fresh = (judge.cases.telling(dtype, values) for values in ("normal", "small"))
+            calls = judge.readable((each, probe(each)) for each in fresh)
             self._controls[dtype] = [judge.examine(c, judge.roundings(c[0], dialect)[0], dialect.casts) for c in calls]
         return self._controls[dtype]
 
@@ -161,9 +181,34 @@ class FormulaDiagnosis(Diagnosis):
             own = [UNEXPLAINED]
             if held.call:
                 own = self._casts[held.parameter.name].causes(held.call[0], held.mismatch.detail, probe)
-            # Where the cast is sound on exact inputs, a story that leaves values wrong is chance.
-            found += [UNEXPLAINED] if UNEXPLAINED in own and not self._fails_survey(held) else own
+            found += [UNEXPLAINED] if self._is_chance(own, fit, held, probe) else own
         return found
+
+    def _is_chance(self, causes: Sequence[Cause], fit: Examined, held: Held, probe: Probe) -> bool:
+        """Whether an unknown fault of the formula is passing for bugs of the cast."""
+        if causes == [UNEXPLAINED]:
+            return False
+        if self._fails_survey(held):
+            return self._is_far_off(fit, held.parameter.name, probe)
+        # The cast is sound on exact inputs. So its bugs must explain everything, and one of places any values.
+        is_of_places = any(each.slug in OF_PLACES for each in causes)
+        return UNEXPLAINED in causes or (is_of_places and not self._fails_in_the_same_shape(fit, probe))
+
+    def _is_far_off(self, fit: Examined, name: str, probe: Probe) -> bool:
+        """Whether much of an output is wrong on ordinary values, even given the bugs that its cast seems to have."""
+        for control in self._controls_like(fit.case, probe)[:1]:
+            for held in self._best(control, fit.bugs).held:
+                if held.parameter.name == name and held.mismatch and held.wrong:
+                    left = self._casts[name].unexplained(held.mismatch.detail)
+                    return left > _MOST_LEFT * held.mismatch.compared
+        return False
+
+    def _fails_in_the_same_shape(self, fit: Examined, probe: Probe) -> bool:
+        judge, dialect = self._judge, self._memory.dialect
+        dtype = judge.signature.dtype(fit.case) or judge.cases.dtypes[0]
+        fresh = judge.cases.of_classes(judge.signature.sizes(fit.case), dtype, np.random.default_rng(1))
+        calls = judge.readable([(fresh := replace(fresh, views=fit.case.views), probe(fresh))])
+        return all(self._best(judge.examine(call, fit.rounding, dialect.casts), fit.bugs).wrong for call in calls)
 
     def _fails_survey(self, held: Held) -> bool:
         if held.call is None:

@@ -33,6 +33,7 @@ from conformance._stages.formula.stage import Formula
 
 # Once a subject has failed, a case larger than this gets only the likeliest rounding.
 _SMALL = 128
+_MUCH_FEWER = 0.2
 
 
 class FormulaJudge(Judge[FormulaDialect]):
@@ -131,7 +132,15 @@ class FormulaJudge(Judge[FormulaDialect]):
         calls = self.readable((case, probe(case)) for case in map(self.cases.telling, self.cases.dtypes))
         dialect = self._ranked(calls, self.declared())
         casts = {each.name: self.cast_judge(each, lambda: dialect).inferred(probe, level) for each in self.coded}
-        return self._ranked(calls, replace(self.declared(), casts=casts))
+        carried = self._ranked(calls, replace(self.declared(), casts=casts))
+        if not (wrong := self._wrong(calls, carried)):
+            return carried
+        # A formula that is wrong on exact inputs makes its cast seem to have other choices than it has.
+        ordinary = self.inferred_from([call[:2] for call in calls])
+        return ordinary if self._wrong(calls, ordinary) < wrong * _MUCH_FEWER else carried
+
+    def _wrong(self, calls: Sequence[Read], dialect: FormulaDialect) -> int:
+        return sum(self.examine(call, self.roundings(call[0], dialect)[0], dialect.casts).wrong for call in calls)
 
     def inferred_from(self, results: Calls) -> FormulaDialect:
         calls = self.readable(results)

@@ -84,6 +84,18 @@ class FormulaCases(Cases):
             whole = self._completed(carried, exactly=True)
             yield replace(whole.with_arrays(**{name: case.arrays["tensor_scale"]}) if name else whole, label=case.label)
 
+    def notes(self) -> Iterable[str]:
+        for output in self._signature.outputs:
+            if output.kind and not self._has_exact_inputs(output):
+                yield f"No inputs were found that make {output.name} exact, so its cast's ties may be unchecked."
+
+    def _has_exact_inputs(self, output: Parameter) -> bool:
+        """Whether some inputs carry its cast's cases, or give it exact values other than zero."""
+        if any(self._carrier(output, dtype) for dtype in self.dtypes):
+            return True
+        bounds = self._formula.bounds(self.stand_ins(self.dtypes[0])[0])[self._signature.outputs.index(output)]
+        return bool((bounds.is_exact & (bounds.low != 0)).any())
+
     def stand_ins(self, dtype: str) -> list[Case]:
         """Fixed cases that tell a cast's dialects and bugs apart, for an output that no inputs can carry."""
         dtype, rng = dtype if dtype in self.dtypes else self.dtypes[0], np.random.default_rng(2)
@@ -132,9 +144,10 @@ class FormulaCases(Cases):
     def wiring(self) -> Case:
         return self.of_classes(self._shapes.matrix(3, 64), self.dtypes[0], np.random.default_rng(0))
 
-    def telling(self, dtype: str) -> Case:
-        """A fixed case with enough ordinary values to show where a kernel rounds."""
-        return self.of_classes(self._shapes.matrix(16, 512), dtype, np.random.default_rng(1))
+    def telling(self, dtype: str, values: str = "normal") -> Case:
+        """A fixed case with enough values to show where a kernel rounds. The first input has the class `values`."""
+        first = {self._signature.inputs[0].name: values}
+        return self.of_classes(self._shapes.matrix(16, 512), dtype, np.random.default_rng(1), **first)
 
     def directed(self, rng: Rng) -> Iterator[Case]:
         for dtype in self.dtypes:
