@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice, product
 
 import numpy as np
@@ -19,13 +19,17 @@ _ORDINARY = (1.0, 0.0, 64.0, 2.0**14), (3.0, 1.0)
 # Beside the last of these a mean is lost, which frees a norm from rows whose length is a power of two.
 _EXTREME = (1.0, 0.0, 2.0**50), (2.0**100, 1.0)
 _FACTORS = [2.0**exponent for exponent in range(-8, 9)]
+# Gemma's norm multiplies by 1 + weight.
+_OFFSETS = (0.0, 1.0)
 _MOST_TRIES = 300
-_LONG_ROW, _SOME_ROWS = 2048, 12
+# Only over a power of two is a mean exact, and only over a power of four is the root of a sum.
+_ROW_LENGTHS = (4096, 1024, 256, 64, 2048, 512, 128, 32, 16)
+_SOME_ROWS = 12
 
 
 @dataclass(frozen=True)
 class Carrier:
-    """With the other inputs at these constants, `output` is `factor` times `parameter`."""
+    """With the other inputs at these constants, `output` is `factor` times the sum of `parameter` and `offset`."""
 
     signature: Signature
     output: Parameter
@@ -33,6 +37,7 @@ class Carrier:
     constants: Mapping[str, float]
     dtype: str
     factor: float = 1.0
+    offset: float = 0.0
 
     @property
     def is_whole(self) -> bool:
@@ -49,6 +54,8 @@ class Carrier:
             most = 2.0**120 / math.prod(max(factor, 1.0) for factor in factors)
             is_moderate = ~np.isfinite(values) | ((np.abs(values) >= 1 / most) & (np.abs(values) <= most))
             values = np.where(is_moderate, values, 0.0)
+        if self.offset:
+            values = values - self.offset
         if self.is_whole and len(self.output.dims or ()) > 1:
             yield self.case(values)
             return
@@ -86,17 +93,16 @@ def find_carrier(
         bounds, given = bounds_of(case), widen(case.arrays[carrier.parameter.key])
         if carrier.is_whole:
             given = given.transpose([(carrier.parameter.dims or ()).index(name) for name in output.dims or ()])
-        factors = np.unique(bounds.low / given)
-        if bounds.is_exact.all() and len(factors) == 1 and factors[0] in _FACTORS:
-            return Carrier(signature, output, carrier.parameter, carrier.constants, dtype, float(factors[0]))
+        for offset in _OFFSETS if bounds.is_exact.all() else ():
+            factors = np.unique(bounds.low / (given + offset))
+            if len(factors) == 1 and factors[0] in _FACTORS:
+                return replace(carrier, factor=float(factors[0]), offset=offset)
     return None
 
 
 def _row_length(signature: Signature, output: Parameter) -> int:
-    """A power of two where one is admitted, since only then is a mean exact."""
     dimension = signature.dimension((output.dims or ())[-1])
-    powers = [size for shift in range(8) if dimension.fit(size := _LONG_ROW >> shift) == size]
-    return powers[0] if powers else dimension.fit(_LONG_ROW)
+    return next((size for size in _ROW_LENGTHS if dimension.fit(size) == size), dimension.fit(2048))
 
 
 def _candidates(signature: Signature, output: Parameter, dtype: str) -> Iterator[Carrier]:
