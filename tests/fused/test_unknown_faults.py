@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import conformance
+import mxref
 from tests.fused.kernels import SILUS, rms_norm, to_format
 from tests.harness import Engine, directed, examine, referee_for
 
@@ -61,6 +62,41 @@ def test_rows_that_a_fault_makes_alike_are_not_called_misplaced():
         return cast(gate / (1 + np.exp(np.float32(-1.702) * gate)) * (np.clip(up, -7, 7) + 1))
 
     assert list(run(limited_swiglu, kernel).findings) == ["unexplained"]
+
+
+@conformance.operation(inputs={"x": MATRIX, "weight": "float[k]"}, outputs={"y": "mxfp4[rows, k]"})
+def gemma_norm(x, weight):
+    return x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-6) * (1 + weight)
+
+
+@pytest.mark.parametrize(("rounding", "found"), [("nearest_even", []), ("nearest_away", ["ties-away"])])
+def test_a_weight_that_has_one_added_carries_the_ties(rounding, found):
+    def kernel(x, weight):
+        return rms_norm(to_format("mxfp4", rounding=rounding))(x, 1 + weight.astype(np.float32), 1e-6)
+
+    engine = run(gemma_norm, kernel, dtypes="bfloat16")
+    assert list(engine.findings) == found
+    assert engine.referee.describe()["scale_rule"] == "floor"
+
+
+def test_a_norm_may_take_the_root_of_the_sum_first():
+    def kernel(x, weight, eps):
+        rms = np.linalg.norm(x, axis=-1, keepdims=True) / np.float32(np.sqrt(x.shape[1]))
+        return cast(x / np.sqrt(rms * rms + np.float32(eps)) * weight)
+
+    assert examine("rms_norm_quantize", "mxfp4", kernel, **ONLY_FLOAT32).found == {}
+
+
+def test_a_bug_that_overflows_explains_nothing():
+    groups = "e4m3:1x128:float32"
+    both = conformance.operation(inputs=dict.fromkeys("ab", f"{groups}[rows, k]"), outputs={"y": "mxfp8[rows, k]"})
+    a, b = (mxref.quantize(np.random.default_rng(seed).standard_normal((3, 128)) * seed, groups) for seed in (1, 2))
+    wrong = to_format("mxfp8")(mxref.dequantize(a) + mxref.dequantize(b) * a.scales / b.scales)
+    with pytest.raises(AssertionError, match="unexplained") as raised:
+        conformance.assert_conforms(
+            both(lambda a, b: a + b), inputs=(a.codes, a.scales, b.codes, b.scales), result=wrong
+        )
+    assert "wrong-element" not in str(raised.value)
 
 
 def test_ties_that_no_input_can_reach_get_a_note():

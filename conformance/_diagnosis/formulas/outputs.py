@@ -171,3 +171,7 @@ class Examined:
     @property
     def wrong(self) -> int:
         return sum(each.wrong for each in self.held)
+
+    @property
+    def free(self) -> int:
+        return sum(int(np.count_nonzero(each.free())) for each in self.held)
