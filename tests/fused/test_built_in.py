@@ -134,3 +134,19 @@ def test_assert_conforms_names_a_fused_cause_and_takes_leading_axes():
     conformance.assert_conforms("silu_mul_quantize", "mxfp8", inputs=(gate, up), result=kernel(gate, up))
     with pytest.raises(AssertionError, match="gate-up-swapped"):
         conformance.assert_conforms("silu_mul_quantize", "mxfp8", inputs=(gate, up), result=kernel(up, gate))
+
+
+@pytest.mark.parametrize(("share", "is_lawful"), [(1 + 2.0**-17, True), (1 + 2.0**-9, False)])
+def test_a_returned_amax_is_held_to_the_formulas_bounds(share, is_lawful):
+    x, weight = np.random.default_rng(0).standard_normal((2, 4096)).astype(np.float32)
+
+    def cast(y):
+        y = y * np.float32(share)
+        return *to_format("nvfp4")(y, tensor_scale=np.abs(y).max() / 2688), np.abs(y).max()
+
+    referee = referee_for("rms_norm_quantize", "nvfp4", tensor_scale="returned_amax")
+    case = Case({"x": x[None], "weight": weight, "eps": np.array(1e-6, np.float32)})
+    mismatch = referee.judge(case, tuple(map(np.asarray, rms_norm(cast)(x[None], weight, 1e-6)))).mismatch
+    assert [each.slug for each in (mismatch.plain if mismatch else ())] == (
+        [] if is_lawful else ["tensor-scale-choice"]
+    )

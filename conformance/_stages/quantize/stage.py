@@ -145,7 +145,7 @@ class Quantize(Cast):
         is_returned = self.parameter.returns_tensor_scale
         if not (is_returned or trial.from_amax):
             return trial, causes
-        amax = np.abs(trial.given).max()
+        amax = np.abs(trial.bounds or trial.given).max()
         # A tensor scale lawfully spoils the tensor if it passes a NaN or Inf on, or if float32 cannot hold it.
         passes_on = not (np.isfinite(amax) or 0 < trial.factor < np.inf)
         if not choices.exact and (passes_on or (is_returned and 0 < amax < _LEAST_AMAX)):
@@ -172,11 +172,13 @@ class Quantize(Cast):
             # Zeros times anything finite are zeros.
             lawful = (factor > 0) if trial.divides else np.isfinite(factor)
         else:
-            is_near = abs(factor - wanted) <= wanted * orders.RADIUS
+            # Behind a formula, the largest magnitude is known only to lie between two ends.
+            ends = [self._own_tensor_scale(x) for x in trial.extremes] if trial.bounds else [wanted]
+            is_near = min(ends) * (1 - orders.RADIUS) <= factor <= max(ends) * (1 + orders.RADIUS)
             if choices.scale_rule == ANY:
                 # A search leaves its block scales room to grow.
                 is_near = 1 / max(SEARCH_RANGE) <= factor / wanted <= max(SEARCH_RANGE)
-            lawful = is_near or factor == through(np.array(wanted), trial.dtype)
+            lawful = is_near or factor in through(np.array([wanted, *ends]), trial.dtype)
         summary = f"It returns the tensor scale {number_text(factor)}, where {number_text(wanted)} is expected."
         return [] if lawful else [cause("tensor-scale-choice", summary)]
 
