@@ -169,17 +169,24 @@ def gemm_quantize(declared: Declaration, kind: Kind, has_bias: bool) -> Operatio
 
 
 def _routed(a: Any, b: Any, experts: Any, weights: Any) -> Any:
-    products = np.zeros_like(a, shape=(*experts.shape, b.shape[1]))
+    weighted = np.zeros_like(a, shape=(*experts.shape, b.shape[1]))
     for expert in np.unique(experts):
         rows, places = np.nonzero(experts == expert)
-        products[rows, places] = a[rows] @ b[expert].T
-    return may_round(may_round(products, "product") * weights[:, :, None], "weighted product").sum(1)
+        weight = weights[rows, places, None]
+        if is_rounded("product"):
+            weighted[rows, places] = may_round(a[rows] @ b[expert].T, "product") * weight
+        else:
+            # A kernel may weigh the terms or their sum. The bounds of the first way hold the second too.
+            weighted[rows, places] = (a[rows] * weight) @ b[expert].T
+    return may_round(weighted, "weighted product").sum(1)
 
 
 def routed_gemm(declared: Declaration) -> Operation:
     """`f(a, a_scales, b, b_scales, experts, weights) -> (M, N)`."""
     routing = _inputs(experts="index(groups)[m, top_k]", weights="float32[m, top_k]")
-    unweighted = changing("weights", lambda bounds: bounds.moved(np.ones_like))
-    bugs = [bending("weight-misapplied", "The routing weights are left out.", inputs=unweighted)]
+    bugs = []
+    for words, change in (("left out", np.ones_like), ("applied twice", np.square)):
+        bend = changing("weights", lambda bounds, change=change: Bounds.of(change(bounds.low)))  # type: ignore[misc]
+        bugs.append(bending("weight-misapplied", f"The routing weights are {words}.", inputs=bend))
     inputs = [*_operands(declared, "groups", "n", "k"), *routing]
     return formula(declared, _routed, inputs, [Parameter("result", ("m", "n"))], bugs)

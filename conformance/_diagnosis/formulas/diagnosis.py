@@ -148,8 +148,10 @@ class FormulaDiagnosis(Diagnosis):
             return fit
         # Several may fit one small case, and then the controls decide.
         left = {other: sum(self._best(each, other.bugs).wrong for each in controls) for other in (fit, *better)}
-        harmless = [other for other in better if left[other] <= left[fit]]
-        return min(harmless, key=lambda other: (other.wrong, left[other]), default=fit)
+        # While much of the controls stays wrong, a bug that fits one case does so by chance.
+        most = min(left[fit], _MOST_LEFT * sum(self._judge.signature.result_size(each.case) for each in controls))
+        borne_out = [other for other in better if left[other] <= most]
+        return min(borne_out, key=lambda other: (other.wrong, left[other]), default=fit)
 
     def _correct_casts(self, fit: Examined, probe: Probe) -> None:
         """Take back the choices that the bugs made its casts seem to have, or a mended kernel would fail its script."""

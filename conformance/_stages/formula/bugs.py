@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from itertools import combinations
 from typing import Any
 
@@ -12,6 +13,7 @@ from conformance._core.case import Array
 from conformance._core.causes import cause
 from conformance._core.parameter import Parameter
 from conformance._core.signature import Signature
+from conformance._core.tensor import Tensor
 from conformance._intervals import Bounds
 from conformance._stages.dequantize.stage import Dequantize
 from conformance._stages.formula.shapes import summed_dimensions
@@ -51,7 +53,7 @@ def of_any_formula(signature: Signature) -> Iterator[Bug]:
         if parameter.indexes:
             yield from _wrong_indices(parameter)
     coded = filter(_is_coded_matrix, signature.inputs)
-    yield from in_each_and_both({each.name: Dequantize(each).bugs() for each in coded})
+    yield from in_each_and_both({each.name: [*_shared(each), *Dequantize(each).bugs()] for each in coded})
     yield from _dropped_tails(signature)
     if any(output.kind is None for output in signature.outputs):
         yield from Round().bugs()
@@ -61,6 +63,24 @@ def of_any_formula(signature: Signature) -> Iterator[Bug]:
 def _is_coded_matrix(parameter: Parameter) -> bool:
     is_coded = parameter.kind is not None and parameter.kind.dtype.itemsize == 1 and not parameter.holds_integers
     return is_coded and len(parameter.dims or ()) > 1
+
+
+def _shared(parameter: Parameter) -> Iterator[Bug]:
+    """One part of the first matrix of a stack serves them all."""
+
+    def of_the_first(stack: Tensor, _: object, part: str) -> Tensor:
+        return replace(stack, **{part: getattr(stack.group(np.zeros(len(stack.codes), int)), part)})
+
+    kind = parameter.kind
+    if kind is None or len(parameter.dims or ()) < 3:
+        return
+    for slug, part, words, has_it in (
+        ("group-weight-wrong", "codes", "elements", kind.scaled),
+        ("group-scales-shared", "scale_codes", "block scales", kind.scaled),
+        ("tensor-scale-shared", "tensor_scale", "tensor scale", kind.has_tensor_scale),
+    ):
+        if has_it:
+            yield bending(slug, f"Every matrix uses the first one's {words}.", tensor=partial(of_the_first, part=part))
 
 
 def _left_as_given(name: str) -> Bend:

@@ -30,7 +30,7 @@ _NARROW = ("bfloat16", "float16")
 
 @dataclass(eq=False)
 class Formula(Stage):
-    """Its steps: for each coded input those of the dequantize stage; inputs; outputs; those of the rounding stage.
+    """Its steps: for each coded input, tensor and the dequantize stage's; inputs; outputs; the rounding stage's.
 
     A bug's `choices` are keyword arguments of the reference. `casts` holds, for each output that is codes, the
     operation that makes them from floats.
@@ -133,7 +133,7 @@ def _read(parameter: Parameter, case: Case, rounding: Rounding, bugs: Sequence[B
         return Bounds.of(widen(array))
     if parameter.holds_integers:
         return array.astype(np.int64)
-    tensor = parameter.tensor(case)
+    tensor = Steps(kind, FLOAT32, bugs, parameter.name).step("tensor", parameter.tensor(case))
     values = _misread(tensor, parameter.name, bugs) if bugs and array.ndim > 1 else tensor.values()
     bounds = Bounds.of(values)
     if tensor.tensor_scale is not None:

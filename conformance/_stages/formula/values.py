@@ -9,6 +9,7 @@ from conformance._core.case import Array
 from conformance._core.numbers import FLOATS, cast
 from conformance._core.parameter import Parameter
 from conformance._core.tensor import Tensor
+from conformance._stages.matmul.scales import in_unlike_groups
 
 Shape = tuple[int, int]
 Rng = np.random.Generator
@@ -108,7 +109,7 @@ def holding(parameter: Parameter, values: Array, dtype: str, exactly: bool = Fal
     else:
         tensor = Tensor.quantized(kind, matrix)
     if values.ndim > 2:
-        tensor = tensor.stacked(len(values))
+        tensor = in_unlike_groups(tensor, len(values))
     return tensor.to_arrays(parameter.key, parameter.prefix)
 
 

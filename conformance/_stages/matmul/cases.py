@@ -19,7 +19,7 @@ from conformance._stages.matmul import shapes
 from conformance._stages.matmul.fingerprint import fingerprint
 from conformance._stages.matmul.inputs import BAND, Inputs
 from conformance._stages.matmul.problem import SIDES, Problem, Shape, Side
-from conformance._stages.matmul.scales import exponent_range, is_wide, shifted
+from conformance._stages.matmul.scales import exponent_range, in_unlike_groups, is_wide
 from conformance._stages.matmul.simplifying import plainer_cases
 
 Make = Callable[[Shape], Problem]
@@ -107,13 +107,7 @@ class ProductCases(Cases):
         sizes = self._split(shape.m, int(self._rng.integers(2, 4))) if groups is None else groups
         sizes = self._in_listed_sizes(sizes)
         problem = make(Shape(int(sizes.sum()), shape.n * len(sizes), shape.k))
-        b = problem.b.stacked(len(sizes))
-        if b.tensor_scale is not None:
-            b = b.with_tensor_scale(np.ldexp(b.tensor_scale, -(np.arange(len(sizes)) % 3)))
-        if b.kind.block_shape[0] > 1:
-            # Groups that were cut from one tile would share its scale.
-            b = shifted(b, -(np.arange(len(sizes)) % 4)[:, None, None])
-        return Problem(problem.a, b, offsets_of(sizes))
+        return Problem(problem.a, in_unlike_groups(problem.b, len(sizes)), offsets_of(sizes))
 
     def exact(self, m: int, n: int, k: int) -> Problem:
         return self.fresh(self.inputs.dense, self.fit(m, n, k))

@@ -42,6 +42,14 @@ def shifted(matrix: Tensor, exponents: Array) -> Tensor:
     return matrix.with_scales(kind.scale_codes(kind.per_block(matrix.factors() * np.exp2(exponents))))
 
 
+def in_unlike_groups(matrix: Tensor, count: int) -> Tensor:
+    """The rows cut into a stack. Neighbours get other scales, where they would share a tile's or the tensor's."""
+    stack, groups = matrix.stacked(count), np.arange(count)
+    if stack.tensor_scale is not None:
+        stack = stack.with_tensor_scale(np.ldexp(stack.tensor_scale, -(groups % 3)))
+    return shifted(stack, -(groups % 4)[:, None, None]) if stack.kind.block_shape[0] > 1 else stack
+
+
 def with_mantissas(matrix: Tensor, rng: np.random.Generator) -> Tensor:
     """Each scale with random bits after its first, if it has any."""
     if not has_fine_scales(matrix.kind):
