@@ -41,7 +41,7 @@ class _Found:
 
 def results_of(subject: Subject, dump: Dump, naming: Naming, command: str) -> Results:
     started, clock = datetime.now(UTC), time.monotonic()
-    readings = _readings(subject, dump, naming)
+    readings = _readings(_with_any_bias(subject, dump, naming), dump, naming)
     recording = readings[0] if len(readings) == 1 else min(readings, key=_wrong_at_first)
     record = _Examination(recording).record(command)
     for keyword, value in recording.operation.subject.options.items():
@@ -49,11 +49,22 @@ def results_of(subject: Subject, dump: Dump, naming: Naming, command: str) -> Re
             record.dialect[keyword] = value
             if keyword not in subject.options:
                 record.notes.append(f"The scales do not have the shape of plain rows, and were taken as {value}.")
+    if "bias" in recording.operation.subject.options.keys() - subject.options.keys():
+        record.notes.append("The file has a bias, so the result should include it. If not, pass --declare bias=false.")
     if any(finding.cause == "scale-layout" for finding in record.findings):
         record.notes.append("If they are meant to be swizzled, say how, as in --declare scale_layout=blackwell_scale.")
     record.seconds = round(time.monotonic() - clock, 3)
     run = RunRecord(command, started=started.isoformat(timespec="seconds"), seconds=record.seconds)
     return Results(version=VERSION, run=run, subjects=[record])
+
+
+def _with_any_bias(subject: Subject, dump: Dump, naming: Naming) -> Subject:
+    """An operation that may take a bias does, if the dump has one."""
+    if "bias" in dump.contents or "bias" in naming.names:
+        biased = replace(subject, options={"bias": True, **subject.options})
+        with contextlib.suppress(TypeError):
+            return operation_of(biased).subject
+    return subject
 
 
 def _readings(subject: Subject, dump: Dump, naming: Naming) -> list[Recording]:

@@ -156,7 +156,7 @@ class FormulaDiagnosis(Diagnosis):
     def _correct_casts(self, fit: Examined, probe: Probe) -> None:
         """Take back the choices that the bugs made its casts seem to have, or a mended kernel would fail its script."""
         dialect = self._memory.dialect
-        for control in self._controls_like(fit.case, probe)[:1]:
+        for control in self._controls_like(fit.case, probe)[:1] or [fit]:
             best = self._best(control, fit.bugs)
             if not best.wrong and self._judge.examine(best.call, best.rounding, dialect.casts, best.bugs).wrong:
                 casts = {held.parameter.name: held.dialect for held in best.held if held.dialect}

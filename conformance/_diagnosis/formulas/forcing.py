@@ -51,6 +51,6 @@ def gaps(signature: Signature, judged_by: Mapping[str, int], has_sums: bool) -> 
         if (share := forced / (forced + loose + free)) < _LEAST_FORCED:
             found.append(
                 f"Only {share:.0%} of {name} was forced to one value, since float32 could give a wide range of "
-                "results. Look in the reference for a cancellation, an overflow, or a division by a value near zero."
+                "results. That comes of a long sum, a cancellation, an overflow, or a division by a value near zero."
             )
     return found
