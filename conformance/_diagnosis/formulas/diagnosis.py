@@ -140,8 +140,8 @@ class FormulaDiagnosis(Diagnosis):
         # What other choices of the casts mend by themselves is no credit to a bug.
         unprejudiced = self._judge.examine(fit.call, fit.rounding, self._judge.declared().casts, fit.bugs)
         helping = (each for each in tried if each.wrong < min(fit.wrong, unprejudiced.wrong))
-        # Nor is an overflow, after which any value would do.
-        ranked = sorted((each for each in helping if each.free - fit.free <= _MOST_LEFT * fit.wrong), key=_wrong)
+        # Nor is an overflow that the subject does not show.
+        ranked = sorted((each for each in helping if each.excused - fit.excused <= _MOST_LEFT * fit.wrong), key=_wrong)
         hopeful = [each for place, each in enumerate(ranked) if place < _SHORTLIST or not each.wrong]
         better = [other for each in hopeful if _is_better(other := self._best(fit, each.bugs), fit)]
         if not better:

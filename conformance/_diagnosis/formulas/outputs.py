@@ -173,5 +173,6 @@ class Examined:
         return sum(each.wrong for each in self.held)
 
     @property
-    def free(self) -> int:
-        return sum(int(np.count_nonzero(each.free())) for each in self.held)
+    def excused(self) -> int:
+        """How many finite results pass only because the reference overflows there."""
+        return sum(int(np.count_nonzero(each.free() & np.isfinite(each.values()))) for each in self.held)

@@ -1,7 +1,7 @@
 """The cases of an operation that is a formula, all derived from its signature and its reference."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import count, cycle
 from typing import TYPE_CHECKING
@@ -15,8 +15,10 @@ from conformance._core.parameter import Parameter
 from conformance._core.picking import Pick, pick_generator, pick_size
 from conformance._core.tensor import Tensor
 from conformance._stages.formula.carriers import Carrier, find_carrier
+from conformance._stages.formula.coded import with_far_scales, with_least_scales, with_nans
 from conformance._stages.formula.shapes import Shapes, Sizes, summed_dimensions
 from conformance._stages.formula.values import CLASSES, EXACT_CLASSES, FINITE_CLASSES, holding, of_class, shape_of
+from conformance._stages.matmul.scales import has_fine_scales
 from conformance._stages.quantize.cases import FloatCases
 
 if TYPE_CHECKING:
@@ -154,6 +156,7 @@ class FormulaCases(Cases):
             yield replace(self.telling(dtype), label="ordinary values")
         for dtype in self.dtypes:
             yield from self._by_class(dtype, rng)
+            yield from self._by_codes(dtype, rng)
         for dtype in self.dtypes:
             yield from self._exact(dtype, rng)
             yield from self._steered(dtype, rng)
@@ -174,6 +177,26 @@ class FormulaCases(Cases):
             for group in groups[:2] if self._level == "quick" else groups:
                 case = self.of_classes(self._shapes.matrix(12, 128), dtype, rng, **dict.fromkeys(group, name))
                 yield replace(case, label=f"{name} values in {' and '.join(group)}")
+
+    def _by_codes(self, dtype: str, rng: Rng) -> Iterator[Case]:
+        """Unusual scales, and NaN, in each input that is codes."""
+
+        def changed(parameter: Parameter, change: Callable[[Tensor, Rng], Tensor], label: str, case: Case) -> Case:
+            arrays = change(parameter.tensor(case), rng).to_arrays(parameter.key, parameter.prefix)
+            return replace(self._completed(case.with_arrays(**arrays)), label=f"{label} in {parameter.name}")
+
+        sizes = self._shapes.matrix(24, 128)
+        for each in self._signature.inputs:
+            if (kind := each.kind) is None or kind.dtype in FLOATS.values() or len(each.dims or ()) < 2:
+                continue
+            if kind.scaled:
+                yield changed(each, with_far_scales, "far scales", self.of_classes(sizes, dtype, rng))
+            if kind.scaled and not has_fine_scales(kind):
+                # Large partners lift the products into float32's normal range.
+                beside_large = self.of_classes(sizes, dtype, rng, "large", **{each.name: "thin"})
+                yield changed(each, with_least_scales, "the least scales", beside_large)
+            if not self._subject.finite and (kind.scaled or kind.element.nan_code is not None):
+                yield changed(each, with_nans, "NaN codes", self.of_classes(sizes, dtype, rng))
 
     def ordinary(self, rng: Rng) -> Case:
         return self._of_sizes(self._shapes.ordinary(rng), rng)

@@ -61,7 +61,8 @@ class Formula(Stage):
     def bounds(self, case: Case, rounding: Rounding = Rounding(), bugs: Sequence[Bug] = ()) -> list[Bounds]:  # noqa: B008
         """Of each output, before it is quantized or rounded to its dtype."""
         steps = Steps(Kind.of_numbers("float32"), FLOAT32, bugs)
-        inputs = steps.step("inputs", {each.name: _read(each, case, rounding, bugs) for each in self.signature.inputs})
+        read = {each.name: self._read(each, case, rounding, bugs) for each in self.signature.inputs}
+        inputs = steps.step("inputs", read)
         choices = {name: value for bug in bugs for name, value in bug.choices.items()}
         request = Request(list(inputs.values()), rounding, steps.step("precision", self.precision), choices)
         outputs = steps.step("outputs", self._named(self.reference(request).outputs, case))
@@ -69,6 +70,28 @@ class Formula(Stage):
             rounding.apply(_site_before(each), outputs[each.name]) if each.kind else outputs[each.name]
             for each in self.signature.outputs
         ]
+
+    @quietly
+    def _read(self, parameter: Parameter, case: Case, rounding: Rounding, bugs: Sequence[Bug]) -> Bounds | Array:
+        array, kind = case.arrays[parameter.key], parameter.kind
+        if kind is None or array.dtype in FLOATS.values():
+            return Bounds.of(widen(array))
+        if parameter.holds_integers:
+            return array.astype(np.int64)
+        tensor = Steps(kind, FLOAT32, bugs, parameter.name).step("tensor", parameter.tensor(case))
+        values = _misread(tensor, parameter.name, bugs) if bugs and array.ndim > 1 else tensor.values()
+        bounds = Bounds.of(values)
+        if tensor.tensor_scale is not None:
+            # Two scales are two steps.
+            error = np.where(np.frexp(tensor.tensor_scale)[0] == 0.5, 0.0, 2.0**-23)[..., None, None] * np.abs(values)
+            bounds = Bounds(bounds.low - error, bounds.high + error)
+        is_summed = not any(each.axis(dim) for dim in (parameter.dims or ())[-1:] for each in self.signature.outputs)
+        if kind.has_zero_point and is_summed and _site_after(parameter) not in rounding.sites:
+            # A kernel may take the zero point from a block's sum, in which its error grows with each term.
+            offsets = np.abs(tensor.with_codes(np.zeros_like(tensor.codes)).values())
+            error = np.nan_to_num(offsets) * min(kind.block, tensor.k) * 2.0**-21
+            bounds = Bounds(bounds.low - error, bounds.high + error)
+        return rounding.apply(_site_after(parameter), bounds)
 
     def _named(self, outputs: Sequence[Bounds], case: Case) -> dict[str, Bounds]:
         declared, sizes = self.signature.outputs, self.signature.sizes(case)
@@ -89,7 +112,7 @@ class Formula(Stage):
 
     def sites(self, case: Case) -> tuple[str, ...]:
         """The names of the values that a kernel may round, in the order of the computation."""
-        inputs = [_read(each, case, Rounding(), ()) for each in self.signature.inputs]
+        inputs = [self._read(each, case, Rounding(), ()) for each in self.signature.inputs]
         sites = (
             *(_site_after(each) for each in self.signature.inputs if _has_long_values(each)),
             *self.reference(Request(inputs, Rounding(), self.precision)).sites,
@@ -124,23 +147,6 @@ def _has_long_values(parameter: Parameter) -> bool:
     """Whether an element times its scales can have more bits than a 16-bit dtype."""
     kind = parameter.kind
     return kind is not None and (kind.has_tensor_scale or kind.has_wide_scales)
-
-
-@quietly
-def _read(parameter: Parameter, case: Case, rounding: Rounding, bugs: Sequence[Bug]) -> Bounds | Array:
-    array, kind = case.arrays[parameter.key], parameter.kind
-    if kind is None or array.dtype in FLOATS.values():
-        return Bounds.of(widen(array))
-    if parameter.holds_integers:
-        return array.astype(np.int64)
-    tensor = Steps(kind, FLOAT32, bugs, parameter.name).step("tensor", parameter.tensor(case))
-    values = _misread(tensor, parameter.name, bugs) if bugs and array.ndim > 1 else tensor.values()
-    bounds = Bounds.of(values)
-    if tensor.tensor_scale is not None:
-        # Two scales are two steps.
-        error = np.where(np.frexp(tensor.tensor_scale)[0] == 0.5, 0.0, 2.0**-23)[..., None, None] * np.abs(values)
-        bounds = Bounds(bounds.low - error, bounds.high + error)
-    return rounding.apply(_site_after(parameter), bounds)
 
 
 def _misread(tensor: Tensor, name: str, bugs: Sequence[Bug]) -> Array:
