@@ -1,9 +1,13 @@
 """Stochastic rounding and searched scales."""
 
+from dataclasses import replace
+
+import ml_dtypes
 import numpy as np
 import pytest
 
 import mxref
+from conformance._core.case import Case
 from tests.harness import Engine, examine, referee_for
 from tests.ops.kernels import F32, blocks_of, exponent_of, nvfp4_quantizer, quantizer, rounding
 from tests.ops.test_dialects import dialect_of
@@ -61,6 +65,23 @@ def test_a_bias_is_found(encode):
     engine = Engine(referee_for("quantize", "mxfp4", rounding="stochastic"), quantizer("mxfp4", encode=encode))
     large = engine.referee.cases.holding(np.random.default_rng(0).standard_normal((256, 1024), F32))
     assert [cause.slug for cause in engine.mismatch(large).plain] == ["rounding-biased"]
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+@pytest.mark.parametrize("format", ["mxfp4", "e4m3:1x128:float32", "int8:row:float32"])
+@pytest.mark.parametrize(("encode", "found"), [(drawing(), []), (of_bits(2), ["rounding-biased"])])
+def test_a_fake_quantizer_is_tested_for_bias_too(dtype, format, encode, found):
+    rng = np.random.default_rng(1)
+    x = np.ldexp(rng.standard_normal((256, 512)), rng.integers(-20, 8, (256, 1))).astype(dtype)
+    mx = mxref.quantize(x, format)
+    scales = mxref.decode_scales(mx.scales, format).repeat(512 // mx.scales.shape[1], 1)
+    with np.errstate(all="ignore"):
+        codes = encode(np.nan_to_num(x.astype(np.float64) / scales), mxref.get_format(format).element)
+    result = mxref.dequantize(replace(mx, codes=codes), dtype)
+    referee = referee_for("fake_quantize", format, rounding="stochastic")
+    mismatch = referee.judge(Case({"x": x}), (result,)).mismatch
+    assert ([cause.slug for cause in mismatch.plain] if mismatch else []) == found
+    assert not (mismatch and mismatch.detail)
 
 
 @pytest.mark.slow

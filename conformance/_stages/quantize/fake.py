@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from conformance._core.bug import Bug, Steps
@@ -13,7 +14,8 @@ from conformance._core.judgement import Expected
 from conformance._core.numbers import BEYOND_FLOAT32, FLOAT32_NORMAL, in_blocks, largest, quietly, widen
 from conformance._core.signature import Signature
 from conformance._core.tensor import Tensor
-from conformance._stages.cast.trial import Choices, Comparison, Trial, over_blocks
+from conformance._stages.cast.trial import STOCHASTIC, Choices, Comparison, Trial, over_blocks
+from conformance._stages.quantize import stochastic
 from conformance._stages.quantize.model import narrow
 from conformance._stages.quantize.stage import Quantize
 from conformance._stages.rounding import to_output
@@ -126,8 +128,17 @@ class FakeQuantize(Quantize):
         scales = np.where(over_blocks(kind, has_number.any(-1, keepdims=True)), scales, kind.nan_scale)
         return _read_under(trial, scales.astype(kind.scale_code_dtype), zero_points)
 
+    @quietly
     def admitted(self, trial: Trial, outputs: Outputs, choices: Choices) -> tuple[Trial, list[Cause]]:
-        return trial, []
+        if choices.rounding != STOCHASTIC:
+            return trial, []
+        found = round_trip(trial, choices)
+        is_clear = (trial.amax >= _UNSEEN_FLOOR) & ~over_blocks(self.kind, found.wrong.any(axis=-1, keepdims=True))
+        # Near the ends of the dtype, a returned value no longer tells which code it came from.
+        is_clear &= trial.amax <= largest(trial.dtype) / 2
+        is_told = is_clear & (np.abs(trial.given) >= 2 * ml_dtypes.finfo(trial.dtype).smallest_normal)
+        coded = _read_under(trial, found.scales, found.zero_points)
+        return trial, [*stochastic.bias(replace(coded, given=np.where(is_told, trial.given, 0)))]
 
     def bugs(self) -> Sequence[Bug]:
         """Packing cannot show."""
