@@ -346,3 +346,9 @@ def test_ones_below_a_short_last_row_of_tiles_are_named():
 
     engine = examine("quantize", "e4m3:32x32:float32", padded, dtypes="float32", finite=True)
     assert list(engine.found) == ["amax-includes-padding"]
+
+
+@pytest.mark.slow
+def test_a_bound_on_amax_is_not_called_a_skipped_row():
+    function = quantizer(ROW, scale=lambda a, top: guarded(np.minimum(a, 1200), top))
+    assert list(examine("quantize", ROW, function, dtypes="float32", finite=True).found) == ["scale-clamped"]

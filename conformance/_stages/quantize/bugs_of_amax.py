@@ -12,16 +12,30 @@ from conformance._core.case import Array
 from conformance._core.kind import Kind
 from conformance._core.numbers import in_blocks, rounded, through
 from conformance._core.text import numbered
-from conformance._stages.cast.trial import CastSteps, Comparison, Trial, loosely
+from conformance._stages.cast.trial import CastSteps, Comparison, Trial, loosely, over_blocks
 from conformance._stages.scalings import scaling_of
 from conformance._stages.scalings.float_bugs import EPSILONS
+
+_MOST_GUARD = 2.0**-10
+
+_STALE = replace(
+    bending(
+        "amax-wrong-block",
+        "The scale is too large, and the elements follow it, as when amax is not cleared between calls.",
+        scale=lambda scales, steps: np.maximum(scales, steps.trial.scales),
+    ),
+    local=False,
+    loose=True,
+)
 
 
 def observed(trial: Trial, comparison: Comparison) -> Iterator[Bug]:
     yield from _fixed(trial.kind)
     if not trial.kind.runs_are_blocks:
         yield from map(across_blocks, _skipped_parts(trial, comparison))
-        if 1 < trial.kind.block_shape[0] < mxref.WHOLE:
+        if trial.kind.block_shape[0] == mxref.WHOLE:
+            yield _STALE
+        elif trial.kind.block_shape[0] > 1:
             yield from _padded_rows()
         return
     yield from _skipped_lanes(trial, comparison)
@@ -154,7 +168,11 @@ def _skipped_parts(trial: Trial, comparison: Comparison) -> Iterator[Bug]:
 
     def skipping(words: str, is_skipped: Callable[[Array, CastSteps], Array]) -> Bug:
         def bend(x: Array, steps: CastSteps) -> Array:
-            return np.where(is_skipped(x, steps), 0, x)
+            left = np.where(is_skipped(x, steps), 0, x)
+            # An empty block may have any scale, so this would excuse any fault. Only a guard's scale bears it out.
+            scales = steps.kind.scale_values(steps.trial.scales)
+            is_excused = ~over_blocks(steps.kind, left.any(axis=-1, keepdims=True)) & (scales > _MOST_GUARD)
+            return np.where(is_excused & (scales != 1) & steps.kind.has_wide_scales, x, left)
 
         return fitted(bending("amax-lane-skipped", f"The largest magnitude leaves out {words}.", measured=bend))
 
