@@ -41,3 +41,10 @@ def test_the_verdict(format, keywords, found):
     engine = Engine(referee, routed(format, **keywords))
     engine.schedule.start()
     assert engine.check(directed(referee, "quick")) == found
+
+
+@pytest.mark.parametrize(("op", "keywords"), [("routed_gemm", {}), ("gemm", {"output": "mxfp8"})])
+def test_some_cases_are_large_on_all_axes(op, keywords):
+    large = [*referee_for(op, "bf16", "mxfp4", **keywords).cases.large_sizes()]
+    for m, n, k in (512, 512, 512), (64, 128, 4096), (65536, 1, 1):
+        assert any(sizes["m"] >= m and sizes["n"] >= n and sizes["k"] >= k for sizes in large)

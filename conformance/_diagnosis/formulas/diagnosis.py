@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
 # Searches that may find nothing, before a subject's further failures count as more of the same.
 _MOST_FUTILE = 4
+# Each bug costs a run of the reference. A fault that only a larger result shows is one of places anyway.
+_MOST_SEARCHED = 1 << 18
 _SHORTLIST = 3
 # A larger result is tried under the likeliest rounding, and under a few more only if that leaves little wrong.
 _LARGE, _MOST_LARGE_ROUNDINGS = 1 << 15, 16
@@ -65,7 +67,8 @@ class FormulaDiagnosis(Diagnosis):
         fit = self._recognised(detail)
         if fit.wrong and self._has_cast_bug and UNEXPLAINED not in (of_casts := self._of_casts(fit, probe)):
             return [*(bug.cause for bug in fit.bugs if bug not in detail.bugs), *of_casts]
-        may_search = bool(fit.wrong) and self._futile < _MOST_FUTILE
+        is_affordable = self._judge.signature.result_size(case) <= _MOST_SEARCHED
+        may_search = bool(fit.wrong) and self._futile < _MOST_FUTILE and is_affordable
         while may_search and fit.wrong and (better := self._search(fit, sharp, probe)) is not fit:
             fit = better
         # A loose bug could swallow a cast's, so the cast comes first if it is wrong on exact inputs too.
@@ -195,7 +198,8 @@ class FormulaDiagnosis(Diagnosis):
         if self._fails_survey(held):
             return self._is_far_off(fit, held.parameter.name, probe)
         # The cast is sound on exact inputs. So its bugs must explain everything, and one of places any values.
-        is_of_places = any(each.slug in OF_PLACES for each in causes)
+        is_affordable = self._judge.signature.result_size(fit.case) <= _MOST_SEARCHED
+        is_of_places = is_affordable and any(each.slug in OF_PLACES for each in causes)
         return UNEXPLAINED in causes or (is_of_places and not self._fails_in_the_same_shape(fit, probe))
 
     def _is_far_off(self, fit: Examined, name: str, probe: Probe) -> bool:

@@ -1,7 +1,7 @@
 """The sizes worth trying for any named dimensions."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from typing import TypeAlias
 
 import numpy as np
@@ -18,6 +18,8 @@ _LONG_ROWS = (1024, 1056, 2048, 2880, 4096, 4128, 5120, 7168, 8192, 12288, 16416
 _LONG_TABLES = (4099, 65539)
 # What one case may cost the reference: elements in all its tensors, and steps of its nested loops.
 _MOST_ELEMENTS, _MOST_WORK = 1 << 20, 1 << 26
+# A case of real size repeats a pattern, which may cost the reference so many times as much.
+_LARGE_BUDGET, _MOST_LARGE_ELEMENTS = 5, 1 << 26
 _FEW = 3
 
 
@@ -55,7 +57,7 @@ class Shapes:
                 sizes[name] = _FEW + index % 3
             else:
                 sizes[name] = length if is_first_long else min(length // 2, 64) if name in self._long else rows + index
-        return self._affordable(sizes)
+        return self._halved(sizes, (), self._cost)
 
     def most(self, dimension: Dimension) -> int:
         return 9 if dimension.name in self._few else 1100 if dimension.name in self._long else 70
@@ -69,7 +71,7 @@ class Shapes:
         for dimension in self._signature.dimensions:
             for size in self._sizes_of(dimension, level):
                 others = self.matrix(int(rng.integers(2, 6)), 32 * int(rng.integers(1, 5)))
-                found.append(self._affordable({**others, dimension.name: size}, kept=dimension.name))
+                found.append(self._halved({**others, dimension.name: size}, [dimension.name], self._cost))
         distinct = {tuple(sizes.values()): sizes for sizes in found if self._cost(sizes) <= 8}
         return sorted(distinct.values(), key=self._cost)
 
@@ -90,14 +92,18 @@ class Shapes:
             yield from (1, 131) if is_quick else (*range(1, 18), *_TILE_EDGES, 4099)
 
     def large(self, level: Level) -> list[dict[str, int]]:
-        """Like real layers. A product of three sizes gets shorter ones than a matrix does."""
+        """Like real layers. The rows and their length stand, and any other size gives way."""
+
+        def cost(sizes: Sizes) -> float:
+            of_pattern = self._cost(self.shortened(sizes)) / (1 if level == "quick" else _LARGE_BUDGET)
+            return max(of_pattern, self._elements(sizes) / _MOST_LARGE_ELEMENTS)
+
         wanted = [(528, 1056)] if level == "quick" else [(528, 1056), (73451, 64), (1024, 4096), (2053, 7168)]
+        kept = [*self._repeating, *(self._signature.inputs[0].dims or ())[-1:]] if self._repeating else []
         found = []
         for rows, length in wanted:
-            sizes = {name: 8 if name in self._few else length for name in self.matrix(1, 1)}
-            sizes |= dict.fromkeys(self._repeating, rows)
-            short = self._affordable(self.shortened(self.fit(sizes)), kept=next(iter(self._repeating), ""))
-            found.append(self.fit({**short, **dict.fromkeys(self._repeating, rows)}))
+            sizes = {name: 4 if name in self._few else length for name in self.matrix(1, 1)}
+            found.append(self._halved({**sizes, **dict.fromkeys(self._repeating, rows)}, kept, cost))
         return found
 
     def shortened(self, sizes: Sizes) -> dict[str, int]:
@@ -110,15 +116,17 @@ class Shapes:
         is_plain = self._long.isdisjoint(first) and self._few.isdisjoint(first)
         return list(first) if is_plain and all(each.axis(first[0]) for each in self._signature.outputs) else []
 
-    def _cost(self, sizes: Sizes) -> float:
-        elements = sum(math.prod(shape_of(each, sizes)) for each in self._tensors)
-        return max(elements / _MOST_ELEMENTS, math.prod(sizes.values()) / _MOST_WORK)
+    def _elements(self, sizes: Sizes) -> int:
+        return sum(math.prod(shape_of(each, sizes)) for each in self._tensors)
 
-    def _affordable(self, wanted: Sizes, kept: str = "") -> dict[str, int]:
-        """Admitted sizes, the largest halved while they cost too much and can be."""
+    def _cost(self, sizes: Sizes) -> float:
+        return max(self._elements(sizes) / _MOST_ELEMENTS, math.prod(sizes.values()) / _MOST_WORK)
+
+    def _halved(self, wanted: Sizes, kept: Container[str], cost: Callable[[Sizes], float]) -> dict[str, int]:
+        """Admitted sizes, the largest halved while they cost more than 1 and can be."""
         sizes = self.fit(wanted)
-        while self._cost(sizes) > 1:
-            halved = self.fit({name: size if name == kept else size // 2 for name, size in sizes.items()})
+        while cost(sizes) > 1:
+            halved = self.fit({name: size if name in kept else size // 2 for name, size in sizes.items()})
             smaller = [name for name in sizes if halved[name] < sizes[name]]
             if not smaller:
                 break
