@@ -57,8 +57,20 @@ def _corners(function: Callable[[Array, Array], Array], a: Bounds, b: Bounds) ->
 
 
 def multiply(a: Bounds, b: Bounds) -> Bounds:
-    low, high = (a.least_magnitude**2, a.magnitude**2) if a is b else _corners(np.multiply, a, b)
-    return after_step(low, high, error_of(low, high, 1), (a, b))
+    if a is b:
+        low, high = a.least_magnitude**2, a.magnitude**2
+        return after_step(low, high, error_of(low, high, 1), (a,))
+    low, high = _corners(np.multiply, a, b)
+    return after_step(low, high, error_of(low, high, 1) + _distributing(a, b) + _distributing(b, a), (a, b))
+
+
+def _distributing(summed: Bounds, factor: Bounds) -> Array | float:
+    """A kernel may multiply each term of a long sum, as when it folds a scale into the weights. Then the sum rounds."""
+    if summed.as_sum is None or not summed.is_exact.any() or (terms := summed.terms()).number <= 2:
+        return 0.0
+    gross = terms.gross * factor.magnitude
+    stays_exact = gross < terms.quantum * factor.quantum * 2.0**24
+    return np.where(summed.is_exact & ~stays_exact, terms.number * ULP * gross, 0.0)
 
 
 def divide(a: Bounds, b: Bounds) -> Bounds:

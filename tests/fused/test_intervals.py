@@ -40,6 +40,7 @@ STEPS = {
     "max": (lambda a, b: a - b.max(-1, keepdims=True), lambda a, b: a - b.amax(-1, keepdim=True)),
     "matmul": (lambda a, b: a @ b.T,) * 2,
     "biased matmul": (lambda a, b: np.einsum("mk,nk->mn", a, b) + b, lambda a, b: torch.addmm(b, a, b.T)),
+    "scaled matmul": (lambda a, b: (a @ b.T) * 0.3, lambda a, b: a @ (b * 0.3).T),
     "join": (lambda a, b: np.concatenate([a[::2], b.T[1::2]]), lambda a, b: torch.cat([a[::2], b.T[1::2]])),
 }  # fmt: skip
 
