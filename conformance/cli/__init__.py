@@ -35,7 +35,7 @@ def _print_version(asked: bool) -> None:
 def _options(
     version: bool = typer.Option(False, "--version", callback=_print_version, is_eager=True, help="Print the version."),
 ) -> None:
-    """Bit-exact verification of MXFP4, MXFP8 and NVFP4 kernels."""
+    """Verification of low-precision kernels, with no tolerance to choose."""
 
 
 for _name in _COMMANDS:
