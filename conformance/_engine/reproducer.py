@@ -235,6 +235,10 @@ def _assertions(failure: Failure, expected: Sequence[Expected | None], words: Wo
         checks = [_check(index, wanted, words) for index, wanted in enumerate(expected) if wanted is not None][::-1]
         count = f'assert len(results) == {len(expected)}, f"{{len(results)}} results"\n' if expected else ""
         test = f'results, wrong = call(), []\n{count}{"".join(checks)}assert not wrong, "; ".join(wrong[:8])\n'
+        if slug == "wrong-shape":
+            # The values are compared flat, so they may all be right.
+            shapes = [output.shape for output in failure.attempt.reply.outputs[: len(expected) or None]]
+            test += f'assert [tuple(part.shape) for part in results] != {shapes}, "the shape is wrong"\n'
         if not expected:
             test += 'raise SystemExit(f"no expected values could be written here; it returned {results}")\n'
     return before + ("for _ in range(1000):\n" + textwrap.indent(test, "    ") if failure.flaky else test)

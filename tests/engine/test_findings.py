@@ -16,6 +16,7 @@ CAUSES = {
     "aborts": ["crash"],
     "raises": ["exception"],
     "returns_nothing": ["wrong-return"],
+    "flattens_its_scales": ["wrong-shape"],
     "swaps_nibbles": ["nibbles-swapped"],
     "changes_input": ["input-changed"],
     "stores_past_the_end": ["out-of-bounds-write"],
@@ -58,7 +59,7 @@ def folder(tmp_path_factory):
     assert done.returncode == 1, done.stderr
     assert "chatter" not in done.stdout + done.stderr
     assert "mxcheck itself" not in (folder / "mxcheck-out/results.json").read_text()
-    assert "[15/15]" in done.stderr
+    assert "[16/16]" in done.stderr
     assert "ties-away" in (folder / "mxcheck-out/report.html").read_text()
     return folder
 

@@ -43,6 +43,12 @@ def returns_nothing(x):
 
 
 @subject()
+def flattens_its_scales(x):
+    data, scales = quantize(x)
+    return data, scales.flatten()
+
+
+@subject()
 def swaps_nibbles(x):
     data, scales = quantize(x)
     return data >> 4 | data << 4, scales
