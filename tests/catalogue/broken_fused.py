@@ -77,8 +77,8 @@ def gemm_quantizes_ties_away(a, _, b, b_scales):
 
 @subject("gemm", "bf16", "mxfp4", output="mxfp8")
 def gemm_quantizes_without_its_k_tail(a, _, b, b_scales):
-    a = a * (torch.arange(a.shape[1]) < max(a.shape[1] // 64 * 64, 32))
-    return steps.quantize(linear(a, b, b_scales), "e4m3")
+    k = max(a.shape[1] // 64 * 64, 32)
+    return steps.quantize(linear(a[:, :k], b[:, : k // 2], b_scales[:, : k // 32]), "e4m3")
 
 
 @subject("routed_gemm", "bf16", "mxfp4")

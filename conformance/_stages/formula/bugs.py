@@ -14,7 +14,6 @@ from conformance._core.causes import cause
 from conformance._core.parameter import Parameter
 from conformance._core.signature import Signature
 from conformance._core.tensor import Tensor
-from conformance._intervals import Bounds
 from conformance._stages.dequantize.stage import Dequantize
 from conformance._stages.formula.shapes import summed_dimensions
 from conformance._stages.matmul.operands import in_each_and_both
@@ -112,16 +111,19 @@ def _wrong_indices(parameter: Parameter) -> Iterator[Bug]:
 def _dropped_tails(signature: Signature) -> Iterator[Bug]:
     """For each dimension that is summed over."""
 
-    def dropping(axis: int, tile: int) -> Callable[[Bounds], Bounds]:
-        def drop(end: Array) -> Array:
-            is_kept = np.arange(end.shape[axis]) < end.shape[axis] // tile * tile
-            return np.where(is_kept.reshape(-1, *[1] * (-axis - 1)), end, 0.0)
+    def without_tail(end: Array, axis: int, tile: int) -> Array:
+        is_kept = np.arange(end.shape[axis]) < end.shape[axis] // tile * tile
+        return np.where(is_kept.reshape(-1, *[1] * (-axis - 1)), end, 0.0)
 
-        return lambda bounds: bounds.moved(drop)
+    def drop(inputs: Mapping[str, Any], _: object, dimension: str, tile: int) -> dict[str, Any]:
+        """From every input, since zero times a NaN of another would still be NaN."""
+        axes = {
+            each.name: axis for each in signature.inputs if (axis := each.axis(dimension)) and not each.holds_integers
+        }
+        cut = {name: inputs[name].moved(partial(without_tail, axis=axis, tile=tile)) for name, axis in axes.items()}
+        return {**inputs, **cut}
 
     for name in summed_dimensions(signature):
-        for parameter in [each for each in signature.inputs if each.axis(name) and not each.holds_integers][:1]:
-            for tile in _TILES:
-                summary = f"The terms after the last whole {tile} along {name} are left out."
-                drop = changing(parameter.name, dropping(parameter.axis(name) or 0, tile))
-                yield bending("k-tail-dropped", summary, inputs=drop)
+        for tile in _TILES:
+            summary = f"The terms after the last whole {tile} along {name} are left out."
+            yield bending("k-tail-dropped", summary, inputs=partial(drop, dimension=name, tile=tile))
