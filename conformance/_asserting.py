@@ -26,10 +26,9 @@ def assert_conforms(
     Args:
         op: The operation, as for `subject`.
         formats: Its element, format or layout; two formats for a GEMM.
-        inputs: The tensors or arrays that a subject would get, in that order, and then any tensor scales and zero
-            points. One that has a declared layout is taken as swizzled, unless only plain rows have its shape.
-            The output dtype is
-            the result's. The first input may have any number of leading axes.
+        inputs: The tensors or arrays that a subject would get, in that order, then any bias, and then any tensor
+            scales and zero points. One that has a declared layout is taken as swizzled, unless only plain rows have its
+            shape. The output dtype is the result's. The first input may have any number of leading axes.
         result: What the kernel returned.
         keywords: The dialect, as for `subject`. What is not declared is inferred from this one result.
     """

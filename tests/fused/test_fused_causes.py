@@ -35,6 +35,14 @@ BROKEN = [
 ]
 
 
+def test_a_bias_before_the_tensor_scale_is_named_in_a_row_of_one_block():
+    a, b = A[:, :16], mxref.quantize(OTHER[:, :16], "nvfp4")
+    inputs = a, None, mxref.pack(b.codes, "e2m1"), b.scales, WEIGHT[:8], np.float32(b.tensor_scale)
+    wrong = mxref.gemm(a, b, np.float32) + WEIGHT[:8] * np.float32(b.tensor_scale)
+    with pytest.raises(AssertionError, match="bias-before-scale"):
+        conformance.assert_conforms("gemm", "fp16", "nvfp4", inputs=inputs, result=wrong, bias=True)
+
+
 @pytest.mark.parametrize(("slug", "op", "inputs", "right", "wrong"), BROKEN, ids=[entry[0] for entry in BROKEN])
 def test_one_result_names_the_cause(slug, op, inputs, right, wrong):
     keywords = {"bias": True} if op == GEMM else {}

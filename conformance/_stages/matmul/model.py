@@ -130,7 +130,8 @@ def _lawful_part(left: Tensor, right: Tensor, bias: Array | None, rules: Rules, 
 def _late_scale(operand: Tensor, tensor_scale: float) -> Array:
     """For each row, what a kernel applies to the finished sum."""
     factors = operand.factors()
-    return np.where((factors == factors[:, :1]).all(), factors[:, :1], 1.0) * tensor_scale
+    is_late = not operand.kind.has_tensor_scale and (factors == factors[:, :1]).all()
+    return np.where(is_late, factors[:, :1], 1.0) * tensor_scale
 
 
 def _with_bias(error: Array, total: Array, quantum: Array, bias: Array, k: int) -> Array:
