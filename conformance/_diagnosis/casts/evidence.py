@@ -1,7 +1,6 @@
 """The tables, pictures and sentences that show a cast's failing case."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 
@@ -68,15 +67,8 @@ def changes(trial: Trial, comparison: Comparison, blamed: Array) -> Changes:
     actual, right = widen(trial.actual), widen(comparison.values)
     if trial.narrows:
         actual = trial.returned() * trial.multiplier if trial.floats is None else trial.floats
-        right = _right_values(trial, comparison)
+        right = trial.right_values(comparison)
     return Changes.between(*map(trial.matrix, (actual, right, blamed)))
-
-
-def _right_values(trial: Trial, comparison: Comparison) -> Array:
-    """What a narrowing cast's result should stand for."""
-    zero_points = trial.zero_points if comparison.zero_points is None else comparison.zero_points
-    right = replace(trial, actual=comparison.values, scales=comparison.scales, zero_points=zero_points)
-    return np.asarray(right.returned() * trial.multiplier)
 
 
 def _table(trial: Trial, comparison: Comparison, r: int, b: int, returned: bool) -> Table:
@@ -108,7 +100,7 @@ def _table(trial: Trial, comparison: Comparison, r: int, b: int, returned: bool)
     expected, actual = comparison.values, trial.actual
     if trial.floats is not None:
         # A fake quantizer's value may be wrong and still be nearest to the right code.
-        result, expected, actual = value, _right_values(trial, comparison), trial.floats
+        result, expected, actual = value, trial.right_values(comparison), trial.floats
     # A table has no room for a long block. Its wrong values come first, and then its largest.
     count = min(kind.width, trial.length - b * kind.width)
     is_wrong = comparison.wrong[r, b, :count] & ~comparison.wrong_scales[r, b]

@@ -149,6 +149,12 @@ class Trial:
         zero_points = 0 if self.zero_points is None else elements[self.zero_points]
         return np.asarray((elements[self.actual] - zero_points) * self.kind.unit * self.kind.scale_values(self.scales))
 
+    def right_values(self, comparison: "Comparison") -> Array:
+        """What a narrowing cast's result should stand for, with the tensor scale."""
+        zero_points = self.zero_points if comparison.zero_points is None else comparison.zero_points
+        right = replace(self, actual=comparison.values, scales=comparison.scales, zero_points=zero_points)
+        return np.asarray(right.returned() * self.multiplier)
+
     def matrix(self, blocks: Array) -> Array:
         """A value for each element or each block, as (rows, columns)."""
         return in_rows(np.broadcast_to(blocks, self.given.shape), self.length)

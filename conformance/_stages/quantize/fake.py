@@ -72,8 +72,7 @@ def _is_far(trial: Trial, scales: Array) -> Array:
 
 def _decoded(trial: Trial, found: Comparison, bugs: Sequence[Bug]) -> tuple[Array, Array]:
     """The least and the greatest result that these codes may be returned as."""
-    coded = replace(trial, actual=found.values, scales=found.scales, zero_points=found.zero_points)
-    exact, is_plain = coded.returned() * trial.multiplier, not trial.kind.scale.mantissa_bits and trial.factor == 1
+    exact, is_plain = trial.right_values(found), not trial.kind.scale.mantissa_bits and trial.factor == 1
     error = 0.0 if is_plain else np.where(np.isfinite(exact), np.abs(exact) * _RADIUS + FLOAT32_NORMAL * 2.0**-22, 0)
     steps, top = Steps(trial.kind, trial.dtype, bugs), largest(trial.dtype)
     low, high = (to_output(steps, exact + sign * error) for sign in (-1, 1))
