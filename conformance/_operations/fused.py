@@ -36,6 +36,10 @@ def _bug(slug: str, summary: str, **choices: Function) -> Bug:
     return Bug(cause(slug, summary), choices=choices)
 
 
+def _misweighing(name: str, summary: str, change: Function) -> Bug:
+    return bending("weight-misapplied", summary, inputs=changing(name, lambda bounds: Bounds.of(change(bounds.low))))
+
+
 # SiLU-and-mul
 
 
@@ -125,8 +129,7 @@ def _norm_bugs() -> Iterator[Bug]:
         summary = f"It divides the sum of the squares by {words}, and not by K."
         yield _bug("mean-count", summary, rms=lambda squares, k, eps, count=count: _rms(squares, count(k), eps))
     for words, change in (("1 + weight", lambda end: end + 1), ("1, and not by the weight", np.ones_like)):
-        bend = changing("weight", lambda bounds, change=change: Bounds.of(change(bounds.low)))  # type: ignore[misc]
-        yield bending("weight-misapplied", f"It multiplies by {words}.", inputs=bend)
+        yield _misweighing("weight", f"It multiplies by {words}.", change)
 
 
 def rms_norm_quantize(declared: Declaration) -> Operation:
@@ -172,21 +175,16 @@ def _routed(a: Any, b: Any, experts: Any, weights: Any) -> Any:
     weighted = np.zeros_like(a, shape=(*experts.shape, b.shape[1]))
     for expert in np.unique(experts):
         rows, places = np.nonzero(experts == expert)
-        weight = weights[rows, places, None]
-        if is_rounded("product"):
-            weighted[rows, places] = may_round(a[rows] @ b[expert].T, "product") * weight
-        else:
-            # A kernel may weigh the terms or their sum. The bounds of the first way hold the second too.
-            weighted[rows, places] = (a[rows] * weight) @ b[expert].T
+        weighted[rows, places] = may_round(a[rows] @ b[expert].T, "product") * weights[rows, places, None]
     return may_round(weighted, "weighted product").sum(1)
 
 
 def routed_gemm(declared: Declaration) -> Operation:
     """`f(a, a_scales, b, b_scales, experts, weights) -> (M, N)`."""
     routing = _inputs(experts="index(groups)[m, top_k]", weights="float32[m, top_k]")
-    bugs = []
-    for words, change in (("left out", np.ones_like), ("applied twice", np.square)):
-        bend = changing("weights", lambda bounds, change=change: Bounds.of(change(bounds.low)))  # type: ignore[misc]
-        bugs.append(bending("weight-misapplied", f"The routing weights are {words}.", inputs=bend))
+    bugs = [
+        _misweighing("weights", "The routing weights are left out.", np.ones_like),
+        _misweighing("weights", "The routing weights are applied twice.", np.square),
+    ]
     inputs = [*_operands(declared, "groups", "n", "k"), *routing]
     return formula(declared, _routed, inputs, [Parameter("result", ("m", "n"))], bugs)
