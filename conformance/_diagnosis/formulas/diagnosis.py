@@ -67,8 +67,7 @@ class FormulaDiagnosis(Diagnosis):
         fit = self._recognised(detail)
         if fit.wrong and self._has_cast_bug and UNEXPLAINED not in (of_casts := self._of_casts(fit, probe)):
             return [*(bug.cause for bug in fit.bugs if bug not in detail.bugs), *of_casts]
-        is_affordable = self._judge.signature.result_size(case) <= _MOST_SEARCHED
-        may_search = bool(fit.wrong) and self._futile < _MOST_FUTILE and is_affordable
+        may_search = bool(fit.wrong) and self._futile < _MOST_FUTILE and self._is_affordable(case)
         while may_search and fit.wrong and (better := self._search(fit, sharp, probe)) is not fit:
             fit = better
         # A loose bug could swallow a cast's, so the cast comes first if it is wrong on exact inputs too.
@@ -97,6 +96,9 @@ class FormulaDiagnosis(Diagnosis):
             for held in fit.held
             if (mismatch := held.mismatch) and held.wrong
         )
+
+    def _is_affordable(self, case: Case) -> bool:
+        return self._judge.signature.result_size(case) <= _MOST_SEARCHED
 
     def _with_output(self, found: Cause, fit: Examined) -> Cause:
         names = [held.parameter.name for held in fit.held if held.wrong]
@@ -198,8 +200,7 @@ class FormulaDiagnosis(Diagnosis):
         if self._fails_survey(held):
             return self._is_far_off(fit, held.parameter.name, probe)
         # The cast is sound on exact inputs. So its bugs must explain everything, and one of places any values.
-        is_affordable = self._judge.signature.result_size(fit.case) <= _MOST_SEARCHED
-        is_of_places = is_affordable and any(each.slug in OF_PLACES for each in causes)
+        is_of_places = self._is_affordable(fit.case) and any(each.slug in OF_PLACES for each in causes)
         return UNEXPLAINED in causes or (is_of_places and not self._fails_in_the_same_shape(fit, probe))
 
     def _is_far_off(self, fit: Examined, name: str, probe: Probe) -> bool:

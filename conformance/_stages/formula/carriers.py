@@ -54,8 +54,7 @@ class Carrier:
             most = 2.0**120 / math.prod(max(factor, 1.0) for factor in factors)
             is_moderate = ~np.isfinite(values) | ((np.abs(values) >= 1 / most) & (np.abs(values) <= most))
             values = np.where(is_moderate, values, 0.0)
-        if self.offset:
-            values = values - self.offset
+        values = values - self.offset
         if self.is_whole and len(self.output.dims or ()) > 1:
             yield self.case(values)
             return
