@@ -117,6 +117,8 @@ _OF_VALUES: _Topics = {
             "An e8m0 scale is an exact power of two."),
         "scale-mantissa-lost": ("keeps only the exponent of a float scale",
             "A float scale keeps every bit of its mantissa, unless a quantizer rounds it up before use."),
+        "scale-sign-lost": ("drops the sign of a negative scale, or takes it for zero",
+            "An integer format's 16-bit or 32-bit scale may be negative."),
         "zero-point-off-by-one": ("has each zero point off by 1, as between GPTQ's versions", _ZERO_POINT),
         "zero-point-misapplied": ("ignores or adds the zero point, misreads its sign, or subtracts it after scaling",
             _ZERO_POINT),

@@ -225,6 +225,11 @@ class Kind:
         return self.scaled and self.scale.bits > 8
 
     @property
+    def has_signed_scales(self) -> bool:
+        """Some integer quantizers give the scale a sign, to have the lowest integer on the larger side."""
+        return self.has_wide_scales and self.element.is_integer
+
+    @property
     def scale_dtype(self) -> np.dtype[Any]:
         """That in which a subject and a case have the scales."""
         return FLOATS[self.scale.name] if self.has_wide_scales else _BYTE

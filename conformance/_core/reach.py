@@ -64,7 +64,8 @@ def ranks_of_rows(signature: Signature, parameter: Parameter, case: Case) -> Arr
         tensor = _meant(parameter, case)
         values = tensor.values()
         if tensor.kind.scaled and tensor.codes.size:
-            is_extreme = is_extreme | (_bare_tops(tensor) * tensor.factors() * _multiplier(tensor) > MOST).any(axis=-1)
+            tops = _bare_tops(tensor) * np.abs(tensor.factors()) * _multiplier(tensor)
+            is_extreme = is_extreme | (tops > MOST).any(axis=-1)
     tests = [~np.isfinite(values).all(axis=-1), is_extreme | ~is_ordinary(values).all(axis=-1)]
     return np.select(tests, [Rank.NON_FINITE, Rank.EXTREME], Rank.ORDINARY)
 

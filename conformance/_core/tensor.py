@@ -204,6 +204,11 @@ class Tensor:
             where = where & (self.codes & self.kind.sign_bit - 1 != 0)
         return self.with_codes(np.where(where, flipped, self.codes))
 
+    def with_negative_scales(self) -> "Tensor":
+        """Every third, from the first on."""
+        is_negated = np.arange(self.scales.size).reshape(self.scales.shape) % 3 == 0
+        return self.with_scales(self.scales | is_negated << self.kind.scale.bits - 1)
+
     def stacked(self, groups: int) -> "Tensor":
         """The rows cut into equal groups. A new block takes the scale of its first element."""
         rows, height = len(self.codes) // groups, self.kind.block_shape[0]

@@ -63,3 +63,14 @@ def test_a_zero_point_may_be_taken_from_the_sum(error, found):
         return (((codes * x).sum(-1) - (q_zero_points + F32(error)) * x.sum(-1)) * scales).sum(-1)
 
     assert found_in("uint4:1x64:float16:zero_point", kernel) == found
+
+
+@pytest.mark.parametrize(
+    ("lowest", "read_scales", "found"),
+    [(-128, np.copy, set()), (-128, np.abs, {"scale-sign-lost"}), (-127, np.copy, {"unexplained"})],
+)
+def test_integers_that_a_symmetric_quantizer_never_writes(lowest, read_scales, found):
+    def kernel(data, scales, x):
+        return (np.maximum(data.view(np.int8), lowest) * read_scales(scales) * x).sum(-1)
+
+    assert found_in("int8:row:float32", kernel) == found

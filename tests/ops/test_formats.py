@@ -105,6 +105,23 @@ def test_each_order_of_float32_steps_is_lawful_and_named(name, combine, order):
     assert order in (None, engine.referee.describe().get("product"))
 
 
+@pytest.mark.parametrize(
+    ("name", "steps", "found"),
+    [
+        ("int4:1x32:float16", {"scale": np.abs}, ["scale-sign-lost"]),
+        ("int8:tensor:float32", {"scale": np.abs}, ["scale-sign-lost"]),
+        ("e4m3:1x32:float32", {"scale": np.abs}, []),
+        (
+            "int8:1x32:float32:zero_point",
+            {"combine": lambda e, z, s: (e.astype(np.int8) - z.astype(np.int8)) * s},
+            ["zero-point-misapplied"],
+        ),
+    ],
+)
+def test_the_signs_of_integers_and_their_scales(name, steps, found):
+    assert list(examine("dequantize", name, dequantizer(name, **steps), dtypes="float32", finite=True).found) == found
+
+
 def test_a_product_in_the_scales_own_dtype_is_lawful_for_that_dtype():
     in_halves = dequantizer(GPTQ, combine=lambda e, z, s: (e - z).astype(np.float16) * s.astype(np.float16))
     assert not examine("dequantize", GPTQ, in_halves, dtypes="float16").findings

@@ -120,6 +120,17 @@ def test_a_searched_scale_passes_only_if_declared(format, function):
     assert engine.mismatch(engine.referee.cases.survey("float16")[0])
 
 
+def test_a_search_may_give_the_scale_of_integers_a_sign():
+    def as_q4_0(x):
+        blocks = x.astype(F32).reshape(len(x), -1, 32)
+        scales = (np.take_along_axis(blocks, np.abs(blocks).argmax(-1, keepdims=True), -1) / -8).astype(np.float16)
+        codes = mxref.encode(np.nan_to_num(blocks / scales, posinf=0, neginf=0), "int4")
+        return mxref.pack(codes.reshape(x.shape), "int4"), scales[..., 0]
+
+    printed = dialect_of("quantize", "int4:1x32:float16", as_q4_0, scale_rule="any", dtypes="bfloat16", finite=True)
+    assert printed["symmetric"] == "false"
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("format", "function", "slug"),

@@ -139,6 +139,9 @@ def _scales(kind: Kind) -> Iterator[Bug]:
     yield bending("scale-misapplied", "The block scale is applied twice.", factor=lambda s, _: s * s)
     yield _FLOAT16_SCALE
     yield from _mantissas(kind)
+    if kind.has_signed_scales:
+        yield bending("scale-sign-lost", "A negative scale loses its sign.", factor=lambda s, _: np.abs(s))
+        yield bending("scale-sign-lost", "A negative scale is taken for zero.", factor=lambda s, _: np.maximum(s, 0))
     summary = "The scale is clamped to the range of float16 before it is applied."
     yield bending("narrow-scale", summary, factor=lambda s, _: through(np.minimum(s, 65504), "float16"))
 

@@ -41,6 +41,10 @@ class CodeCases(CastCases):
             cases += self._holding(pairs, dtype, self.tensor_scale(dtype, rng), "another tensor scale")
             # Here products are exact in any order of steps, and some are ties among the subnormals of float16.
             cases += self._holding(pairs, dtype, 2.0**-20, "every code under a tensor scale that is a power of two")
+        if self.kind.has_signed_scales:
+            case = self.random(self.sizes.fit(8, 4 * self.kind.width), dtype, ["normal"], rng)
+            scales = self.parameter.tensor(case).with_negative_scales().scale_array
+            cases.append(replace(case.with_arrays(scales=scales), label="negative scales"))
         return cases
 
     def calibration(self, dtype: str) -> list[Case]:

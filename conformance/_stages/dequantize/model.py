@@ -50,12 +50,12 @@ def to_floats(trial: Trial, choices: Choices, bugs: Sequence[Bug] = ()) -> Compa
     free = np.isnan(values) & np.isnan(actual)
     if choices.signed_zero is None:
         free |= values == actual
-    true_scale = kind.scale_values(scales)
+    true_scale = np.abs(kind.scale_values(scales))
     if not choices.exact and (true_scale * 4 * kind.max >= BEYOND_FLOAT32).any():
         true_element = np.abs(kind.table[trial.given])
         if trial.zero_points is not None:
             true_element = true_element + np.abs(kind.table[trial.zero_points])
-        free |= np.isfinite(true_element) & (np.abs(true_element * true_scale) >= BEYOND_FLOAT32)
+        free |= np.isfinite(true_element) & (true_element * true_scale >= BEYOND_FLOAT32)
     values = np.where(free, actual, values)
     return steps.comparison(values, trial.scales, values.view(np.uint32) != actual.view(np.uint32))
 

@@ -59,6 +59,12 @@ def _values(kind: Kind) -> Iterator[Bug]:
         summary = f"The zero point is subtracted modulo {modulus}, so that values below it come out large and positive."
         wrapping = partial(lambda zero, steps, modulus: zero - modulus * (steps["element"] < zero), modulus=modulus)
         yield bending("zero-point-misapplied", summary, zero_point=wrapping)
+    summary = f"The element less its zero point overflows a signed integer of {kind.element.bits} bits."
+    yield bending(
+        "zero-point-misapplied",
+        summary,
+        zero_point=lambda zero, steps: zero + (steps["element"] - zero + count // 2) // count * count,
+    )
 
 
 def _formulas() -> Iterator[Bug]:

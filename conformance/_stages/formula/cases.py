@@ -15,7 +15,7 @@ from conformance._core.parameter import Parameter
 from conformance._core.picking import Pick, pick_generator, pick_size
 from conformance._core.tensor import Tensor
 from conformance._stages.formula.carriers import Carrier, find_carrier
-from conformance._stages.formula.coded import with_far_scales, with_least_scales, with_nans
+from conformance._stages.formula.coded import with_any_codes, with_far_scales, with_least_scales, with_nans
 from conformance._stages.formula.shapes import Shapes, Sizes, summed_dimensions
 from conformance._stages.formula.values import CLASSES, EXACT_CLASSES, FINITE_CLASSES, holding, of_class, shape_of
 from conformance._stages.matmul.scales import has_fine_scales
@@ -166,7 +166,10 @@ class FormulaCases(Cases):
     def _of_sizes(self, sizes: Sizes, rng: Rng) -> Case:
         """A long sum's bound would hide a lost term, so sums get values on which they are exact."""
         exact = "coarse" if self._formula.precision.sum_bits >= 24 else "thin"
-        return self.of_classes(sizes, self._next_dtype(), rng, exact if self.has_sums else "normal")
+        # In a long block, chance seldom puts the largest magnitude into a ragged end.
+        has_long_blocks = any(each.kind and not each.kind.runs_are_blocks for each in self._signature.outputs)
+        plain = "rising" if has_long_blocks else "normal"
+        return self.of_classes(sizes, self._next_dtype(), rng, exact if self.has_sums else plain)
 
     def _by_class(self, dtype: str, rng: Rng) -> Iterator[Case]:
         """Each class in each input alone, and in all that have the first one's shape."""
@@ -179,7 +182,7 @@ class FormulaCases(Cases):
                 yield replace(case, label=f"{name} values in {' and '.join(group)}")
 
     def _by_codes(self, dtype: str, rng: Rng) -> Iterator[Case]:
-        """Unusual scales, and NaN, in each input that is codes."""
+        """Unusual codes and scales, and NaN, in each input that is codes."""
 
         def changed(parameter: Parameter, change: Callable[[Tensor, Rng], Tensor], label: str, case: Case) -> Case:
             arrays = change(parameter.tensor(case), rng).to_arrays(parameter.key, parameter.prefix)
@@ -191,6 +194,11 @@ class FormulaCases(Cases):
                 continue
             if kind.scaled:
                 yield changed(each, with_far_scales, "far scales", self.of_classes(sizes, dtype, rng))
+            if kind.scaled and kind.element.is_integer:
+                yield changed(each, with_any_codes, "any codes", self.of_classes(sizes, dtype, rng, "coarse"))
+            if kind.has_signed_scales:
+                plain = self.of_classes(sizes, dtype, rng)
+                yield changed(each, lambda tensor, _: tensor.with_negative_scales(), "negative scales", plain)
             if kind.scaled and not has_fine_scales(kind):
                 # Large partners lift the products into float32's normal range.
                 beside_large = self.of_classes(sizes, dtype, rng, "large", **{each.name: "thin"})

@@ -3,7 +3,7 @@
 import numpy as np
 
 from conformance._core.tensor import Tensor
-from conformance._stages.matmul.scales import is_wide
+from conformance._stages.matmul.scales import is_wide, with_zero_points
 
 # A product of two such values, or the square of one, stays far inside float32's range.
 _FAR = 44
@@ -22,6 +22,12 @@ def with_far_scales(tensor: Tensor, rng: np.random.Generator) -> Tensor:
 def with_least_scales(tensor: Tensor, rng: np.random.Generator) -> Tensor:
     """For e8m0, whose byte 0 is no zero."""
     return tensor.with_scales(rng.integers(0, 2, tensor.scales.shape))
+
+
+def with_any_codes(tensor: Tensor, rng: np.random.Generator) -> Tensor:
+    """For integers. A symmetric quantizer leaves out the lowest, and a zero point seldom lies at an end."""
+    codes = rng.integers(0, len(tensor.kind.table), tensor.codes.shape, np.uint8)
+    return with_zero_points(tensor.with_codes(codes), rng)
 
 
 def with_nans(tensor: Tensor, rng: np.random.Generator) -> Tensor:

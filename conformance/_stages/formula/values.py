@@ -25,6 +25,8 @@ def _per_row(shape: Shape, rng: Rng, least: float, most: float) -> Array:
 def _of_one_sign(shape: Shape, rng: Rng) -> Array:
     """Each row about one size, so that an activation's flat side fills whole blocks."""
     sizes = rng.uniform(1, rng.choice([13, 13, 80], (shape[0], 1)))
+    # Past the range of exp, which a softmax leaves if its largest value starts from zero.
+    sizes[11::12] = 120
     return np.asarray(np.abs(sizes + rng.standard_normal(shape) / 2))
 
 
@@ -42,6 +44,13 @@ def _coarse(shape: Shape, rng: Rng) -> Array:
 def _thin(shape: Shape, rng: Rng) -> Array:
     """So few that the product of two rows has about 16 terms, which even an FP8 tensor core sums exactly."""
     return np.where(rng.random(shape) < 4 / math.sqrt(shape[1]), rng.choice([-1.0, 1.0], shape), 0.0)
+
+
+def _rising(shape: Shape, rng: Rng) -> Array:
+    """Some rows are largest at their end, and so is the whole."""
+    values = FINITE_CLASSES["normal"](shape, rng)
+    values[1::3, -1], values[1:][-1:, -1] = 32, 64
+    return values
 
 
 def _planted(*specials: float) -> Callable[[Shape, Rng], Array]:
@@ -77,7 +86,7 @@ def of_class(
         return {parameter.key: _indices(name, shape, sizes[parameter.indexes], rng).astype(np.int32)}
     if parameter.is_number:
         return {parameter.key: np.array(rng.choice((0.125, 1) if name in EXACT_CLASSES else _NUMBERS), np.float32)}
-    matrix = CLASSES[name]((math.prod(shape[:-1]), math.prod(shape[-1:])), rng)
+    matrix = {**CLASSES, "rising": _rising}[name]((math.prod(shape[:-1]), math.prod(shape[-1:])), rng)
     if is_weight and (parameter.kind is None or parameter.kind.scaled):
         matrix = np.ldexp(matrix, -(shape[-1].bit_length() // 2))
     if parameter.kind and parameter.kind.scaled:

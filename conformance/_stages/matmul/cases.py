@@ -207,6 +207,9 @@ class ProductCases(Cases):
         for _ in range({"quick": 0, "standard": 1, "exhaustive": 3}[self.level]):
             for part in (self._plain, self._tiles, self._groups, self._values, self._shapes, self._rounded):
                 yield from part()
+        for side in (side for side in SIDES if self.inputs.kind(side).has_signed_scales):
+            problem = self.fresh(self.inputs.dense, self.round_shape(32, 32, 96))
+            yield "negative scales", problem.with_side(side, problem.side(side).with_negative_scales())
         if self._subject.options.get("empty"):
             m, n, k = self.round_shape(16, 32, 64)
             for shape in (Shape(0, n, k), Shape(m, 0, k), Shape(m, n, 0)):

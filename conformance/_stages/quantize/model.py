@@ -143,8 +143,9 @@ def _scales(steps: CastSteps, values: Array) -> Array:
         least, most = (
             widen(amax) * factor / (scaling.top(choices) * steps.trial.multiplier) for factor in SEARCH_RANGE
         )
-        is_near = (least <= kind.scale_values(actual)) & (kind.scale_values(actual) <= most)
-        scales = np.where(is_near | (actual == kind.scale_codes(least)), actual, scales)
+        size = np.abs(kind.scale_values(actual)) if kind.has_signed_scales else kind.scale_values(actual)
+        is_near = (least <= size) & ((size <= most) | (most > kind.scale.max))
+        scales = np.where(is_near | (size == kind.scale_values(kind.scale_codes(least))), actual, scales)
     is_number = np.isfinite(kind.scale_values(actual))
     scales = np.where(np.isfinite(amax), scales, np.where(is_number, code(kind.nan_scale), actual))
     if choices.inf_blocks == "saturate":
