@@ -20,6 +20,7 @@ from conformance._engine.scouts import Scouts, Task
 from conformance._engine.settings import Effort
 
 _MOST_CALLS = 8
+_FEW_BLOCKS = 4
 
 
 class LargeCases:
@@ -133,8 +134,14 @@ def _spread(
 
 
 def _drawn(count: int, length: int, height: int, rng: np.random.Generator) -> Array:
-    """Each block of `height` positions about equally often, in an order without a period that a tile could share."""
-    blocks = rng.permutation(length // height) % max(count // height, 1)
+    """Each block of `height` positions about equally often, in an order without a period that a tile could share.
+
+    The last of many comes only at the end, where a reduction over the whole tensor has to reach it.
+    """
+    kinds = max(count // height, 1)
+    blocks = rng.permutation(length // height) % (kinds - (kinds > _FEW_BLOCKS))
+    if kinds > _FEW_BLOCKS:
+        blocks[-1:] = kinds - 1
     return np.asarray((blocks[:, None] * height + np.arange(height)) % count).ravel()
 
 

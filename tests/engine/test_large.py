@@ -1,5 +1,7 @@
 """Cases of real size, and the features that the quick level must reach."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
@@ -146,3 +148,16 @@ def test_copies_give_back_the_one_that_went_wrong():
     assert not torch.equal(enlarged(*args, wraps_at=2**10)[0], product(*args))
     with pytest.raises(TooLargeError, match="does not repeat"):
         in_copies(lambda *args: product(*args).flatten(), growth)(*args)
+
+
+@pytest.mark.parametrize("seen", [None, -1])
+@pytest.mark.parametrize("op", ["quantize", "silu_mul_quantize"])
+def test_a_reduction_over_the_tensor_must_reach_its_last_row(op, seen):
+    def kernel(x, up=None):
+        y = x if up is None else x / (1 + np.exp(-x)) * up
+        scale = np.abs(y[: seen if len(y) > 64 else None]).max(keepdims=True) / np.float32(448)
+        return mxref.encode(y / scale, "e4m3"), scale
+
+    engine = Engine(referee_for(op, "e4m3:tensor:float32", dtypes="float32", finite=True), kernel)
+    with mock.patch.object(engine.collector, "_triage_with_tamer_cases"):
+        assert check_large(engine.collector, {"rows": 200, "k": 64}, np.random.default_rng(0), 0) == (seen is None)

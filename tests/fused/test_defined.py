@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import conformance
+import mxref
 from conformance._files.saved import load_case
 from tests.harness import Engine, directed, referee_for
 
@@ -145,3 +146,29 @@ def test_it_goes_through_the_command_with_saved_cases_and_scripts(tmp_path, monk
     kernel.write_text(KERNEL.replace("at * 0", "at"))
     assert python("script.py").stdout == "ok\n"
     assert python("-m", "conformance", "replay", f"out/{finding['case']}").returncode == 0
+
+
+def is_ever_wrong(operation, kernel, level):
+    engine = Engine(referee_for(operation, level=level, dtypes="float32", finite=True), kernel)
+    engine.referee.calibrate(engine.caller.probe)
+    return any(map(engine.mismatch, directed(engine.referee, level)))
+
+
+@pytest.mark.parametrize("start", [-np.inf, 0])
+def test_a_softmax_must_not_take_its_largest_value_from_zero(start):
+    def softmax(x, **initial):
+        powers = np.exp(x - x.max(-1, keepdims=True, **initial))
+        return powers / powers.sum(-1, keepdims=True)
+
+    assert is_ever_wrong(define(softmax), lambda x: softmax(x, initial=start), "quick") == (start == 0)
+
+
+@pytest.mark.parametrize("seen", [None, -1])
+def test_a_rows_largest_magnitude_may_be_the_last_of_many(seen):
+    def kernel(x):
+        y = np.tanh(x) * x
+        scales = np.abs(y[:, : seen if x.shape[1] > 2048 else None]).max(-1, keepdims=True).clip(1e-10) / 448
+        return mxref.encode(y / scales, "e4m3"), scales
+
+    operation = define(lambda x: np.tanh(x) * x, outputs={"y": "e4m3:row:float32[rows, k]"})
+    assert is_ever_wrong(operation, kernel, "quick") == (seen == -1)

@@ -1,10 +1,11 @@
 """The cases of a subject that takes floats to codes."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
+import mxref
 from conformance._core.case import Array, Case
 from conformance._core.numbers import FLOATS, cast, finite_amax
 from conformance._core.operation import Level, Operation
@@ -50,6 +51,16 @@ class FloatCases(CastCases):
         yield from super().directed(rng)
         for dtype in self.subject.dtypes if self.subject.is_random else ():
             yield replace(self.random(self.sizes.fit(256, 1024), dtype, ["normal"], rng), label="enough to show a bias")
+
+    def pattern(self, sizes: Mapping[str, int], rng: np.random.Generator) -> Case:
+        """Where a scale comes from the whole tensor, only the last row holds the largest magnitude."""
+        case = super().pattern(sizes, rng)
+        if self.kind.block_shape[0] != mxref.WHOLE and not self.parameter.returns_tensor_scale:
+            return case
+        x = case.arrays["x"].astype(np.float32)
+        x = np.roll(x, -1 - np.abs(x).max(axis=1).argmax(), axis=0)
+        x[:-1] /= 2
+        return case.with_arrays(x=x.astype(case.arrays["x"].dtype))
 
     def calibration(self, dtype: str) -> list[Case]:
         rng = np.random.default_rng(6)
