@@ -60,6 +60,7 @@ def in_16_bits(formula):
         (by_ratios, (GROUP, TILE), DENSE | {"any scales", "random data under scales from the data"}),
         (in_16_bits(lambda q, z, s: (q - z) * s), ("bf16", INT4), DENSE | SCALES),
         (in_16_bits(lambda q, z, s: q * s - z * s), ("fp16", INT4), DENSE | SCALES | {"every code", "any codes"}),
+        (in_16_bits(lambda q, z, s: (q - 8) * s.astype(F32) + (8 - z) * s), ("fp16", INT4), SCALES),
         (lambda a, b: plain(values(a).astype(BF16), values(b).astype(BF16)), (GROUP, TILE), DENSE | SCALES),
     ],
 )
@@ -120,14 +121,38 @@ def test_a_fault_is_named(slug, function, formats):
     assert check(engine_for(function, *formats, identify=False), DENSE | {"any scales"}, 120_000) == {slug}
 
 
-@pytest.mark.parametrize("format", [TILE, TENSOR, "e4m3:128x128:e8m0"])
-def test_each_group_has_scales_of_its_own(format):
+@pytest.mark.parametrize(
+    ("formats", "change", "found"),
+    [
+        (("bf16", "int4:1x32:float16"), np.abs, {"scale-sign-lost"}),
+        (("int8:row:float32",) * 2, lambda scales: np.maximum(scales, 0), {"scale-sign-lost"}),
+        (("fp16", INT4), np.copy, set()),
+        ((GROUP, TILE), np.abs, set()),
+    ],
+)
+def test_only_integers_have_negative_scales(formats, change, found):
+    engine = engine_for(in_b(change), *formats, identify=False, level="quick")
+    assert check(engine, {"negative scales", "any scales"}) == found
+    assert all(finding.rank.reach == "ordinary" for finding in engine.findings.values())
+
+
+def test_scales_with_all_their_bits_hide_no_bits_of_the_bias():
+    def kernel(a, a_scales, b, b_scales, bias):
+        return a.view(np.int8).astype(F32) @ b.view(np.int8).T * a_scales * b_scales.T + bias.astype(BF16).astype(F32)
+
+    engine = Engine(referee_for("gemm", *["int8:row:float32"] * 2, level="quick", bias=True), kernel)
+    engine.schedule.start()
+    assert check(engine, {"a bias with all its bits"}) == {"narrow-intermediate"}
+
+
+@pytest.mark.parametrize(("format", "period"), [(TILE, 1), (TENSOR, 1), ("e4m3:128x128:e8m0", 1), (TENSOR, 4)])
+def test_each_group_has_scales_of_its_own(format, period):
     def first_scales(a, b, offsets):
-        weights = values(changed(b, scales=b.scales[:1].repeat(len(b.scales), 0)))
+        weights = values(changed(b, scales=b.scales[np.arange(len(b.scales)) % period]))
         return np.concatenate(list(map(plain, np.split(values(a), offsets[1:-1]), weights)))
 
     found = engine_for(first_scales, GROUP, format, op="grouped_gemm", identify=False)
-    assert check(found, {"mixed groups"}, 100_000) == {"group-scales-shared"}
+    assert check(found, {"mixed groups" if period == 1 else "one-row groups"}, 200_000) == {"group-scales-shared"}
 
 
 @pytest.mark.slow

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -34,7 +35,10 @@ class BiasedCases(ProductCases):
         for number, case in enumerate(super().directed(rng)):
             if number == 0:
                 yield with_any_bias(self._signature, case)
-                yield _biased(self._signature, replace(case, label="a bias with all its bits"), rng, bits=20)
+                # The bound for scales with all their bits would hide the bias's last ones.
+                cases = self.using(np.random.default_rng(0))
+                exact = cases.fresh(partial(cases.inputs.dense, powers=True), self.round_shape(32, 48, 128))
+                yield _biased(self._signature, exact.case("a bias with all its bits"), rng, bits=20)
             # A model's bits show best without a bias.
             is_plain = "accumulator" in case.label or not case.size
             yield with_any_bias(self._signature, case) if is_plain else _biased(self._signature, case, rng)

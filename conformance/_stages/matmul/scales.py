@@ -43,11 +43,14 @@ def shifted(matrix: Tensor, exponents: Array) -> Tensor:
 
 
 def in_unlike_groups(matrix: Tensor, count: int) -> Tensor:
-    """The rows cut into a stack. Neighbours get other scales, where they would share a tile's or the tensor's."""
+    """The rows cut into a stack. Neighbours get other scales, where they would share a tile's or the tensor's.
+
+    The periods are odd, so that a group's number that loses its high bits leads to another scale.
+    """
     stack, groups = matrix.stacked(count), np.arange(count)
     if stack.tensor_scale is not None:
         stack = stack.with_tensor_scale(np.ldexp(stack.tensor_scale, -(groups % 3)))
-    return shifted(stack, -(groups % 4)[:, None, None]) if stack.kind.block_shape[0] > 1 else stack
+    return shifted(stack, -(groups % 5)[:, None, None]) if stack.kind.block_shape[0] > 1 else stack
 
 
 def with_mantissas(matrix: Tensor, rng: np.random.Generator) -> Tensor:

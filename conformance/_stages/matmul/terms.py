@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property, partial, reduce
 from typing import Any
 
 import numpy as np
@@ -132,22 +132,28 @@ class Terms:
         for dtype in dtypes:
             yield np.abs(through(values, dtype) - values)
         if kind.has_wide_scales and other.dtype in dtypes:
-            yield from (in_rows(change, self._k) for change in self._in_arithmetic_of(other.dtype))
+            # Each block's few codes are far less work than its elements.
+            by_code = len(kind.table) < kind.width and not self._steps.bends("element", "zero_point")
+            elements = kind.table if by_code else self._steps["element"]
+            change = reduce(np.fmax, self._in_arithmetic_of(other.dtype, elements))
+            yield in_rows(np.take_along_axis(change, self._steps["code"], -1) if by_code else change, self._k)
 
-    def _in_arithmetic_of(self, dtype: np.dtype[Any]) -> Iterator[Array]:
+    def _in_arithmetic_of(self, dtype: np.dtype[Any], element: Array) -> Iterator[Array]:
         """The same for a kernel that decodes its weights step by step in its activations' dtype, or the scales' own."""
-        element, factor = self._steps["element"], self._steps["factor"]
-        zero = self._steps["zero_point"] if self.kind.has_zero_point else np.zeros(1)
+        kind, factor = self.kind, self._steps["factor"]
+        zero = self._steps["zero_point"] if kind.has_zero_point else np.zeros(1)
         exact = (element - zero) * factor
-        for inner in dict.fromkeys((dtype, self.kind.scale_dtype)):
+        # torch's int4 kernels count elements and zero points from the middle code.
+        origins = {0.0, np.ceil(kind.table.mean())} if kind.has_zero_point else ()
+        for inner in dict.fromkeys((dtype, kind.scale_dtype)):
             narrow = partial(through, dtype=inner)
             scale = narrow(factor)
-            ways = [(element - zero) * scale]
-            if self.kind.has_zero_point:
-                ways += [product - narrow(zero * scale) for product in (element * scale, narrow(element * scale))]
+            ways = [through(narrow((element - zero) * scale), dtype)]
+            for origin in origins:
+                product, offset = (element - origin) * scale, narrow((zero - origin) * scale)
+                ways += [product - offset, *(through(narrow(p - offset), dtype) for p in (product, narrow(product)))]
             for way in ways:
-                change = np.abs(through(narrow(way), dtype) - exact)
-                yield np.where(np.isfinite(exact), np.nan_to_num(change, nan=np.inf, posinf=np.inf), 0.0)
+                yield np.where(np.isfinite(exact), np.nan_to_num(np.abs(way - exact), nan=np.inf, posinf=np.inf), 0.0)
 
 
 def _truncated(values: Array, fraction_bits: int, upwards: bool = False) -> Array:
