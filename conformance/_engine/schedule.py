@@ -87,7 +87,7 @@ class Schedule:
                 f"{self._too_slow} of the directed or drawn cases did not run: each would have taken over {limit:g} s."
             )
         if skipped := self.collector.tally.skipped:
-            self.notes.append(f"{skipped} cases with offsets past 2^31 did not run, for want of memory or time.")
+            self.notes.append(f"{skipped} of the cases with offsets past 2^31 did not run, for want of memory or time.")
 
     def _note_gaps(self) -> None:
         tally, subject = self.collector.tally, self._referee.subject

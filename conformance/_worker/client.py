@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from conformance._core.errors import InputError
-from conformance._worker.forks import IDLE_THREADS_SLEEP, ForkServer, python_command
+from conformance._worker.forks import IDLE_THREADS_SLEEP, ForkServer, new_server, python_command
 from conformance._worker.messages import Listing, Reply
 from conformance._worker.targets import Target
 
@@ -228,7 +228,7 @@ class ForkedWorker(_ProcessWorker):
 
     def __init__(self, server: ForkServer | None = None, gpu: int = 0, threads: int | None = None) -> None:
         super().__init__()
-        self.server = server or ForkServer()
+        self.server = server or new_server()
         self._settings = gpu, threads
         self._preload: tuple[str, ...] = ()
         self._interpret = False

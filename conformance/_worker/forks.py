@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,8 @@ from conformance._core.errors import InputError
 
 # Threads that spin between calls would take the cores on which results are judged.
 IDLE_THREADS_SLEEP = {"OMP_WAIT_POLICY": "PASSIVE", "OPENBLAS_THREAD_TIMEOUT": "4"}
+# A subject in torch otherwise spends a third of its time on the page faults of its temporaries.
+_HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 
 _BOOTSTRAP = (
     "import json, sys; sys.path[:] = json.loads(sys.argv.pop()); descriptor = int(sys.argv.pop());"
@@ -58,7 +60,7 @@ class ForkServer:
                     stdin=subprocess.DEVNULL,
                     stdout=self._log,
                     stderr=self._log,
-                    env={**IDLE_THREADS_SLEEP, **os.environ},
+                    env={**IDLE_THREADS_SLEEP, **_HUGE_PAGES, **os.environ},
                     pass_fds=[theirs.fileno()],
                     start_new_session=True,
                 )
@@ -107,3 +109,21 @@ class ForkServer:
             self._process.kill()
             self._process.wait()
             self._log.close()
+
+
+_started_early: list[ForkServer] = []
+
+
+@contextlib.contextmanager
+def head_start() -> Iterator[None]:
+    """Start now the server that `new_server` will give first."""
+    _started_early.append(ForkServer())
+    try:
+        yield
+    finally:
+        while _started_early:
+            _started_early.pop().close()
+
+
+def new_server() -> ForkServer:
+    return _started_early.pop() if _started_early else ForkServer()
