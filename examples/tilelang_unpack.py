@@ -29,20 +29,22 @@ def e8m0_value(byte):
 
 @functools.cache
 def compile_unpack(on_gpu):
-    rows, blocks, data_span = T.dynamic("rows"), T.dynamic("blocks"), T.dynamic("data_span")
+    # 64 bits for tensors past 2^31 elements, and one axis of programs because a GPU's second axis ends at 65,535.
+    rows, blocks, data_span = (T.dynamic(name, "int64") for name in ("rows", "blocks", "data_span"))
 
     @T.prim_func
     def unpack(
         data: T.Tensor((data_span,), "uint8"),
-        row_stride: T.int32,
+        row_stride: T.int64,
         scales: T.Tensor((rows, blocks), "uint8"),
         out: T.Tensor((rows, blocks * BLOCK), "float32"),
     ):
-        with T.Kernel(rows, blocks) as (row, block):
+        with T.Kernel(rows * blocks) as program:
+            row, block = program // blocks, program % blocks
             for group in T.Parallel(BLOCK // VECTOR):
                 for lane in T.vectorized(VECTOR):
                     column = block * BLOCK + group * VECTOR + lane
-                    code = T.cast(data[row * row_stride + column // 2], "int32") >> (column % 2 * 4)
+                    code = T.cast(data[row * row_stride + column // 2] >> (column % 2 * 4), "int32")
                     out[row, column] = e2m1_value(code) * e8m0_value(T.cast(scales[row, block], "int32"))
 
     return tilelang.compile(unpack, target="cuda" if on_gpu else "c")
