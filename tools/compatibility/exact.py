@@ -262,9 +262,11 @@ def _gemm(formats: list[str], table: dict, arrays: dict) -> Witness | None:
             lawful = _same(right, seen)
         else:
             exact, size = sum(map(Fraction, terms)), sum(Fraction(abs(term)) for term in terms)
-            slack = 0 if _sums_exactly(terms, size) else size * len(terms) * oracle.power(-23)
-            if any(":" in format for format in formats):
-                # An operand may be dequantized to bfloat16, and an FP8 tensor core keeps only 13 bits of a sum.
+            slack = 0 if _sums_exactly(terms, size, 24) else size * len(terms) * oracle.power(-23)
+            # An operand may be dequantized to bfloat16, and an FP8 tensor core keeps only 13 bits of a sum.
+            factors = [_scaled(factor) for pair in pairs for factor in pair]
+            is_narrow = all(oracle.round_fraction(Fraction(each), "bfloat16") == each for each in factors)
+            if any(":" in format for format in formats) and not (is_narrow and _sums_exactly(terms, size, 13)):
                 slack = size * (oracle.power(-7) + len(terms) * oracle.power(-13))
             low, right, high = (
                 oracle.round_fraction(value, dtype) if value else 0.0 for value in (exact - slack, exact, exact + slack)
@@ -278,9 +280,9 @@ def _gemm(formats: list[str], table: dict, arrays: dict) -> Witness | None:
     return None
 
 
-def _sums_exactly(terms: list[float], size: Fraction) -> bool:
-    """Whether every partial sum fits 24 bits, in any order."""
-    unit = oracle.power(oracle.binade(size) - 23) if size else 1
+def _sums_exactly(terms: list[float], size: Fraction, bits: int) -> bool:
+    """Whether every partial sum fits that many bits, in any order."""
+    unit = oracle.power(oracle.binade(size) + 1 - bits) if size else 1
     return all(Fraction(term) % unit == 0 for term in terms)
 
 

@@ -11,7 +11,7 @@ from tools.compatibility.exact import Witness, witness
 
 # These are not about a number, so there is nothing to recompute.
 _OBSERVED = (
-    "crash", "exception", "timeout", "nondeterministic", "input-changed", "misaligned",
+    "crash", "exception", "timeout", "nondeterministic", "input-changed", "misaligned", "offset-overflow",
     "out-of-bounds-read", "out-of-bounds-write", "unwritten-output", "wrong-dtype", "wrong-stream", "graph-replay",
 )  # fmt: skip
 
