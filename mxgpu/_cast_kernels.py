@@ -3,79 +3,13 @@
 import triton
 import triton.language as tl
 
-from mxgpu import _native, _native_nvfp4, _prologues, codecs
-from mxgpu._describe import element_fact, element_of, format_fact, scale_fact
+from mxgpu import _encoding, _native, _native_eights, _native_nvfp4, _prologues, codecs
+from mxgpu._describe import element_fact, element_of, format_fact
 from mxgpu._swizzle_kernels import swizzled_offset
 from mxgpu._tiling import UNSPECIALIZED, locate, place
 from mxref import formats
 
 _WHOLE = tl.constexpr(formats.WHOLE)
-
-
-@triton.jit
-def _amax_bits(parts: tl.tuple, NATIVE: tl.constexpr) -> tl.tensor:
-    """Along the last axis of one or two tensors."""
-    if NATIVE and parts[0].dtype != tl.float32:
-        return _native.amax_bits(parts[0] if len(parts) == 1 else _native.larger_magnitude(parts[0], parts[1]))
-    elif len(parts) == 1:
-        return codecs._amax_bits(parts[0])
-    else:
-        magnitudes = tl.maximum(codecs._magnitude_bits(parts[0]), codecs._magnitude_bits(parts[1]))
-        return tl.max(magnitudes, axis=-1, keep_dims=True)
-
-
-@triton.jit
-def _encode_pairs(
-    even: tl.tensor, odd: tl.tensor, scales: tl.tensor, factor: tl.tensor,
-    FORMAT: tl.constexpr, ORDER: tl.constexpr, NATIVE: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """The even and odd elements as packed e2m1 bytes."""
-    if NATIVE and FORMAT == "mxfp4" and even.dtype != tl.float32:
-        return _native.quantize_e2m1(even, odd, scales)
-    elif NATIVE and FORMAT != "mxfp4" and ORDER != "torchao":
-        return _native.quantize_nvfp4(even, odd, scales, codecs._divisor(scales, FORMAT, factor, ORDER))
-    else:
-        low = codecs._encode_scaled(even, scales, FORMAT, factor, ORDER)
-        return low | (codecs._encode_scaled(odd, scales, FORMAT, factor, ORDER) << 4)
-
-
-@triton.jit
-def _encode_singles(
-    x: tl.tensor, scales: tl.tensor, FORMAT: tl.constexpr, ORDER: tl.constexpr, NATIVE: tl.constexpr
-) -> tl.tensor:
-    element: tl.constexpr = element_of(FORMAT)
-    if NATIVE and element_fact(element, "nonfinite") != "none":
-        if format_fact(FORMAT, "scaling") == "float" and ORDER != "torchao":
-            quotient = _native.divide_for_e4m3(x, scales.to(tl.float32, bitcast=True))
-        else:
-            quotient = codecs._divide(_native.widen(x), scales, FORMAT, 1.0, ORDER)
-        return _native.encode_fp8(quotient, scales == scale_fact(FORMAT, "nan_code"), element)
-    else:
-        return codecs._encode_scaled(x, scales, FORMAT, 1.0, ORDER)
-
-
-@triton.jit
-def _encode(x: tl.tensor, scales: tl.tensor, factor: tl.tensor, FORMAT: tl.constexpr, ORDER: tl.constexpr) -> tl.tensor:
-    """Neighbouring elements as bytes."""
-    if element_fact(element_of(FORMAT), "bits") == 4:
-        even, odd = _native.halves(x)
-        return _encode_pairs(even, odd, scales, factor, FORMAT, ORDER, True)
-    else:
-        return _encode_singles(x, scales, FORMAT, ORDER, True)
-
-
-@triton.jit
-def _encode_eights(
-    parts: tl.tuple, scales: tl.tensor, factor: tl.tensor, FORMAT: tl.constexpr, ORDER: tl.constexpr
-) -> tl.tensor:
-    """The first and the second eight of every 16 elements, as bytes."""
-    if format_fact(FORMAT, "has_tensor_scale") and ORDER != "torchao":
-        return _native_nvfp4.quantize(parts[0], parts[1], scales, codecs._divisor(scales, FORMAT, factor, ORDER))
-    else:
-        first = _encode(parts[0], scales, factor, FORMAT, ORDER)
-        both = tl.join(first, _encode(parts[1], scales, factor, FORMAT, ORDER))
-        eight: tl.constexpr = 4 if element_fact(element_of(FORMAT), "bits") == 4 else 8
-        return tl.permute(tl.reshape(both, (both.numel // (2 * eight), eight, 2)), (0, 2, 1))
 
 
 @triton.jit
@@ -103,9 +37,9 @@ def quantize_kernel(
     tensor_scales: tl.tensor, tensor_scales_batch: tl.tensor, carry: tl.tensor,
     FORMAT: tl.constexpr, LINES: tl.constexpr, BLOCKS: tl.constexpr, SIZE: tl.constexpr, ACROSS: tl.constexpr,
     NATIVE: tl.constexpr, VALUES_ALIGN: tl.constexpr, DATA_ALIGN: tl.constexpr, SCALES_ALIGN: tl.constexpr,
-    ORDER: tl.constexpr, PLACEMENT: tl.constexpr, AHEAD: tl.constexpr,
+    ORDER: tl.constexpr, PLACEMENT: tl.constexpr, AHEAD: tl.constexpr, FILLED: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`known_amax` is for blocks that are larger than a tile.
+    """`known_amax` is for blocks that are larger than a tile. A norm's tile is FILLED if it is exactly one line.
 
     With a PLACEMENT the scales are swizzled, and `scales_line` and `scales_step` are the padded sizes.
     """
@@ -121,7 +55,8 @@ def quantize_kernel(
     strides, other_strides = (values_batch, values_line, values_step), (other_batch, other_line, other_step)
     source = (values, strides, other, other_strides, weight, factors, eps)
 
-    in_eights: tl.constexpr = NATIVE and VALUES_ALIGN == 8 and not ACROSS
+    in_eights: tl.constexpr = NATIVE and VALUES_ALIGN == 8 and (not ACROSS or SIZE == 16)
+    packs_eights: tl.constexpr = in_eights and per_byte == 2
     half = tl.arange(0, BLOCKS * SIZE // 2)
     if in_eights:
         # Two loads put 16 neighbours in one thread, which then stores them whole and works out fewer scales. With
@@ -133,8 +68,14 @@ def quantize_kernel(
         indices = (block * SIZE + 2 * half, block * SIZE + 2 * half + 1)
     else:
         indices = (block * SIZE + tl.arange(0, BLOCKS * SIZE),)
+    # Before the values, so that a norm's sum hides the wait for it.
+    factor = 1.0 if tensor_scales is None else tl.load(tensor_scales + batch * tensor_scales_batch)
     if AHEAD:
         _prologues.prefetch(source, at, AHEAD)
+    if FILLED:
+        # With these sizes the compiler sees that no mask is needed.
+        lines, length = tl.full((), 2**62, tl.int64), tl.full((), BLOCKS * SIZE, tl.int32)
+        at = (batch, line, lines, length)
     # The axes are: a row of blocks, a line in it, a run, and an element in that.
     parts = _prologues.load(source, at, indices, VALUES_ALIGN, NATIVE, True)
     parts = [tl.reshape(part, (LINES // height, height, BLOCKS, SIZE // len(indices))) for part in parts]
@@ -143,27 +84,30 @@ def quantize_kernel(
         parts = _native.halves(parts[0])
 
     if known_amax is None:
-        amax = tl.max(_amax_bits(parts, NATIVE), axis=1, keep_dims=True)
+        amax = _native_eights.amax_bits(*parts) if packs_eights else _encoding.amax_bits(parts, NATIVE)
+        amax = tl.max(amax, axis=1, keep_dims=True)
     elif rows == _WHOLE:
         amax = tl.full((1, 1, 1, 1), 0, tl.int32) + tl.load(known_amax + batch)
     else:
         amax = tl.load(known_amax + batch * lines + line[:, None, None, None], line[:, None, None, None] < lines)
-    factor = 1.0 if tensor_scales is None else tl.load(tensor_scales + batch * tensor_scales_batch)
-    scale = codecs._scales_for(amax, FORMAT, carry, factor, ORDER)
     if in_eights:
-        codes = _encode_eights(parts, scale, factor, FORMAT, ORDER)
-    elif per_byte == 2:
-        codes = _encode_pairs(parts[0], parts[1], scale, factor, FORMAT, ORDER, NATIVE)
+        codes, scale = _encoding.quantize_eights(parts, amax, carry, factor, FORMAT, ORDER)
     else:
-        codes = _encode_singles(parts[0], scale, FORMAT, ORDER, NATIVE)
+        scale = codecs._scales_for(amax, FORMAT, carry, factor, ORDER)
+        if per_byte == 2:
+            codes = _encoding.encode_pairs(parts[0], parts[1], scale, factor, FORMAT, ORDER, NATIVE)
+        else:
+            codes = _encoding.encode_singles(parts[0], scale, FORMAT, ORDER, NATIVE)
 
+    # Stores of 16 packed bytes would put 32 neighbours in a thread, and loads that far apart crowd the cache's banks.
+    align: tl.constexpr = min(DATA_ALIGN, 8) if packs_eights else DATA_ALIGN
     index = block * (SIZE // per_byte) + tl.arange(0, BLOCKS * SIZE // per_byte)
     strides = (data_batch, data_line, data_step)
-    where, inside = locate(data, strides, batch, line, index, lines, tl.cdiv(length, per_byte), DATA_ALIGN)
+    where, inside = locate(data, strides, batch, line, index, lines, tl.cdiv(length, per_byte), align)
     tl.store(where, tl.reshape(codes, (LINES, BLOCKS * SIZE // per_byte)), inside)
 
     # In a long line each thread offers its own copy of a scale, which saves gathering them through shared memory.
-    copies: tl.constexpr = max(SIZE // per_byte // 16, 1) if in_eights and LINES == 1 and BLOCKS > 1 else 1
+    copies: tl.constexpr = max(SIZE // 16, 1) if in_eights and LINES == 1 and BLOCKS > 1 else 1
     _, row, _ = place(line_tiles, length_tiles, scale.shape[0], BLOCKS, ACROSS)
     copy = tl.arange(0, BLOCKS * copies)
     index, is_first = block + copy // copies, (copy % copies == 0)[None, :]
@@ -250,10 +194,10 @@ def amax_kernel(
         tl.atomic_max(amax, tl.max(tl.where(magnitudes < codecs._INF, magnitudes, 0)), sem="relaxed")
     elif format_fact(FORMAT, "block_rows") == 1:
         line = line[:, None]
-        tl.atomic_max(amax + batch * lines + line, _amax_bits((x,), NATIVE), line < lines, sem="relaxed")
+        tl.atomic_max(amax + batch * lines + line, _encoding.amax_bits((x,), NATIVE), line < lines, sem="relaxed")
     else:
         everything = tl.reshape(x, (1, LINES * SIZE), can_reorder=True)
-        tl.atomic_max(amax + batch, tl.max(_amax_bits((everything,), NATIVE)), sem="relaxed")
+        tl.atomic_max(amax + batch, tl.max(_encoding.amax_bits((everything,), NATIVE)), sem="relaxed")
 
 
 @triton.jit

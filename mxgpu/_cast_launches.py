@@ -103,6 +103,7 @@ def quantize_into(
         ORDER=order,
         **({"maxnreg": tile.registers} if tile.registers else {}),
         AHEAD=tile.ahead,
+        FILLED=weight is not None and (tile.lines, tile.width) == (1, length) and placement is None,
         PLACEMENT=placement,
         **constants,
     )

@@ -127,48 +127,8 @@ def prefetch(start: tl.tensor, count: tl.tensor) -> None:
 
 
 @triton.constexpr_function
-def _e2m1_program(is_bf16: bool) -> str:
-    """The code of y is min(2y, y + 2, y/2 + 4, 7) rounded to even, which a sum with unit spacing does."""
-    kind = "bf16x2" if is_bf16 else "f16x2"
-    half, one, two, origin = (0x3F00, 0x3F80, 0x4000, 0x4300) if is_bf16 else (0x3800, 0x3C00, 0x4000, 0x6400)
-    constants = {"half": half, "one": one, "two": two} | {f"at{n}": origin + n for n in (0, 2, 4, 7)}
-    lines = [f".reg .b32 {name}; mov.b32 {name}, {bits * 0x10001};" for name, bits in constants.items()]
-    lines.append(".reg .b32 y, t, u, c1, c2, c3, c4;")
-    for source in (1, 2, 3, 4):
-        lane = (source - 1) % 2
-        lines += [
-            f"abs.{kind} y, ${source}; mul.rn.{kind} y, y, ${5 + lane};",
-            "" if is_bf16 else f"mul.rn.{kind} y, y, ${7 + lane};",
-            f"fma.rn.{kind} t, y, two, at0; min.{kind} t, t, at7;",
-            f"fma.rn.{kind} u, y, one, at2; min.{kind} t, t, u;",
-            f"fma.rn.{kind} u, y, half, at4; min.{kind} t, t, u;",
-            f"shr.b32 u, ${source}, 12; lop3.b32 c{source}, u, 0x80008, t, 0xEA;",
-        ]
-    lines.append("prmt.b32 t, c1, c2, 0x6420; prmt.b32 u, c3, c4, 0x6420; mad.lo.u32 t, u, 16, t; and.b32 $0, t, $9;")
-    return "{" + "\n".join(lines) + "}"
-
-
-@triton.jit
-def quantize_e2m1(even: tl.tensor, odd: tl.tensor, scales: tl.tensor) -> tl.tensor:
-    """Packed bytes from 16-bit floats and their int32 scale bytes, in arithmetic on pairs."""
-    # Even under scale 255 the factors must not be negative: a code beyond 15 would carry into its neighbour's byte.
-    if even.dtype == tl.bfloat16:
-        first = (tl.maximum(254 - scales, 0) << 7).to(tl.int16)
-        second = first
-    else:
-        # The reciprocal reaches 2^26, so it comes as two float16 factors.
-        exponent = tl.maximum(tl.minimum(127 - scales, 28), -28)
-        first = (((exponent >> 1) + 15) << 10).to(tl.int16)
-        second = ((exponent - (exponent >> 1) + 15) << 10).to(tl.int16)
-    keep = tl.where(scales == 255, 0, 255).to(tl.uint8)
-    program: tl.constexpr = _e2m1_program(even.dtype == tl.bfloat16)
-    operands = [even, odd, first, second, keep]
-    return tl.inline_asm_elementwise(program, "=r,r,r,r,r,r,r,r,r,r", operands, tl.uint8, True, 4)
-
-
-@triton.constexpr_function
 def _nvfp4_program() -> str:
-    """Eight quotients, coded as in `_e2m1_program` but beside 2^23. An overflow gives NaN, which saturates too."""
+    """Eight quotients, coded as `_native_mxfp4` does but beside 2^23. An overflow gives NaN, which saturates too."""
     origin = 0x4B000000
     lines = [".reg .b32 x, y, t, u, codes, signs; mov.b32 codes, 0; mov.b32 signs, 0;"]
     for nibble in reversed(range(8)):
@@ -186,6 +146,22 @@ def _nvfp4_program() -> str:
 
 
 @triton.jit
+def inverse_binade(x: tl.tensor) -> tl.tensor:
+    """The normal power of two that brings a float32 nearest to [1, 2)."""
+    bits = tl.maximum((254 << 23) - (x.to(tl.int32, bitcast=True) & codecs._INF), 1 << 23)
+    return bits.to(tl.float32, bitcast=True)
+
+
+# The steps of `div.rn`, without its branch for operands near the ends of the range, which would split the kernel.
+_RECIPROCAL = tl.constexpr("""{
+    .reg .f32 r, t, minus;
+    rcp.approx.ftz.f32 r, $1; neg.f32 minus, $1;
+    fma.rn.f32 t, minus, r, 0f3F800000; fma.rn.f32 r, r, t, r;
+    fma.rn.f32 t, minus, r, 0f3F800000; fma.rn.f32 $0, r, t, r;
+}""")
+
+
+@triton.jit
 def for_dividing(divisor: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """A power of two, the divisor times that, and its reciprocal. A divisor that is of no use gives quotients of zero.
 
@@ -193,10 +169,9 @@ def for_dividing(divisor: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     quotient. Both sides are first multiplied by the power of two, which keeps every step a normal number.
     """
     usable = (divisor > 0) & (divisor < float("inf"))
-    power = tl.maximum((254 << 23) - (divisor.to(tl.int32, bitcast=True) & codecs._INF), 1 << 23)
-    unit = tl.where(usable, power.to(tl.float32, bitcast=True), 0.0)
+    unit = tl.where(usable, inverse_binade(divisor), 0.0)
     divisor = tl.where(usable, divisor * unit, 1.0)
-    return unit, divisor, tl.div_rn(1.0, divisor)
+    return unit, divisor, tl.inline_asm_elementwise(_RECIPROCAL, "=r,r", [divisor], tl.float32, True, 1)
 
 
 # The excess is subtracted, so that -0 stays -0.

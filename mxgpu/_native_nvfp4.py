@@ -8,25 +8,38 @@ import triton
 import triton.language as tl
 
 from mxgpu import codecs
-from mxgpu._native import from_words, halves, interleaved, to_words
+from mxgpu._native import divide_for_e4m3, from_words, interleaved, inverse_binade, to_words
+from mxgpu._native_eights import pairs
 
 
 @triton.jit
-def _pairs(x: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """Rows of eight 16-bit floats as four columns of words."""
-    even, odd = halves(to_words(x.to(tl.uint16, bitcast=True)))
-    first, third = halves(even)
-    second, fourth = halves(odd)
-    return first, second, third, fourth
+def scales_for(amax: tl.tensor, tensor_scale: tl.tensor) -> tl.tensor:
+    """ModelOpt's scale bytes as int32, with no branch and one true division for all the blocks."""
+    quotient = divide_for_e4m3(amax.to(tl.float32, bitcast=True), 6.0 * tensor_scale)
+    # A quotient that overflowed is NaN, which the minimum drops.
+    wanted = tl.where(amax == 0, 1.0, tl.minimum(quotient, 448.0))
+    program: tl.constexpr = "{ .reg .b16 t; cvt.rn.satfinite.e4m3x2.f32 t, 0f00000000, $1; cvt.u32.u16 $0, t; }"
+    return tl.where(amax < codecs._INF, tl.inline_asm_elementwise(program, "=r,r", [wanted], tl.int32, True, 1), 0x7F)
+
+
+@triton.jit
+def scale_values(scales: tl.tensor) -> tl.tensor:
+    program: tl.constexpr = """{
+        .reg .b16 low, high; .reg .b32 both;
+        cvt.u16.u32 low, $1; cvt.rn.f16x2.e4m3x2 both, low; mov.b32 {low, high}, both; cvt.f32.f16 $0, low;
+    }"""
+    return tl.inline_asm_elementwise(program, "=r,r", [scales], tl.float32, True, 1)
 
 
 @triton.constexpr_function
 def _encode_program(kind: str) -> str:
-    """Eight pairs, $2 to $9, as two words of codes, by a search among the seven magnitudes at which the code steps up.
+    """Eight pairs, $2 to $9, as two words of codes, by counting the magnitudes at which the code steps up.
 
     A float32 quotient passes the midpoint b of two codes where the exact one passes b ± h. Here h is half a unit in
     b's last place, and its sign follows the tie. A 16-bit float never equals the divisor times that, so it is above the
-    product exactly if it is above the truncated product. The divisor is $10 × $11, so that $10 × h is exact.
+    product exactly if it is above the truncated product. $10 is the divisor, once the power of two $11 has brought it
+    and the elements among the normal numbers. There the midpoints 2.5, 3.5 and 5 are 1.25 and 1.75 in higher binades,
+    so that the difference of the bits counts them.
     """
     import math
     import struct
@@ -34,22 +47,27 @@ def _encode_program(kind: str) -> str:
     def literal(value: float) -> str:
         return "0f" + struct.pack(">f", value).hex()
 
-    lines = [".reg .b32 step<7>, pair<8>, x, t, u, low, middle, high;"]
-    for code, midpoint in enumerate((0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0)):
+    binade, both = 128 if kind == "bf16" else 1024, 0x10001
+    lines = [".reg .b32 step<4>, pair<8>, unit, two, three, up, x, t, u, low, high;"]
+    for code, midpoint in enumerate((0.25, 0.75, 1.25, 1.75)):
         half_unit = (-1) ** code * 2.0 ** (math.floor(math.log2(midpoint)) - 24)
         lines += [
             f"mul.rn.f32 t, $10, {literal(half_unit)}; fma.rz.f32 t, $10, {literal(midpoint)}, t;",
-            f"mul.rz.f32 t, t, $11; cvt.rz.{kind}x2.f32 step{code}, t, t;",
+            f"cvt.rz.{kind}x2.f32 step{code}, t, t;",
         ]
-    # lop3 with 0xCA takes its second operand where the first has ones, and its third elsewhere.
+    # Each half becomes binade - 1 - step. The lower one always borrows from the upper.
+    lines += [f"sub.u32 step{code}, {binade * both - 1}, step{code};" for code in (2, 3)]
+    lines.append(f"mov.b32 two, {2 * binade * both}; mov.b32 three, {3 * binade * both};")
+    # The divisor's sign is 0, but hides the constant from ptxas, which would shift on the busiest unit, not multiply.
+    lines.append(f"cvt.rz.{kind}x2.f32 unit, $11, $11; shr.u32 up, $10, 31; add.u32 up, up, {0x1000 // binade};")
+    # The counts add up in the three lowest bits of the exponent, where a comparison's 1.0 is -1.
     for pair in range(8):
         lines += [
-            f"abs.{kind}x2 x, ${2 + pair}; set.gt.u32.{kind}x2 high, x, step3;",
-            f"lop3.b32 t, high, step5, step1, 0xCA; set.gt.u32.{kind}x2 middle, x, t;",
-            "lop3.b32 t, high, step6, step2, 0xCA; lop3.b32 u, high, step4, step0, 0xCA;",
-            f"lop3.b32 t, middle, t, u, 0xCA; set.gt.u32.{kind}x2 low, x, t;",
-            "lop3.b32 t, 0x10001000, low, middle, 0xCA; lop3.b32 t, 0x30003000, t, high, 0xCA;",
-            f"lop3.b32 pair{pair}, 0x70007000, t, ${2 + pair}, 0xCA;",
+            f"abs.{kind}x2 x, ${2 + pair}; mul.rn.{kind}x2 x, x, unit;",
+            f"set.le.{kind}x2.{kind}x2 low, x, step0; set.le.{kind}x2.{kind}x2 high, x, step1;",
+            "add.s16x2 t, x, step2; min.relu.s16x2 t, t, three; add.s16x2 u, x, step3; min.relu.s16x2 u, u, two;",
+            "lop3.b32 t, t, three, low, 0xEA; add.u32 t, t, u; add.u32 t, t, high;",
+            f"mad.lo.u32 t, t, up, 0x20002000; lop3.b32 pair{pair}, 0x70007000, t, ${2 + pair}, 0xCA;",
         ]
     for word in range(2):
         a, b, c, d = (f"pair{4 * word + i}" for i in range(4))
@@ -63,19 +81,20 @@ def _encode_program(kind: str) -> str:
 
 @triton.jit
 def quantize(first: tl.tensor, second: tl.tensor, scales: tl.tensor, divisor: tl.tensor) -> tl.tensor:
-    """The halves of runs of 16, each run in one thread, as packed bytes."""
+    """The halves of runs of 16, each run in one thread, as words of codes."""
     kind: tl.constexpr = "bf16" if first.dtype == tl.bfloat16 else "f16"
-    pairs = _pairs(first) + _pairs(second)
-    is_tiny = divisor < 2.0**-64
+    unit = inverse_binade(divisor)
+    if kind == "f16":
+        unit = tl.clamp(unit, 2.0**-14, 2.0**15)
+    # Below this range every element but zero saturates, and above it every one rounds to zero.
+    near_one = tl.minimum(tl.maximum(divisor * unit, 2.0**-22 if kind == "bf16" else 2.0**-13), 64.0)
     # A divisor that underflowed leaves zeros with their signs.
-    raised = tl.where(divisor > 0, divisor * tl.where(is_tiny, 2.0**64, 1.0), float("inf"))
-    operands = pairs + (raised, tl.where(is_tiny, 2.0**-64, 1.0))  # noqa: RUF005
+    operands = pairs(first) + pairs(second) + (near_one, tl.where(divisor > 0, unit, 0.0))
     types: tl.constexpr = (tl.uint32, tl.uint32)
     low, high = tl.inline_asm_elementwise(
         _encode_program(kind), "=&r,=&r,r,r,r,r,r,r,r,r,r,r", operands, types, True, 1
     )
-    words = tl.where(scales == 0x7F, 0, interleaved(low, high))
-    return from_words(from_words(words))
+    return tl.where(scales == 0x7F, 0, interleaved(low, high))
 
 
 @triton.constexpr_function

@@ -8,7 +8,7 @@ weight, and otherwise the factor of a SiLU. A place is (batch, line, lines, leng
 import triton
 import triton.language as tl
 
-from mxgpu import _native, codecs
+from mxgpu import _native, _native_eights, codecs
 from mxgpu._tiling import UNSPECIALIZED, locate
 
 
@@ -44,6 +44,17 @@ def _read(source: tl.tuple, at: tl.tuple, index: tl.tensor, ALIGN: tl.constexpr,
 def _squares(x: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
     wide = _widen(x, NATIVE)
     return wide * wide
+
+
+@triton.jit
+def _partial_squares(tiles: tl.tuple, ALIGN: tl.constexpr, NATIVE: tl.constexpr) -> tl.tensor:
+    """Of one or two tiles. They have yet to be added along each line."""
+    if len(tiles) == 1:
+        return _squares(tiles[0], NATIVE)
+    elif NATIVE and ALIGN == 8:
+        return _native_eights.sums_of_squares(tiles[0], tiles[1])
+    else:
+        return _squares(tiles[0], NATIVE) + _squares(tiles[1], NATIVE)
 
 
 @triton.jit
@@ -92,10 +103,7 @@ def load(
     batch, line, lines, length = at
     tiles = [_read(source, at, index, ALIGN, NATIVE) for index in indices]
     if weight is not None:
-        if other is None:
-            # The sum hides the wait for these. Beside a residual there are no registers for them yet.
-            weights = [_weights(source, at, index, ALIGN) for index in indices]
-        elif WRITES:
+        if other is not None and WRITES:
             for piece in tl.static_range(len(indices)):
                 where, within = locate(other, other_strides, batch, line, indices[piece], lines, length, ALIGN)
                 tl.store(where, tiles[piece], within)
@@ -103,12 +111,9 @@ def load(
         if factors is not None:
             factor = tl.load(factors + batch * lines + line[:, None], inside, other=0.0)
         else:
-            squares = _squares(tiles[0], NATIVE)
-            for piece in tl.static_range(1, len(indices)):
-                squares += _squares(tiles[piece], NATIVE)
-            factor = tl.where(inside, _norm_factors(squares, length, eps), 0.0)
-        if other is not None:
-            weights = [_weights(source, at, index, ALIGN) for index in indices]
+            factor = tl.where(inside, _norm_factors(_partial_squares(tiles, ALIGN, NATIVE), length, eps), 0.0)
+        # Only now, as they would otherwise hold the registers that let more programs share a processor.
+        weights = [_weights(source, at, index, ALIGN) for index in indices]
         normed: tl.tuple = ()
         for piece in tl.static_range(len(indices)):
             normed += (_normed(tiles[piece], factor, weights[piece], NATIVE),)

@@ -90,8 +90,10 @@ def _whole_lines(values: torch.Tensor, format: Format, target: Target, inputs: i
     per_thread, ahead, registers = 32, 0, None
     if is_narrow and inputs == 2 and width == 16384 and target.sm >= 90:
         per_thread, registers = 16, 32
-    elif is_narrow and inputs == 1 and (not norm or (format.has_tensor_scale and width >= 16384)):
+    elif is_narrow and inputs == 1 and not norm:
         per_thread = 64
+    elif is_narrow and inputs == 1 and width >= 8192 and target.sm >= 90:
+        per_thread, registers = 64, 64 if format.has_tensor_scale else 80
     if norm and inputs == 1 and width >= 4096 and target.sm >= 90:
         ahead = target.processors * _LONGEST_LINE // width
     warps, size = max(width // per_thread // 32, 4), min(format.block_size, width)

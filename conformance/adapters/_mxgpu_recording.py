@@ -6,13 +6,14 @@ from itertools import chain
 
 import torch
 
+import mxref
 from conformance._compile.building import identity
 from conformance._compile.chips import Chip, get_chips
 from conformance._compile.records import Demands, Job
 from conformance._core.results import Compilation
 from conformance.adapters import _mxgpu_calls as calls
 from conformance.adapters import _mxgpu_gemm_calls as gemm_calls
-from mxgpu._cast_kernels import clear_kernel
+from mxgpu._cast_kernels import clear_kernel, quantize_kernel
 from mxgpu._launch import Launch, Target, recording
 from mxgpu._prologues import norm_factors_kernel
 
@@ -65,6 +66,9 @@ def _demands(call: calls.Call, launch: Launch) -> Demands:
         return replace(call.demands, matrix=True)
     if launch.kernel is norm_factors_kernel:
         return replace(call.demands, store_bits=32)
+    if launch.kernel is quantize_kernel and mxref.get_format(launch.constants["FORMAT"]).element.bits == 4:
+        # A thread takes 16 elements at a time, which is faster than the 32 that would fill a store.
+        return replace(call.demands, store_bits=min(call.demands.store_bits, 64))
     tensors = [argument for argument in launch.args if isinstance(argument, torch.Tensor)]
     is_minor = launch.kernel is clear_kernel or all(tensor.numel() == 1 for tensor in tensors)
     return Demands(8, 8) if is_minor else call.demands
