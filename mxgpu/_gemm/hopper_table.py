@@ -1,6 +1,6 @@
 """The Hopper kernel's tiles, and a model of their time from which one is chosen. It is the same on every card.
 
-The constants were fitted to timings on an H100 and an H200, on layers that `benchmarks/shapes.py` does not hold out.
+The constants were fitted to timings on an H200, on 23 layers that `benchmarks/shapes.py` does not hold out.
 """
 
 import contextlib
@@ -32,36 +32,35 @@ class _Tile(NamedTuple):
 
 # The ns that a multiprocessor spends on one fragment, 64 × 16 mxfp4 weights, with all the rows of a tile.
 _TILES = {
-    _Tile(8, 64, 256, programs=2): 18,
-    _Tile(16, 64, 128, programs=2): 20,
-    _Tile(16, 64, 256): 20,
-    _Tile(32, 64, 128, programs=2): 22,
-    _Tile(32, 64, 256): 23,
-    _Tile(48, 64, 128): 32,
-    _Tile(64, 64, 128): 33,
-    _Tile(80, 64, 128): 39,
-    _Tile(112, 64, 128): 50,
-    _Tile(8, 128, 256, programs=2): 17,
-    _Tile(16, 128, 256, programs=2): 18,
-    _Tile(32, 128, 128, programs=2): 22,
-    _Tile(48, 128, 128, programs=2): 27,
-    _Tile(64, 128, 128, programs=2): 27,
-    _Tile(64, 256, 128, warps=16): 26,
-    _Tile(80, 128, 128, programs=2): 35,
-    _Tile(80, 128, 256): 35,
-    _Tile(96, 128, 256): 38,
-    _Tile(128, 128, 128): 45,
-    _Tile(128, 256, 128): 41,
-    _Tile(160, 128, 128): 58,
-    _Tile(192, 128, 128): 65,
-    _Tile(256, 128, 128): 79,
+    _Tile(8, 64, 256, programs=2): 15.8,
+    _Tile(16, 64, 128, programs=2): 17.2,
+    _Tile(32, 64, 128, programs=2): 19.8,
+    _Tile(32, 64, 256): 20.9,
+    _Tile(64, 64, 128): 25.5,
+    _Tile(80, 64, 128): 32.2,
+    _Tile(112, 64, 128): 44.3,
+    _Tile(8, 128, 256, programs=2): 15.9,
+    _Tile(16, 128, 256, programs=2): 17.1,
+    _Tile(32, 128, 128, programs=2): 19.7,
+    _Tile(48, 128, 128, programs=2): 25.4,
+    _Tile(48, 256, 128, warps=16): 23.8,
+    _Tile(64, 128, 256): 25.6,
+    _Tile(80, 128, 128, programs=2): 32.0,
+    _Tile(80, 128, 256): 32.3,
+    _Tile(80, 256, 128, warps=16): 29.8,
+    _Tile(128, 128, 128): 37.0,
+    _Tile(128, 256, 128): 36.5,
+    _Tile(160, 128, 128): 52.2,
+    _Tile(192, 128, 128): 56.0,
+    _Tile(256, 128, 128): 65.8,
 }
-_BF16_TILES = {_Tile(64, 128, 64): 41, _Tile(128, 128, 64): 57, _Tile(160, 128, 64): 60, _Tile(128, 256, 64): 42}
+_BF16_TILES = {_Tile(64, 128, 64): 30, _Tile(128, 128, 64): 46, _Tile(160, 128, 64): 49, _Tile(128, 256, 64): 36}
 # What the other decoders add to that. A fragment of folded weights is twice as deep.
-_EXTRA_NS = {"hopper_nvfp4": 3, "hopper_mxfp8": 4, "hopper_fp8": 6}
-_BYTES_PER_MICROSECOND = 3.5e6  # between an H100's and an H200's
-_BYTES_FROM_L2 = 80e3  # that one multiprocessor can take in a µs
-_BYTES_OUT_OF_STEP = 48e3  # and when no other reads the same ones at the same time
+_EXTRA_NS = {"hopper_nvfp4": 2.6, "hopper_mxfp8": 3.0, "hopper_fp8": 4.3}
+_STEP_NS = 92  # to wait for the tensor core and hand a stage back
+_BYTES_PER_MICROSECOND = 4.3e6  # between an H100's and an H200's, at their peaks
+_BYTES_FROM_L2 = 89e3  # that one multiprocessor can take in a µs
+_BYTES_OUT_OF_STEP = 53e3  # and when no other reads the same ones at the same time
 
 
 def _configured(kernel: str, tile: _Tile) -> GemmConfig:
@@ -87,21 +86,26 @@ def _fragments(config: GemmConfig, length: int) -> int:
     return config.block_n // 64 * slices_per_program(config) * length * 4 // chunk_length(config)
 
 
+def _sums(config: GemmConfig) -> int:
+    """That one program holds."""
+    return config.block_m * config.block_n * slices_per_program(config)
+
+
 def _sharing_microseconds(config: GemmConfig) -> float:
     """To park a tile's sums in every program, and to take them up again."""
-    return 1.8 + 2e-4 * config.block_m * config.block_n * slices_per_program(config) * programs_per_processor(config)
+    return 1.5 + 1.4e-4 * _sums(config) * programs_per_processor(config)
 
 
 def steps_worth_sharing(config: GemmConfig, steps: int, processors: int) -> float:
     """How long a program must stand idle, on average, in a last round of units of `steps` for sharing it to pay.
 
-    Programs that share no longer read the same weights at the same time, so each must fetch its own from memory.
+    Programs that share no longer read the same weights at the same time, so more of them come from memory.
     """
     programs = programs_per_processor(config)
     step = _fragments(config, config.block_k) * programs * (16 + config.block_m / 4) / 1000
     weights = config.block_n * config.block_k * slices_per_program(config) * weight_bits(config) / 8
     slowdown = max(processors * programs * weights / _BYTES_PER_MICROSECOND / step - 1, 0)
-    return _sharing_microseconds(config) / step + steps * (0.1 + slowdown)
+    return _sharing_microseconds(config) / step + steps * (0.11 + 0.3 * slowdown)
 
 
 def microseconds(config: GemmConfig, fragment_ns: float, problem: Problem) -> float:
@@ -117,18 +121,20 @@ def microseconds(config: GemmConfig, fragment_ns: float, problem: Problem) -> fl
         shares = room < units and most_tiles(config, problem.m, problem.n, problem.groups) * splits < 2 * room
     waves = math.ceil(units / processors)
     # The last of a pair of programs has nothing to hide its waits behind.
-    turns = units / processors if shares else waves + 0.1 * (programs == 2 and waves % 2)
-    unit = max(_fragments(config, length) * fragment_ns / 1000, steps * stage_bytes(config) / _BYTES_FROM_L2)
+    turns = units / processors if shares else waves + 0.14 * (programs == 2 and waves % 2)
+    summing = (_fragments(config, length) * fragment_ns + steps * _STEP_NS / programs) / 1000
+    finishing = (0.38 + 5.5e-5 * _sums(config)) / programs
+    unit = max(summing, steps * stage_bytes(config) / _BYTES_FROM_L2) + finishing
     multiplying = turns * unit
     if shares:
         multiplying += turns % 1 * max(steps * stage_bytes(config) / _BYTES_OUT_OF_STEP - unit, 0)
     weights = groups_in_use(problem) * problem.n * problem.k * weight_bits(config) / 8
     reading = (weights + 2 * problem.m * (problem.k + problem.n)) / _BYTES_PER_MICROSECOND
-    first_stage = 1e-5 * stage_bytes(config) * min(waves, programs)
-    adding = 1.2 + 6.7e-5 * splits * config.block_m * config.block_n if splits > 1 else 0
-    overlapped: float = (multiplying**4 + reading**4) ** 0.25
+    first_stage = 2.6e-6 * stage_bytes(config) * min(waves, programs)
+    adding = 1 + 5e-5 * splits * config.block_m * config.block_n if splits > 1 else 0
+    overlapped: float = (multiplying**3.5 + reading**3.5) ** (1 / 3.5)
     # Shared slices end at different times, and the first must wait for the others.
-    sharing = _sharing_microseconds(config) + adding / 2 if shares else 0
+    sharing = _sharing_microseconds(config) + 2 * adding if shares else 0
     return overlapped + first_stage + adding + sharing
 
 
