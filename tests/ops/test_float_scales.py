@@ -352,3 +352,21 @@ def test_ones_below_a_short_last_row_of_tiles_are_named():
 def test_a_bound_on_amax_is_not_called_a_skipped_row():
     function = quantizer(ROW, scale=lambda a, top: guarded(np.minimum(a, 1200), top))
     assert list(examine("quantize", ROW, function, dtypes="float32", finite=True).found) == ["scale-clamped"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("format", "slug", "steps"),
+    [
+        ("e5m2:1x32:float32", "scale-offset", {"scale": lambda a, _: at_least(1e-10)(a, TOP)}),
+        (SHORT, "scale-rule", {"scale": at_least(1e-10, np.negative)}),
+        (SHORT, "amax-epsilon", {"element": lambda x, s, a: x / (s + F32(1e-6))}),
+        (SHORT, "unexplained", {"scale": at_least(1e-10, lambda s: s + np.sqrt(s))}),
+    ],
+)
+@pytest.mark.thorough(sample=2)
+def test_wrong_scales_are_not_put_down_to_blocks_that_look_empty(format, slug, steps):
+    engine = Engine(referee_for("quantize", format, dtypes="bfloat16", finite=True), quantizer(format, **steps))
+    engine.referee.calibrate(engine.caller.probe)
+    case = engine.referee.cases.survey("bfloat16")[0]
+    assert [each.slug for each in engine.referee.causes(case, engine.mismatch(case), engine.caller.probe)] == [slug]

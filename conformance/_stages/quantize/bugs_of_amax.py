@@ -12,11 +12,9 @@ from conformance._core.case import Array
 from conformance._core.kind import Kind
 from conformance._core.numbers import in_blocks, rounded, through
 from conformance._core.text import numbered
-from conformance._stages.cast.trial import CastSteps, Comparison, Trial, loosely, over_blocks
+from conformance._stages.cast.trial import CastSteps, Comparison, Trial, loosely
 from conformance._stages.scalings import scaling_of
 from conformance._stages.scalings.float_bugs import EPSILONS
-
-_MOST_GUARD = 2.0**-10
 
 _STALE = replace(
     bending(
@@ -168,11 +166,7 @@ def _skipped_parts(trial: Trial, comparison: Comparison) -> Iterator[Bug]:
 
     def skipping(words: str, is_skipped: Callable[[Array, CastSteps], Array]) -> Bug:
         def bend(x: Array, steps: CastSteps) -> Array:
-            left = np.where(is_skipped(x, steps), 0, x)
-            # An empty block may have any scale, so this would excuse any fault. Only a guard's scale bears it out.
-            scales = steps.kind.scale_values(steps.trial.scales)
-            is_excused = ~over_blocks(steps.kind, left.any(axis=-1, keepdims=True)) & (scales > _MOST_GUARD)
-            return np.where(is_excused & (scales != 1) & steps.kind.has_wide_scales, x, left)
+            return np.where(is_skipped(x, steps), 0, x)
 
         return fitted(bending("amax-lane-skipped", f"The largest magnitude leaves out {words}.", measured=bend))
 

@@ -12,6 +12,7 @@ from conformance._core.causes import cause
 from conformance._core.kind import Kind
 from conformance._core.numbers import FLOATS, power_above, rounded, through
 from conformance._stages.cast.trial import CastSteps, Comparison, Trial
+from conformance._stages.scalings import floors
 
 _NARROW = ("bfloat16", "float16")
 EPSILONS = (1e-4, 1e-5, 1e-6, 1e-7, 1e-8, 1e-9, 1e-10, 1e-12, 1e-20, 1e-30, 2.0**-9, 2.0**-23, 2.0**-126)
@@ -59,6 +60,11 @@ def of_storing(kind: Kind) -> Iterator[Bug]:
         if bits <= scale.mantissa_bits:
             truncated = partial(lambda s, _, bits: cut(s, bits), bits=bits)
             yield bending("scale-rounding", f"The scale is truncated to {dtype}.", wanted=truncated)
+    if kind.has_wide_scales:
+        sign = kind.scale_code_dtype.type(1 << scale.bits - 1)
+        summary = "Some scales are negative, and the elements follow them."
+        summary += ' For integers, scale_rule="any" declares that.' if kind.has_signed_scales else ""
+        yield bending("scale-rule", summary, scale=lambda codes, steps: codes | steps.trial.scales & sign)
     summary, least = "Subnormal scales become zero.", kind.power_scales(scale.emin)
     yield bending(
         "scale-rounding", summary, scale=lambda codes, steps: codes * ((codes >= least) | (steps["amax"] == 0))
@@ -78,7 +84,9 @@ def of_factors(trial: Trial, comparison: Comparison, top: float) -> Iterator[Bug
     seen = top / np.median(ratios)
     for other in {float(f"{seen:.{digits}g}") for digits in (2, 3, 5)} - {top}:
         summary = f"A scale takes the largest magnitude to {other:g}, not to {top:g}."
-        yield fitted(Bug(cause("scale-offset", summary), choices={"scale_to": other}))
+        # The factor may have hidden a lawful guard from the inference.
+        for guard in ({}, *floors.guesses([trial], other)):
+            yield fitted(Bug(cause("scale-offset", summary), choices={"scale_to": other, **guard}))
         summary = f"The stored scale is {top / other:.6g} times the one that the elements were divided by."
         yield fitted(bending("scale-bias", summary, stored=_stored_as(partial(np.multiply, top / other))))
 
@@ -88,3 +96,6 @@ def of_dividing() -> Iterator[Bug]:
         yield bending("narrow-scale", f"The elements are divided by the scale in {dtype}.", divisor=stored_in(dtype))
         inverse = partial(lambda d, _, dtype: 1 / through(1 / d, dtype), dtype=dtype)
         yield bending("narrow-scale", f"The scale's reciprocal passes through {dtype}.", divisor=inverse)
+    for epsilon in EPSILONS:
+        summary = f"The elements are divided by the scale plus {epsilon:g}."
+        yield fitted(bending("amax-epsilon", summary, divisor=partial(lambda s, _, by: s + by, by=epsilon)))

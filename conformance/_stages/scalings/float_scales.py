@@ -58,6 +58,8 @@ _ORDER = re.compile(r"scale (\S+), element (\S+)")
 _LOG2_RADIUS = 2.0**-16
 # Beyond this and its inverse, a scale or its reciprocal may be no normal float32.
 _FARTHEST = 2.0**125
+# The largest scale, other than 1, that a kernel gives a block that it takes for empty.
+_MOST_GUARD = 2.0**-10
 
 
 class FloatScales(Scaling):
@@ -98,7 +100,15 @@ class FloatScales(Scaling):
         scales = bounded_scales(steps, wanted, lambda v: kind.scale_codes(power_above(v) if rounds_up else v))
         # Libraries put all sorts of things in place of a scale that rounds to zero.
         is_lost = (kind.scale_codes(steps["wanted"]) == 0) & (not choices.exact)
-        return scales, (amax == 0) | is_lost
+        return scales, ((amax == 0) | is_lost) & self._may_be_empty(steps)
+
+    def _may_be_empty(self, steps: CastSteps) -> Array:
+        """An empty block may have any scale, so a bug that empties one would excuse any fault but for this."""
+        scales = self.kind.scale_values(steps.trial.scales)
+        if not (self.kind.has_wide_scales and steps.bends("input", "measured", "amax", "wanted")):
+            return np.ones(scales.shape, bool)
+        is_small = steps.trial.amax <= self.top(steps.choices) * max(self.kind.scale.least, 1 / _FARTHEST)
+        return np.asarray(is_small | ~((np.abs(scales) > _MOST_GUARD) & (scales != 1)))
 
     def unrounded(self, steps: CastSteps) -> Array:
         return widen(steps["wanted"])
@@ -114,7 +124,8 @@ class FloatScales(Scaling):
 
     def unbounded(self, steps: CastSteps) -> Array | None:
         size = np.abs(steps["extremes"]).max(axis=-1, keepdims=True)
-        return np.asarray(np.isfinite(size) & (size > 0) & ((steps["wanted"] < 1 / _FARTHEST) | (size > _FARTHEST)))
+        is_tiny = (steps["wanted"] < 1 / _FARTHEST) & self._may_be_empty(steps)
+        return np.asarray(np.isfinite(size) & (size > 0) & (is_tiny | (size > _FARTHEST)))
 
     def multiply(self, steps: CastSteps, element: Array, factor: Array) -> list[Array]:
         parts = steps["element"], steps["zero_point"] if self.kind.has_zero_point else 0, factor
