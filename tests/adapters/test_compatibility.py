@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 
+import ml_dtypes
 import msgspec
 import numpy as np
 import pytest
@@ -74,6 +75,15 @@ def test_a_product_under_a_tiles_scale(tmp_path):
         rows = [row("(0, 2), exact", True, None, single(seen))]
         found = judged("gemm", ["bf16", "uint4:2x2:float32:zero_point"], rows, tmp_path)
         assert (found and found.right) == right
+
+
+@pytest.mark.parametrize(("scale", "seen", "right"), [(1, 260, None), (1, 262, "260"), (1.003, 260, None)])
+def test_only_operands_that_bfloat16_would_round_excuse_a_last_bit(scale, seen, right, tmp_path):
+    a, b = (mxref.encode(np.float32([line]), "e4m3") for line in ([1, 1, 1], [256, 7, -2]))
+    np.savez(tmp_path / "case.npz", a=a, b=b, a_scales=np.float32([[scale]]), b_scales=np.float32([[1]]))
+    rows = [row("(0, 0), exact", True, None, single(seen, ml_dtypes.bfloat16))]
+    found = judged("gemm", ["e4m3:row:float32"] * 2, rows, tmp_path)
+    assert (found and found.right) == right
 
 
 def test_a_quantizer_is_judged_in_its_own_dialect():

@@ -16,6 +16,7 @@ CASES = [
     ("e4m3:128x128:e8m0", torch.bfloat16, (130, 272)), ("e4m3:row:float32", torch.bfloat16, (3, 5120)),
     ("e4m3:tensor:float32", torch.float16, (2, 3, 400)), ("e2m1:16x16:e4m3:tensor_scale", torch.bfloat16, (17, 528)),
     ("mxfp4", torch.bfloat16, (2, 12288)), ("e4m3:1x128:float32", torch.bfloat16, (3, 8320)),
+    ("nvfp4", torch.float16, (2, 2, 8192)), ("e4m3:row:float32", torch.bfloat16, (2, 16384)),
 ]  # fmt: skip
 every_case = pytest.mark.parametrize(("format", "dtype", "shape"), CASES, ids=str)
 
