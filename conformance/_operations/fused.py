@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -93,15 +94,17 @@ def _rms(squares: Any, k: int, eps: Any) -> Any:
     return np.sqrt(squares / k + eps)
 
 
-def _rms_norm(x: Any, weight: Any, eps: Any, rms: Function = _rms) -> Any:
-    inverse = 1 / rms((x * x).sum(-1, keepdims=True), x.shape[-1], eps)
+def _rms_norm(x: Any, weight: Any, eps: Any, rms: Function = _rms, reread: Function = lambda x: x) -> Any:
+    inverse, x = 1 / rms((x * x).sum(-1, keepdims=True), x.shape[-1], eps), reread(x)
     if is_rounded("x·weight"):
         return may_round(x * weight, "x·weight") * inverse
     return may_round(x * inverse, "normalized") * weight
 
 
 def _add_rms_norm(x: Any, residual: Any, weight: Any, eps: Any, rms: Function = _rms, normed: Function = np.add) -> Any:
-    return _rms_norm(may_round(normed(x, residual), "sum"), weight, eps, rms), x + residual
+    # A kernel of two passes squares the sum as it is, and then reads back the one that it stored.
+    reread = partial(may_round, name="stored sum")
+    return _rms_norm(may_round(normed(x, residual), "sum"), weight, eps, rms, reread), x + residual
 
 
 def _norm_bugs() -> Iterator[Bug]:

@@ -67,6 +67,7 @@ def rms_norm(cast, *rounds):
         # Summed one lane of a warp at a time.
         squares = sum((total[:, lane::32] ** 2).sum(-1, keepdims=True) for lane in range(32))
         r = 1 / np.sqrt(squares * F32(1 / x.shape[1]) + F32(eps))
+        total = bf(total, "stored sum")
         y = bf(total * w, "x·weight") * r if "x·weight" in rounds else bf(total * r, "normalized") * w
         return cast(bf(y, "result"), *args, **keywords)
 

@@ -32,6 +32,7 @@ def run(op, formats, kernel, **keywords):
         ("rms_norm", ROWS, rms_norm(to_fp8(None, 0, LEAST), "normalized", "result"), "normalized, result", "bfloat16"),
         ("rms_norm", "nvfp4", rms_norm(to_format("nvfp4"), "x·weight"), "x·weight", "float16"),
         ("add_rms_norm", GROUPS, add_rms_norm(to_fp8(128, 0, LEAST), "sum", "result"), "sum, result", "float16"),
+        ("add_rms_norm", "mxfp8", add_rms_norm(to_format("mxfp8"), "stored sum"), "stored sum", "bfloat16"),
         ("add_rms_norm", "mxfp4", add_rms_norm(to_format("mxfp4", scale_rule="even")), "none", "bfloat16"),
     ],
 )
