@@ -163,6 +163,20 @@ def test_a_softmax_must_not_take_its_largest_value_from_zero(start):
     assert is_ever_wrong(define(softmax), lambda x: softmax(x, initial=start), "quick") == (start == 0)
 
 
+@pytest.mark.parametrize(
+    ("reference", "kernel", "level"),
+    [
+        (lambda x: x.sum(0), lambda x: x[:32768].sum(0), "standard"),
+        (lambda x: x.max(0), lambda x: x[: -1 if len(x) > 128 else None, :].max(0), "quick"),
+        (lambda x: x.max(0), lambda x: x.max(0).clip(max=65504), "quick"),
+    ],
+)
+def test_a_reduction_over_rows_gets_many_rows_and_huge_values(reference, kernel, level):
+    operation = define(reference, outputs={"y": "float[k]"})
+    assert is_ever_wrong(operation, kernel, level)
+    assert not is_ever_wrong(operation, reference, level)
+
+
 @pytest.mark.parametrize("seen", [None, -1])
 def test_a_rows_largest_magnitude_may_be_the_last_of_many(seen):
     def kernel(x):

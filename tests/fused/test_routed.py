@@ -48,3 +48,11 @@ def test_some_cases_are_large_on_all_axes(op, keywords):
     large = [*referee_for(op, "bf16", "mxfp4", **keywords).cases.large_sizes()]
     for m, n, k in (512, 512, 512), (64, 128, 4096), (65536, 1, 1):
         assert any(sizes["m"] >= m and sizes["n"] >= n and sizes["k"] >= k for sizes in large)
+
+
+def test_exact_values_have_other_scales_in_each_tile():
+    cases = referee_for("routed_gemm", "bf16", "e4m3:128x128:float32").cases
+    sizes = {"m": 1, "k": 256, "groups": 1, "n": 1024, "top_k": 1}
+    scales = cases.of_classes(sizes, "bfloat16", np.random.default_rng(0), "coarse").arrays["b_scales"][0]
+    assert (scales != scales[:1]).any()
+    assert (scales != scales[:, :1]).any()

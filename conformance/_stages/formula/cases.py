@@ -166,9 +166,10 @@ class FormulaCases(Cases):
     def _of_sizes(self, sizes: Sizes, rng: Rng) -> Case:
         """A long sum's bound would hide a lost term, so sums get values on which they are exact."""
         exact = "coarse" if self._formula.precision.sum_bits >= 24 else "thin"
-        # In a long block, chance seldom puts the largest magnitude into a ragged end.
-        has_long_blocks = any(each.kind and not each.kind.runs_are_blocks for each in self._signature.outputs)
-        plain = "rising" if has_long_blocks else "normal"
+        # Chance seldom puts the largest of many values into a ragged end.
+        dims, outputs = set(self._signature.inputs[0].dims or ()), self._signature.outputs
+        reduces = any(dims - set(each.dims or ()) or (each.kind and not each.kind.runs_are_blocks) for each in outputs)
+        plain = "rising" if reduces else "normal"
         return self.of_classes(sizes, self._next_dtype(), rng, exact if self.has_sums else plain)
 
     def _by_class(self, dtype: str, rng: Rng) -> Iterator[Case]:

@@ -78,7 +78,7 @@ class Shapes:
     def _sizes_of(self, dimension: Dimension, level: Level) -> Iterator[int]:
         step, is_quick = self._signature.steps[dimension.name], level == "quick"
         if dimension.name in self._few:
-            yield from (1, 9) if is_quick else (*range(1, 10), 16, 17, 33, 64, 65, 128, 257)
+            yield from (1, 9) if is_quick else (*range(1, 10), 16, 17, 33, 64, 65, 128, 257, 384)
             yield from _LONG_TABLES if dimension.name in self._tables and not is_quick else ()
         elif dimension.name in self._long:
             yield from (2880 + dimension.multiple, 8192) if is_quick else _LONG_ROWS
@@ -90,6 +90,8 @@ class Shapes:
             yield from () if is_quick or dimension.multiple >= 16 else range(1, 35)
         else:
             yield from (1, 131) if is_quick else (*range(1, 18), *_TILE_EDGES, 4099)
+            # Rows that are reduced cannot be repeated to make a case of real size.
+            yield from _LONG_TABLES[1:] if not (is_quick or self._repeating) else ()
 
     def large(self, level: Level) -> list[dict[str, int]]:
         """Like real layers. The rows and their length stand, and any other size gives way."""

@@ -72,6 +72,7 @@ FINITE_CLASSES: Mapping[str, Callable[[Shape, Rng], Array]] = {
     "sparse": _sparse,
     "coarse": _coarse,
     "thin": _thin,
+    "huge": lambda shape, rng: rng.standard_normal(shape) * _per_row(shape, rng, 14, 18),
 }
 EXACT_CLASSES = ("coarse", "thin")
 CLASSES = {**FINITE_CLASSES, "nan": _planted(np.nan), "inf": _planted(np.inf, -np.inf)}
@@ -92,6 +93,7 @@ def of_class(
     if parameter.kind and parameter.kind.scaled:
         # Scales differ from block to block, so that a misplaced one shows.
         exponents = rng.integers(-1, 2, (len(matrix), parameter.kind.blocks(shape[-1])))
+        exponents = parameter.kind.per_run(parameter.kind.per_block(exponents), *exponents.shape)
         matrix = np.ldexp(matrix, parameter.kind.per_element(exponents, shape[-1]))
     if math.prod(shape) == 1 and name not in EXACT_CLASSES:
         # A lone number is a scale or an epsilon.
