@@ -120,6 +120,18 @@ def test_nvfp4_of_16_bit_floats_beside_every_tie(dtype, device):
     assert_same_bits(mxgpu.dequantize(to_kernels(mx, device), dtype), mxref.dequantize(mx, narrow))
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_nvfp4_scales_beside_every_tie(dtype, device):
+    """Each matrix's tensor scale is within three float32 steps of one that puts its block's scale on a tie."""
+    count, rng = (1 << 17 if device == "cuda" else 16), np.random.default_rng(0)
+    amax = rng.integers(1, 0x7000, count).astype(np.uint16).view(NUMPY[dtype])
+    ties = mxref.decode(rng.integers(0, 126, (count, 1), np.uint8) + np.uint8([0, 1]), "e4m3").mean(axis=1)
+    bits = (amax.astype(float) / 6 / ties).astype(np.float32).view(np.int32) + rng.integers(-3, 4, count, np.int32)
+    scales, x = np.maximum(bits, 1).view(np.float32), np.tile(amax[:, None, None], (1, 2, 16))
+    actual = mxgpu.quantize(to_torch(x, device), "nvfp4", tensor_scale=to_torch(scales, device))
+    assert_quantized(actual, mxref.quantize(x, "nvfp4", tensor_scale=scales))
+
+
 def test_nvfp4_dequantize_rounds_once(device):
     # 3 times this is just above the bfloat16 tie 1 + 2^-8, and float32 rounds it onto the tie.
     tensor_scale = np.nextafter(np.float32((1 + 2**-8) / 3), np.float32([0, 1]))
