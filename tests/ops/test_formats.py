@@ -105,21 +105,8 @@ def test_each_order_of_float32_steps_is_lawful_and_named(name, combine, order):
     assert order in (None, engine.referee.describe().get("product"))
 
 
-@pytest.mark.parametrize(
-    ("name", "steps", "found"),
-    [
-        ("int4:1x32:float16", {"scale": np.abs}, ["scale-sign-lost"]),
-        ("int8:tensor:float32", {"scale": np.abs}, ["scale-sign-lost"]),
-        ("e4m3:1x32:float32", {"scale": np.abs}, []),
-        (
-            "int8:1x32:float32:zero_point",
-            {"combine": lambda e, z, s: (e.astype(np.int8) - z.astype(np.int8)) * s},
-            ["zero-point-misapplied"],
-        ),
-    ],
-)
-def test_the_signs_of_integers_and_their_scales(name, steps, found):
-    assert list(examine("dequantize", name, dequantizer(name, **steps), dtypes="float32", finite=True).found) == found
+def test_floating_point_elements_get_no_negative_scale():
+    assert not examine("dequantize", GROUP, dequantizer(GROUP, scale=np.abs), dtypes="float32").findings
 
 
 def test_a_product_in_the_scales_own_dtype_is_lawful_for_that_dtype():
@@ -181,6 +168,9 @@ BROKEN = [
     bent(GPTQ, "zero-point-misapplied", "after the scale", combine=lambda e, z, s: e * s - z),
     bent(GPTQ, "zero-point-misapplied", "modulo 16", combine=lambda e, z, s: (e - z) % 16 * s),
     bent(GPTQ, "zero-point-misapplied", "modulo 256", combine=lambda e, z, s: (e - z) % 256 * s),
+    bent(GPTQ, "zero-point-misapplied", "overflows", combine=lambda e, z, s: ((e - z + 8) % 16 - 8) * s),
+    bent(GPTQ, "scale-sign-lost", "loses its sign", scale=np.abs),
+    bent("int8:tensor:float32", "scale-sign-lost", "for zero", scale=lambda s: np.maximum(s, 0)),
     bent(WIDE_ZEROS, "zero-point-misapplied", "unsigned", zero=lambda z: z % 256),
     bent(GPTQ, "zero-points-misplaced", "first block", zero=first_group),
     bent(GPTQ, "scales-misplaced", "So it is with the zero points", zero=first_group, scale=first_group),
