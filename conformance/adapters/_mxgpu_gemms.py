@@ -91,6 +91,12 @@ class _Product:
     def is_dense(self) -> bool:
         return self.form in ("dense", "shared")
 
+    @property
+    def needs_even_k(self) -> bool:
+        """For whole bytes of 4-bit codes. The Hopper kernel's decoders take no odd K either."""
+        forces_decoder = self.config is not None and self.config.kernel == "hopper_mxfp8"
+        return forces_decoder or bool({self.a, self.b} & {"mxfp4", "nvfp4"})
+
     def _operands(self, m: int, n: int, k: int) -> tuple[_Matrix, _Matrix]:
         right = _hollow(self.b, n, k) if self.is_dense else _hollow(self.b, 1, n, k)
         return _hollow(self.a, m, k), mxgpu.prepare(right) if self.prepared else right
@@ -163,7 +169,7 @@ for _product in _PRODUCTS:
         bias=_product.bias,
         empty=True,
         strided=_product.config is None,
-        k_multiple=2 if {_product.a, _product.b} & {"mxfp4", "nvfp4"} else 1,
+        k_multiple=2 if _product.needs_even_k else 1,
     )(_product.__call__)
 
 
