@@ -163,8 +163,5 @@ def _runs(subjects: Sequence[Checked]) -> str:
         level = run["level"] if run["complete"] else f"{run['level']}, stopped early"
         return subject.machine, environment["python"], *versions, level, str(run["seed"])
 
-    rows = [
-        (*key, _joined(subject.library for subject in own), f"{sum(subject.record['cases'] for subject in own):,}")
-        for key, own in _grouped(subjects, setting).items()
-    ]
-    return _table(("Machine", "Python", "torch", "Triton", "Level", "Seed", "Libraries", "Cases"), rows)
+    rows = [(*key, _joined(subject.library for subject in own)) for key, own in _grouped(subjects, setting).items()]
+    return _table(("Machine", "Python", "torch", "Triton", "Level", "Seed", "Libraries"), rows)
