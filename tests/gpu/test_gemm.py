@@ -152,7 +152,7 @@ def test_on_hopper_the_tile_follows_the_rows_and_the_model_states_the_split():
     chosen = set()
     with recording(Target("cuda", 90)):
         for kind, m, n, k in itertools.product(
-            ["mxfp4", "bf16"], [1, 16, 32, 64, 96, 256, 384, 1024], [1024, 4096, 8192, 14336], [2880, 8192]
+            ["mxfp4", "bf16"], [1, 16, 32, 64, 80, 256, 384, 1024], [1024, 4096, 8192, 14336], [2880, 8192]
         ):
             a, b = (torch.empty(rows, k, dtype=torch.bfloat16, device="meta") for rows in (m, n))
             b = b if kind == "bf16" else mxgpu.prepare(mxgpu.quantize(b, kind))
@@ -160,7 +160,7 @@ def test_on_hopper_the_tile_follows_the_rows_and_the_model_states_the_split():
             split = mxref.get_accumulator(mxgpu.gemm_accumulator(a, b)).split
             assert split is None if config.split == 1 else split % config.block_k == 0 and split * config.split >= k
             chosen.add((config.kernel, config.block_m))
-    assert {("hopper_mxfp4", rows) for rows in (8, 16, 32, 64, 96, 128, 192, 256)} <= chosen
+    assert {("hopper_mxfp4", rows) for rows in (8, 16, 32, 64, 80, 128, 192, 256)} <= chosen
 
 
 @needs_hopper
