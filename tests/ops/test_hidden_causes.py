@@ -143,6 +143,7 @@ add("scales read wrongly", "dequantize mxfp4", reads_wrong_places, "scale-layout
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", SUBJECTS)
+@pytest.mark.thorough(sample=2)
 def test_each_cause_is_named_with_its_reach(name):
     op, format, function, keywords, wanted = SUBJECTS[name]
     assert reaches(examine(op, format, function, **ONE_DTYPE | keywords)) == wanted

@@ -87,6 +87,7 @@ def python(*arguments, cwd, given=""):
         ("e4m3:1x128:float32", spoil_a_scale, None, "[1, 1] of scales"),
     ],
 )
+@pytest.mark.thorough(sample=3)
 def test_it_fails_in_the_pages_words(tmp_path, monkeypatch, format, spoil, layout, place):
     keywords = {"arrays": "numpy", "dtypes": "float32", "finite": True} | ({"scale_layout": layout} if layout else {})
     engine = examine("quantize", format, quantizer(format, spoil, layout), **keywords)
