@@ -53,6 +53,7 @@ def test_the_default_set_has_every_kernel_that_mxgpu_launches(tmp_path):
     ("alignment", "reason"),
     [(1, "loads are 8 bits wide, not 16"), (16, "128 bits wide, but the operand is aligned to only 16")],
 )
+@pytest.mark.thorough(sample=2)
 def test_a_library_that_misjudges_alignment_exits_1(alignment, reason, tmp_path):
     copy = shutil.copytree(ROOT / "mxgpu", tmp_path / "mxgpu")
     with open(copy / "_swizzle.py", "a") as file:

@@ -83,6 +83,7 @@ def test_the_examples_and_a_replay_before_and_after_the_fix(tmp_path, device):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("jobs", "number"), [(1, signal.SIGINT), (2, signal.SIGHUP), (2, signal.SIGKILL)])
+@pytest.mark.thorough(sample=2)
 def test_a_signal_leaves_a_partial_result_and_no_process(tmp_path, jobs, number):
     (tmp_path / "mine.py").write_text(STUCK)
     command = [*COMMAND, "run", "mine.py", "--level", "quick", "--jobs", str(jobs)]

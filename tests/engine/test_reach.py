@@ -96,6 +96,7 @@ def scrambling(where):
         (lambda amax: amax < 2.0**-30, "extreme"),
     ],
 )
+@pytest.mark.thorough(sample=2)
 def test_the_first_failing_case_does_not_settle_the_reach(where, reach):
     engine = Engine(referee_for("quantize", "mxfp8_e4m3", level="quick", **ONE_DTYPE), scrambling(where))
     engine.check([block(3e38, 2e38), block(3e-35, 2e-35)])

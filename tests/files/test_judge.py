@@ -133,6 +133,7 @@ SOUND = {
 
 
 @pytest.mark.parametrize("name", SOUND)
+@pytest.mark.thorough(sample=2)
 def test_a_sound_dump_passes_and_one_wrong_value_in_its_last_piece_fails(judge, small_pieces, name):
     declared, make = SOUND[name]
     tensors = make()

@@ -146,6 +146,7 @@ def test_scales_with_all_their_bits_hide_no_bits_of_the_bias():
 
 
 @pytest.mark.parametrize(("format", "period"), [(TILE, 1), (TENSOR, 1), ("e4m3:128x128:e8m0", 1), (TENSOR, 4)])
+@pytest.mark.thorough(sample=2)
 def test_each_group_has_scales_of_its_own(format, period):
     def first_scales(a, b, offsets):
         weights = values(changed(b, scales=b.scales[np.arange(len(b.scales)) % period]))

@@ -46,6 +46,7 @@ PLANTED = [
 
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(len(PAIRS)))
+@pytest.mark.thorough(sample=2)
 def test_any_order_of_sums_passes_and_fails_with_one_fault(seed):
     rng, formats = np.random.default_rng(seed), PAIRS[seed % len(PAIRS)]
     for identify, order in ((True, Order.random(rng)), (False, Order.random(rng))):

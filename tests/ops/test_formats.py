@@ -182,6 +182,7 @@ BROKEN = [
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "function", "slug", "words"), BROKEN)
+@pytest.mark.thorough(sample=2)
 def test_a_broken_dequantizer_gets_its_cause_and_no_other(name, function, slug, words):
     found = examine("dequantize", name, function, dtypes=("float32", "bfloat16")).found
     assert list(found) == [slug]
