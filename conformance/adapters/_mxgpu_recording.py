@@ -1,8 +1,9 @@
 """Finds mxgpu's kernels by recording what its calls would launch on each chip, so that no list of them goes stale."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
+from typing import Any
 
 import torch
 
@@ -66,12 +67,17 @@ def _demands(call: calls.Call, launch: Launch) -> Demands:
         return replace(call.demands, matrix=True)
     if launch.kernel is norm_factors_kernel:
         return replace(call.demands, store_bits=32)
-    if launch.kernel is quantize_kernel and mxref.get_format(launch.constants["FORMAT"]).element.bits == 4:
+    if launch.kernel is quantize_kernel and _packs_eights(launch.constants):
         # A thread takes 16 elements at a time, which is faster than the 32 that would fill a store.
         return replace(call.demands, store_bits=min(call.demands.store_bits, 64))
     tensors = [argument for argument in launch.args if isinstance(argument, torch.Tensor)]
     is_minor = launch.kernel is clear_kernel or all(tensor.numel() == 1 for tensor in tensors)
     return Demands(8, 8) if is_minor else call.demands
+
+
+def _packs_eights(constants: Mapping[str, Any]) -> bool:
+    is_packed = mxref.get_format(constants["FORMAT"]).element.bits == 4
+    return is_packed and constants["NATIVE"] and constants["VALUES_ALIGN"] == 8
 
 
 def _unused(jobs: Sequence[Job], chips: Sequence[Chip]) -> Iterator[Compilation]:
