@@ -14,7 +14,7 @@ from mxgpu._native_eights import pairs
 
 @triton.jit
 def scales_for(amax: tl.tensor, tensor_scale: tl.tensor) -> tl.tensor:
-    """ModelOpt's scale bytes as int32, with no branch and one true division for all the blocks."""
+    """ModelOpt's scale bytes as int32, with no branch and one reciprocal for all the blocks."""
     quotient = divide_for_e4m3(amax.to(tl.float32, bitcast=True), 6.0 * tensor_scale)
     # A quotient that overflowed is NaN, which the minimum drops.
     wanted = tl.where(amax == 0, 1.0, tl.minimum(quotient, 448.0))
