@@ -128,7 +128,8 @@ def choose_tile(
     else:
         is_heavy = inputs == 2 or (format.has_tensor_scale and values.element_size() == 4)
         elements = 8192 if quantizing and not is_heavy else 4096
-        if inputs == 2 and format.scaling == "float" and values.element_size() == 2 and target.sm >= 90:
+        divides = format.scaling == "float" or format.has_tensor_scale
+        if inputs == 2 and divides and values.element_size() == 2 and target.sm >= 90:
             # Unless it is told that it may use this many, ptxas saves registers by putting off half of the loads.
             registers = 64
         short = max(_SHORT_LINE, size)
