@@ -7,7 +7,7 @@ import torch
 
 import mxgpu
 import mxref
-from mxgpu import _casts
+from mxgpu import _cast_launches
 from tests.gpu.bridge import assert_quantized, to_numpy
 from tests.gpu.products import check_gemm, operand
 
@@ -35,7 +35,7 @@ def test_a_cast_is_planned_once_and_keeps_no_tensor_alive(device, monkeypatch):
     mxgpu.quantize(first, "nvfp4")
     del first
     assert storage() is None
-    monkeypatch.setattr(_casts, "launch", None)
+    monkeypatch.setattr(_cast_launches, "launch", None)
     x = operand("bf16", (11, 224), device, 1)
     assert_quantized(mxgpu.quantize(x, "nvfp4"), mxref.quantize(to_numpy(x), "nvfp4"))
 
