@@ -14,6 +14,7 @@ from benchmarks.timing import host_microseconds
 
 SIZE = 8192
 HOST_TARGET = 0.6
+HOST_ROUNDS = 15
 
 
 def both_mx() -> list[Table]:
@@ -43,17 +44,21 @@ def host() -> list[Table]:
         ("dequantize mxfp4", "mxgpu"): lambda: partial(mxgpu.dequantize, weight, torch.bfloat16),
         ("dequantize mxfp4", "triton_kernels"): lambda: peers.triton_kernels_dequantize(*parts, "mxfp4"),
     }
-    humming = math.nan
+    runs = {}
     for (call, library), make in makers.items():
         try:
             run = make()
-            time = min(host_microseconds(run) for _ in range(5))
+            run()
+            runs[call, library] = run
         except Exception as error:
             if library == "mxgpu":
                 raise
             table.notes.append(f"{library}: {type(error).__name__}")
-            continue
-        humming = time if library == "Humming" else humming
+    # The calls take turns, so that a spell in which the host is slow meets all of them.
+    rounds = [{name: host_microseconds(run) for name, run in runs.items()} for _ in range(HOST_ROUNDS)]
+    least = {name: min(each[name] for each in rounds) for name in runs}
+    humming = least.get(("GEMM, M = 8", "Humming"), math.nan)
+    for (call, library), time in least.items():
         unit = f"≤ {HOST_TARGET}× Humming's GEMM"
         verdict = table.verdict(humming / time, 1 / HOST_TARGET, unit) if library == "mxgpu" else ""
         table.add(call, library, time, verdict)

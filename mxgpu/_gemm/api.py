@@ -187,7 +187,7 @@ def _result(
     if dtype is not None:
         check_dtype("out_dtype", dtype, allowed)
     if out is None:
-        return a.data.new_empty(shape, dtype=usual if dtype is None else dtype)
+        return a.data.new_empty(*shape, dtype=usual if dtype is None else dtype)
     check_like(argument, out, shape, allowed if dtype is None else [dtype], "a", a.data.device)
     check_writable(argument, out)
     return out

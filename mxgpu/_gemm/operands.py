@@ -67,8 +67,9 @@ def as_operand(argument: str, value: torch.Tensor | MXTensor, axes: Sequence[str
     """`axes` names the axes that it must have."""
     if not isinstance(value, _MATRICES):
         raise TypeError(f"{argument}: expected a torch.Tensor or an MXTensor; got {type(value).__name__}")
-    if len(value.shape) != len(axes):
-        raise ValueError(f"{argument}: expected shape ({', '.join(axes)}); got {tuple(value.shape)}")
+    shape = value.shape
+    if len(shape) != len(axes):
+        raise ValueError(f"{argument}: expected shape ({', '.join(axes)}); got {tuple(shape)}")
     if isinstance(value, MXTensor):
         if value.axis != len(axes) - 1:
             raise ValueError(
@@ -76,18 +77,18 @@ def as_operand(argument: str, value: torch.Tensor | MXTensor, axes: Sequence[str
                 "For a weight stored as (K, N), pass its `.mT`"
             )
         if value.format == ROW_FP8:
-            return Operand(value.to_layout().data, None, value.scales.contiguous(), ROW_FP8, value.shape)
+            return Operand(value.to_layout().data, None, value.scales.contiguous(), ROW_FP8, shape)
         if value.format not in FORMATS:
             known = ", ".join([*FORMATS, ROW_FP8])
             raise ValueError(f"{argument}: mxgpu has no GEMM for {value.format}; expected one of {known}")
         layouts = value.data_layout, value.scale_layout
-        return Operand(value.data, value.scales, value.tensor_scale, value.format, value.shape, *layouts)
-    if value.dtype not in _KINDS:
+        return Operand(value.data, value.scales, value.tensor_scale, value.format, shape, *layouts)
+    kind = _KINDS.get(value.dtype)
+    if kind is None:
         known = ", ".join([str(dtype) for dtype in _KINDS])
         raise TypeError(f"{argument}: expected an MXTensor or one of {known}; got {value.dtype}")
-    kind = _KINDS[value.dtype]
     value = as_plain(value)
-    return Operand(value.view(torch.uint8) if kind in FP8 else value, None, None, kind, value.shape)
+    return Operand(value.view(torch.uint8) if kind in FP8 else value, None, None, kind, shape)
 
 
 def folded(weight: torch.Tensor | MXTensor, operand: Operand) -> Operand:
