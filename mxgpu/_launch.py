@@ -10,9 +10,11 @@ from typing import Any, ParamSpec
 import numpy as np
 import torch
 import triton
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 _P = ParamSpec("_P")
 _INTERPRETED: bool = triton.knobs.runtime.interpret
+_SWIZZLE_128_BYTES = 3  # as CUDA numbers it
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,14 @@ class Target:
     def sm(self) -> int:
         """The compute capability, or 0 where PTX does not run."""
         return int(self.arch) if self.backend == "cuda" else 0
+
+
+@dataclass(kw_only=True)
+class BoxedDescriptor(TensorDescriptor):  # type: ignore[misc]
+    """TMA copies a `box` of any size, while Triton believes in `block_shape`, and only tells it where to start."""
+
+    box: list[int]
+    swizzled: bool
 
 
 @dataclass(frozen=True)
@@ -108,6 +118,15 @@ def on_hopper(tensor: torch.Tensor) -> bool:
     return target_of(tensor).sm == 90
 
 
+def _run(kernel: Any, grid: tuple[int, ...], args: tuple[Any, ...], constants: dict[str, Any]) -> Any:
+    if boxed := [argument for argument in args if isinstance(argument, BoxedDescriptor)]:
+        # Triton's launcher encodes each descriptor from this record. Boxes follow from the kernel's constants.
+        records = kernel.run(*args, grid=grid, warmup=True, **constants).metadata.tensordesc_meta
+        for record, descriptor in zip(records, boxed, strict=True):
+            record.update(block_size=descriptor.box, swizzle=_SWIZZLE_128_BYTES if descriptor.swizzled else 0)
+    return kernel.run(*args, grid=grid, warmup=False, **constants)
+
+
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
     """Run `kernel` on the device of its first argument, a tensor."""
     if 0 in grid:
@@ -119,12 +138,12 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> 
         with np.errstate(all="ignore"):
             kernel[grid](*args, **constants)
     elif args[0].get_device() == torch.cuda.current_device():
-        compiled = kernel.run(*args, grid=grid, warmup=False, **constants)
+        compiled = _run(kernel, grid, args, constants)
         if trace := _tracing.get():
             trace.launches.append((Launch(kernel, grid, args, constants), compiled))
     else:
         with torch.cuda.device(args[0].get_device()):
-            kernel[grid](*args, **constants)
+            _run(kernel, grid, args, constants)
 
 
 def scratch(like: torch.Tensor, size: int, dtype: torch.dtype) -> torch.Tensor:

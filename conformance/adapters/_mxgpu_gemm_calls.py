@@ -122,8 +122,9 @@ def _variations(pair: _Product) -> Iterator[_Product]:
 def gemms(everything: bool) -> Iterator[Call]:
     for pair in _VARIED:
         yield from (each.call(None, each in _DEFAULT) for each in _variations(pair))
-    # The Hopper kernel's configurations are all in the default set, since only one target builds them.
-    yield from (_WEIGHT_ONLY.call(config, config.kernel != "portable") for config in _WEIGHT_ONLY.configs())
+    # Only one target builds the Hopper kernel, so the default set has room for a good many of its tiles.
+    for index, config in enumerate(_WEIGHT_ONLY.configs()):
+        yield _WEIGHT_ONLY.call(config, config.kernel != "portable" and index % 4 == 0)
     for pair in _OTHER_DECODERS:
         yield replace(pair, m=16).call(None, in_default_set=True)
         yield from (replace(pair, form=form, m=m).call() for form in ("dense", "offsets") for m in (64, 256, 8192))

@@ -9,7 +9,8 @@ from mxgpu._layouts import FOLDED
 from mxref.formats import Format, get_format
 
 HOPPER_SHARED_BYTES = 232448
-TRANSPOSE_BYTES = 4096  # the most shared memory that a Hopper warpgroup takes to store its sums
+LINE = 128  # bytes of shared memory: a row of one chunk of the activations, or a stage's barriers
+TRANSPOSE_BYTES = 4096  # the most shared memory that a Hopper warpgroup takes to move its sums
 _HANDOVER = 512  # elements of K that take as long to sum as a program takes to hand over its tails
 # The one Hopper kernel has a name for each kind of weights that it reads.
 HOPPER_WEIGHTS = {
@@ -21,7 +22,7 @@ HOPPER_WEIGHTS = {
 }
 _CHOICES: dict[str, Sequence[object]] = {
     "kernel": ("portable", *HOPPER_WEIGHTS),
-    "block_m": (8, 16, 24, 32, 48, 64, 80, 96, 112, 128, 144, 160, 192, 208, 224, 256),
+    "block_m": range(8, 257, 8),
     # With fewer than 64 columns or 4 warps Triton leaves wgmma, and sums in an order of its own.
     "block_n": (64, 128, 256, 512),
     "block_k": (32, 64, 128, 256, 512, 1024),
@@ -58,7 +59,7 @@ class GemmConfig:
         for name, choices in _CHOICES.items():
             if getattr(self, name) not in choices:
                 listed = "one of " + ", ".join(map(repr, choices))
-                expected = f"1 to {choices[-1]}" if isinstance(choices, range) else listed
+                expected = _span(choices) if isinstance(choices, range) else listed
                 raise ValueError(f"{name}: expected {expected}; got {getattr(self, name)!r}")
         if self.tails > 1 and (self.kernel == "portable" or self.split != 2 or is_deep(self)):
             raise ValueError(
@@ -66,7 +67,7 @@ class GemmConfig:
             )
         if self.kernel != "portable":
             _check_hopper(self)
-        elif self.block_m < 16 or len(pieces(self)) > 1:
+        elif self.block_m < 16 or self.block_m.bit_count() > 1:
             raise ValueError(f"block_m: expected a power of two from 16 for the portable kernel; got {self.block_m}")
 
     def __str__(self) -> str:
@@ -75,6 +76,10 @@ class GemmConfig:
         extras += [f" tails={self.tails}"] * (self.tails > 1)
         tile = f"{self.block_m}x{self.block_n}x{self.block_k}"
         return f"{self.kernel} {tile} warps={self.warps} stages={self.stages}{''.join(extras)}"
+
+
+def _span(choices: range) -> str:
+    return f"{choices.start} to {choices[-1]}" + f" in steps of {choices.step}" * (choices.step > 1)
 
 
 def to_text(config: GemmConfig | None) -> str | None:
@@ -101,13 +106,9 @@ def slices_per_program(config: GemmConfig) -> int:
     return config.warps // 4 if is_deep(config) else 1
 
 
-def pieces(config: GemmConfig) -> tuple[int, ...]:
-    """`block_m` as a sum of powers of two, the largest first."""
-    return tuple(1 << bit for bit in range(8, 2, -1) if config.block_m >> bit & 1)
-
-
-def warpgroup_columns(config: GemmConfig) -> int:
-    return 64 if is_deep(config) else config.block_n * 4 // config.warps
+def halves(config: GemmConfig) -> int:
+    """How many bands of 16 columns each warp of a Hopper program has."""
+    return 1 if is_deep(config) else config.block_n // (16 * config.warps)
 
 
 def weight_format(config: GemmConfig) -> Format:
@@ -123,42 +124,46 @@ def weight_bits(config: GemmConfig) -> float:
 
 
 def chunk_length(config: GemmConfig) -> int:
-    """The elements of K in 128 bytes of activations, which a Hopper kernel decodes and multiplies at a time."""
+    """The elements of K in a line of activations, which a Hopper kernel decodes and multiplies at a time."""
     return 128 if config.kernel == "hopper_fp8" else 64
 
 
 @functools.cache
 def stage_bytes(config: GemmConfig) -> int:
     """What one stage of a Hopper kernel's ring holds."""
-    activations = config.block_m * config.block_k // chunk_length(config) * 128
+    activations = config.block_m * config.block_k // chunk_length(config) * LINE
     return slices_per_program(config) * (activations + int(config.block_n * config.block_k * weight_bits(config) / 8))
 
 
-def shared_bytes(config: GemmConfig) -> int:
-    """The ring with its barriers and jobs, and the room to finish a tile in."""
-    warpgroups = config.warps // 4
-    others = (warpgroups - 1) * (64 * config.block_m * 4 if is_deep(config) else TRANSPOSE_BYTES)
-    return config.stages * (stage_bytes(config) + 48) + TRANSPOSE_BYTES + others + 256
+def scratch_bytes(config: GemmConfig) -> int:
+    """The shared memory in which a Hopper program adds its warpgroups' sums, and transposes them."""
+    return config.warps // 4 * TRANSPOSE_BYTES + 256
+
+
+def usable_stages(config: GemmConfig, programs: int = 1) -> int:
+    """Those that leave room to finish a tile in, when that many programs share a multiprocessor."""
+    room = (HOPPER_SHARED_BYTES - 1024 * (programs - 1)) // programs - scratch_bytes(config)
+    return min(config.stages, room // (stage_bytes(config) + LINE))
 
 
 @functools.cache
 def programs_per_processor(config: GemmConfig) -> int:
     """Two small Hopper programs share a multiprocessor, so that each hides the other's waits."""
-    small = config.warps == 8 and config.block_m * warpgroup_columns(config) <= 6144
-    return 2 if small and 2 * shared_bytes(config) + 1024 <= HOPPER_SHARED_BYTES else 1
+    small = config.warps == 8 and config.block_m * halves(config) <= 96
+    return 2 if small and usable_stages(config, 2) == config.stages else 1
 
 
 def _check_hopper(config: GemmConfig) -> None:
-    warpgroups, columns = config.warps // 4, warpgroup_columns(config)
     deepest = {"hopper_bf16": 64, "hopper_mxfp8": 256}.get(config.kernel, 512)
+    fits = config.stages * stage_bytes(config) + TRANSPOSE_BYTES <= HOPPER_SHARED_BYTES
     rules = [
-        (warpgroups in (2, 4), "warps to be 8 or 16"),
-        (columns in (64, 128), "block_n to be 64, or to give 64 or 128 columns to every four warps"),
-        (warpgroups * columns * config.block_m <= 32768, "sums that fit the registers"),
+        (config.warps in (8, 16), "warps to be 8 or 16"),
+        (halves(config) in (1, 2), "block_n to be 64, or to give 64 or 128 columns to every four warps"),
+        (halves(config) * config.block_m <= (352 if config.warps == 8 else 128), "sums that fit the registers"),
         (chunk_length(config) <= config.block_k <= deepest, f"block_k from {chunk_length(config)} to {deepest}"),
         (config.split % slices_per_program(config) == 0, "split to be a multiple of warps / 4 when block_n is 64"),
         (config.stages > 1, "at least 2 stages"),
-        (shared_bytes(config) <= HOPPER_SHARED_BYTES, "stages that fit the shared memory"),
+        (fits and usable_stages(config) > 1, "stages that fit the shared memory"),
         (config.cluster == 1 and config.descriptors != "device", "no cluster, and descriptors made by the host"),
     ]
     for holds, expected in rules:

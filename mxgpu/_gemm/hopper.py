@@ -6,26 +6,24 @@ from typing import NamedTuple
 
 import torch
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from mxgpu._arguments import ROW_FP8
 from mxgpu._cast_launches import dequantize_into
 from mxgpu._gemm import memory
 from mxgpu._gemm.config import (
     HOPPER_WEIGHTS,
+    LINE,
     GemmConfig,
     chunk_length,
-    is_deep,
-    pieces,
+    halves,
     programs_per_processor,
     slice_length,
     slices_per_program,
     stage_bytes,
-    warpgroup_columns,
-    weight_format,
 )
-from mxgpu._gemm.hopper_decode import decoder
 from mxgpu._gemm.hopper_kernel import hopper_gemm_kernel
+from mxgpu._gemm.hopper_loop import loop_of
+from mxgpu._gemm.hopper_ring import describe_activations, describe_weights, ring_of
 from mxgpu._gemm.hopper_sums import FLAG_WORDS
 from mxgpu._gemm.hopper_table import steps_worth_sharing
 from mxgpu._gemm.operands import Operand
@@ -39,33 +37,54 @@ _NEVER = 2**31 - 1
 
 
 class _Shape(NamedTuple):
+    """The kernel's constants: the tile's, the ring's, in which places and sizes count lines, and the call's."""
+
     block_m: gl.constexpr
     block_n: gl.constexpr
-    block_k: gl.constexpr
-    chunk: gl.constexpr
-    columns: gl.constexpr
-    warpgroups: gl.constexpr
+    warps: gl.constexpr
+    halves: gl.constexpr
+    strips: gl.constexpr
     band: gl.constexpr
-    stages: gl.constexpr
-    deep: gl.constexpr
-    slot_bytes: gl.constexpr
-    decoder: gl.constexpr
     folded: gl.constexpr
-    registers: gl.constexpr
+    producer_registers: gl.constexpr
+
+    stages: gl.constexpr
+    parts: gl.constexpr
+    chunks: gl.constexpr
+    slot_bytes: gl.constexpr
+    data_lines: gl.constexpr
+    pairs: gl.constexpr
+    pair_bytes: gl.constexpr
+    b_start: gl.constexpr
+    b_size: gl.constexpr
+    scales_start: gl.constexpr
+    scales_size: gl.constexpr
+    controls: gl.constexpr
+    end: gl.constexpr
+
+    whole_chunks: gl.constexpr
     out_align: gl.constexpr
     by_row: gl.constexpr
 
 
 @functools.cache
-def _shape(config: GemmConfig, out_align: int, by_row: bool) -> _Shape:
-    weights = HOPPER_WEIGHTS[config.kernel]
+def _shape(config: GemmConfig, whole_chunks: bool, out_align: int, by_row: bool) -> _Shape:
+    weights, ring = HOPPER_WEIGHTS[config.kernel], ring_of(config)
     # The narrower the weights, the more columns a round of tiles should span for each row.
     band = (2048 if weights == "bf16" else 4096) // config.block_n
-    tile = config.block_m, config.block_n, config.block_k, chunk_length(config)
-    division = warpgroup_columns(config), config.warps // 4, band
-    ring = config.stages, is_deep(config), stage_bytes(config), None if weights == "bf16" else decoder(weights)
-    registers = 104 if programs_per_processor(config) == 2 else 232 if config.warps == 8 else 112
-    return _Shape(*map(gl.constexpr, (*tile, *division, *ring, weights == FOLDED, registers, out_align, by_row)))
+    registers = 40 if config.warps == 8 and programs_per_processor(config) == 1 else 32
+    values = (
+        *(config.block_m, config.block_n, config.warps, halves(config), _strips(config), band),
+        *(weights == FOLDED, registers),
+        *(ring.stages, ring.parts, ring.chunks, stage_bytes(config), ring.data_lines, ring.pairs, ring.pair_bytes),
+        *(size // LINE for size in (*ring.weights, *ring.scales, ring.controls, ring.end)),
+        *(whole_chunks, out_align, by_row),
+    )
+    return _Shape(*map(gl.constexpr, values))
+
+
+def _strips(config: GemmConfig) -> int:
+    return halves(config) * config.block_m // 8
 
 
 def _is_ready(operand: Operand, kind: str) -> bool:
@@ -110,44 +129,6 @@ def run(
         del weights
 
 
-def _described(matrix: torch.Tensor, shape: list[int], strides: list[int], tile: list[int]) -> TensorDescriptor:
-    """The tensor core reads swizzled tiles. The words that are decoded first stay as they are."""
-    bits = 8 * matrix.element_size()
-    layout = gl.NVMMASharedLayout(swizzle_byte_width=0 if bits == 32 else 128, element_bitwidth=bits, rank=len(tile))
-    return TensorDescriptor(matrix, shape, strides, tile, layout)
-
-
-def _activations(a: torch.Tensor, config: GemmConfig) -> list[TensorDescriptor | None]:
-    """A descriptor for each piece. Where K is whole chunks, an axis for them lets one copy fetch a whole step."""
-    (m, k), chunk = a.shape, chunk_length(config)
-    a = a.view(torch.float8_e4m3fn) if a.dtype == torch.uint8 else a
-    if k % chunk:
-        shape, strides, chunks = [m, k], [a.stride(0), 1], []
-    else:
-        shape, strides, chunks = [k // chunk, m, chunk], [chunk, a.stride(0), 1], [config.block_k // chunk]
-    return [*(_described(a, shape, strides, [*chunks, rows, chunk]) for rows in pieces(config)), None, None][:3]
-
-
-def _weights(b: Operand, config: GemmConfig) -> tuple[TensorDescriptor, TensorDescriptor | None, int, int]:
-    """Descriptors of the data and the scales, a stack being one tall matrix, and the rows that a group has in each."""
-    groups, columns = b.shape[0] if len(b.shape) == 3 else 1, warpgroup_columns(config)
-    if b.scales is None:
-        rows, width = b.data.shape[-2:]
-        return _described(b.data, [groups * rows, width], [b.data.stride(-2), 1], [columns, 64]), None, rows, 0
-    format = weight_format(config)
-    data, scales = memory.for_tma(b.data).view(torch.int32), memory.for_tma(b.scales).view(torch.int32)
-    (rows, words), (scale_rows, scale_words) = data.shape[-2:], scales.shape[-2:]
-    data_tile = [columns // 4, config.block_k * format.element.bits // 8]
-    # Two blocks of 128 columns take 16 words in each of four rows, the first 8 of them for the first 64 columns.
-    scales_tile = [4, config.block_k // format.block_size // 2, columns // 8]
-    return (
-        _described(data, [groups * rows, words], [data.stride(-2), 1], data_tile),
-        _described(scales, [groups * scale_rows, scale_words // 16, 16], [scales.stride(-2), 16, 1], scales_tile),
-        rows,
-        scale_rows,
-    )
-
-
 def _launch(
     out: torch.Tensor, a: Operand, b: Operand, offsets: torch.Tensor | None, bias: torch.Tensor | None,
     config: GemmConfig, target: Target,
@@ -158,7 +139,7 @@ def _launch(
     units, room = tiles * splits, target.processors * programs_per_processor(config)
     helpers, last_steps = 0, steps
     if splits == 1:
-        programs, least_gain = min(units, room), math.ceil(room * steps_worth_sharing(config, steps, target.processors))
+        programs, least_gain = min(units, room), math.ceil(room * steps_worth_sharing(config, steps))
     elif config.tails > 1:
         helpers, last_steps = ceil_div(tiles, config.tails), max(ceil_div(a.shape[1], config.block_k) - steps, 1)
         programs, least_gain = helpers + tiles, _NEVER
@@ -168,18 +149,18 @@ def _launch(
     idle = programs * steps if offsets is not None else -units % programs * steps
     shares = units > programs and idle >= least_gain
     places = tiles * (splits - 1) + (programs if shares else 0)
-    words = places * config.warps // 4 * (FLAG_WORDS.value + warpgroup_columns(config) * config.block_m)
+    words = places * config.warps * (FLAG_WORDS.value + 128 * _strips(config))
     aligned = memory.aligned_strides(out, column_major=False)
+    whole_chunks, by_row = a.shape[1] % chunk_length(config) == 0, a.outer_scale is not None and a.outer_scale.ndim > 0
     launch(
         hopper_gemm_kernel,
         (programs,),
         *(out, *(aligned or memory.strides_of(out))[1:], scratch(out, words, torch.float32)),
-        *(*_activations(a.data, config), *_weights(b, config), *memory.outer_scales(a, b), bias),
+        *(describe_activations(a.data, config), *describe_weights(b, config), *memory.outer_scales(a, b), bias),
         *(offsets, groups, m, n, tiles, steps, splits, least_gain if shares else _NEVER, helpers, last_steps),
-        SHAPE=_shape(
-            config, 16 // out.element_size() if aligned else 1, a.outer_scale is not None and a.outer_scale.ndim > 0
-        ),
-        num_warps=4,
+        SHAPE=_shape(config, whole_chunks, 16 // out.element_size() if aligned else 1, by_row),
+        LOOP=tuple(map(gl.constexpr, loop_of(config))),
+        num_warps=config.warps,
         launch_pdl=True,
         maxnreg=80 if programs_per_processor(config) == 2 else None,
         **memory.rounding_apart(bias),

@@ -12,39 +12,53 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
+from mxgpu._gemm import config, hopper_ring
 from mxgpu._gemm.shared import group_bounds, place_tile
 
 # What becomes of a job's sums: they finish the tile, are left for the job that does, or are parked halfway.
 FINISH, SLICE, PARK = gl.constexpr(0), gl.constexpr(1), gl.constexpr(2)
-JOB_WORDS = gl.constexpr(8)
+_JOB_WORDS = gl.constexpr(8)
+_LINE, _TALLEST_BOX = gl.constexpr(config.LINE), gl.constexpr(hopper_ring.TALLEST_BOX)
+_FULL, _EMPTY = gl.constexpr(hopper_ring.FULL // 8), gl.constexpr(hopper_ring.EMPTY // 8)
+_JOB = gl.constexpr(hopper_ring.JOB // 32)
 _GROUPS_AT_ONCE = gl.constexpr(128)
-# Triton 3.9 has only the newer name, and 3.6 only the older.
+# Triton 3.9 has only the newer names, and 3.6 only the older.
+_reinterpret = getattr(gl.shared_memory_descriptor, "reinterpret", None) or gl.shared_memory_descriptor._reinterpret
 _start_copy = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 
 
 @gluon.jit
-def advance(slot: gl.tensor, phase: gl.tensor, STAGES: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
-    wraps = slot == STAGES - 1
-    return gl.where(wraps, 0, slot + 1), phase ^ wraps.to(gl.int32)
+def controls(ring: gl.shared_memory_descriptor, slot: gl.tensor, SHAPE: gl.constexpr) -> gl.tuple:
+    """A slot's barriers, for when it is full and when it is empty, and the words of the job that starts there."""
+    line = ring.index(SHAPE.controls + slot)
+    barriers = _reinterpret(line, gl.int64, [_LINE // 8, 1], mbarrier.MBarrierLayout())
+    words = _reinterpret(line, gl.int32, [_LINE // 4 // _JOB_WORDS, _JOB_WORDS], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    return barriers.index(_FULL), barriers.index(_EMPTY), words.index(_JOB)
 
 
 @gluon.jit
-def _post_job(words: gl.shared_memory_descriptor, job: gl.tuple) -> None:
-    index = gl.arange(0, JOB_WORDS, gl.BlockedLayout([JOB_WORDS], [32], [1], [0]))
+def _post_job(
+    ring: gl.shared_memory_descriptor, slot: gl.tensor, phase: gl.tensor, job: gl.tuple, SHAPE: gl.constexpr
+) -> None:
+    _, empty, words = controls(ring, slot, SHAPE)
+    index = gl.arange(0, _JOB_WORDS, gl.BlockedLayout([_JOB_WORDS], [32], [1], [0]))
     values = gl.zeros_like(index)
     for field in gl.static_range(len(job)):
         values = gl.where(index == field, job[field], values)
+    mbarrier.wait(empty, phase)
     words.store(values)
 
 
 @gluon.jit
-def read_job(words: gl.shared_memory_descriptor) -> gl.tuple:
+def read_job(ring: gl.shared_memory_descriptor, slot: gl.tensor, phase: gl.tensor, SHAPE: gl.constexpr) -> gl.tuple:
     """Steps, first row, end of the rows, column, group, where to resume from or -1, fate, and that fate's place."""
-    layout: gl.constexpr = gl.BlockedLayout([JOB_WORDS], [32], [4], [0])
+    full, _, words = controls(ring, slot, SHAPE)
+    layout: gl.constexpr = gl.BlockedLayout([_JOB_WORDS], [32], [SHAPE.warps], [0])
+    mbarrier.wait(full, phase)
     values = words.load(layout)
     job: gl.tuple = ()
-    for field in gl.static_range(JOB_WORDS):
-        job += (gl.sum(gl.where(gl.arange(0, JOB_WORDS, layout) == field, values, 0), 0),)
+    for field in gl.static_range(_JOB_WORDS):
+        job += (gl.sum(gl.where(gl.arange(0, _JOB_WORDS, layout) == field, values, 0), 0),)
     return job
 
 
@@ -89,42 +103,33 @@ def _locate(tile: gl.tensor, groups: gl.tuple, N: gl.tensor, SHAPE: gl.constexpr
 
 
 @gluon.jit
-def _fill_activations(
-    a: gl.tensor, buffers: gl.shared_memory_descriptor, place: gl.tensor, at: gl.tuple,
-    arrived: gl.shared_memory_descriptor, SHAPE: gl.constexpr,
+def _fill(
+    descriptors: gl.tuple, ring: gl.shared_memory_descriptor, slot: gl.tensor, phase: gl.tensor, at: gl.tuple,
+    SHAPE: gl.constexpr,
 ) -> None:  # fmt: skip
-    row, step = at
-    chunks: gl.constexpr = SHAPE.block_k // SHAPE.chunk
-    if len(a.block_type.shape) == 3:
-        _start_copy(a, [step * chunks, row, 0], arrived, buffers.index(place))
-    else:
-        for chunk in gl.static_range(chunks):
-            _start_copy(a, [row, (step * chunks + chunk) * SHAPE.chunk], arrived, buffers.index(place * chunks + chunk))
-
-
-@gluon.jit
-def _fill(descriptors: gl.tuple, ring: gl.tuple, slot: gl.tensor, at: gl.tuple, SHAPE: gl.constexpr) -> None:
     """Start the copies for one slot of the ring. Positions along K count steps."""
     a, b, scales = descriptors
-    a_rings, b_ring, scales_ring, full, _, _ = ring
-    row, column, step, slice_steps, b_first, scales_first = at
-    arrived = full.index(slot)
-    mbarrier.expect(arrived, SHAPE.slot_bytes)
-    for owner in gl.static_range(SHAPE.warpgroups):
-        n = column if SHAPE.deep else column + owner * SHAPE.columns
-        k = step + owner * slice_steps if SHAPE.deep else step
-        place = slot * SHAPE.warpgroups + owner
+    row, column, first_step, slice_steps, b_first, scales_first = at
+    full, empty, _ = controls(ring, slot, SHAPE)
+    mbarrier.wait(empty, phase)
+    mbarrier.expect(full, SHAPE.slot_bytes)
+    for part in gl.static_range(SHAPE.parts):
+        step, place = first_step + part * slice_steps, slot * SHAPE.parts + part
+        line = SHAPE.b_start + place * SHAPE.b_size
         if scales is None:
-            _start_copy(b, [b_first + n, k * SHAPE.block_k], arrived, b_ring.index(place))
+            for n in gl.static_range(0, SHAPE.block_n, _TALLEST_BOX):
+                _start_copy(b, [0, b_first + column + n, step * _LINE], full, ring.index(line + n))
         else:
-            _start_copy(b, [b_first + n // 4, k * b_ring.shape[2]], arrived, b_ring.index(place))
-            corner = [scales_first + n // 128 * 4, k * scales_ring.shape[2], n % 128 // 8]
-            _start_copy(scales, corner, arrived, scales_ring.index(place))
-        if SHAPE.deep or owner == 0:
-            first = row
-            for piece in gl.static_range(len(a)):
-                _fill_activations(a[piece], a_rings[piece], place if SHAPE.deep else slot, (first, k), arrived, SHAPE)
-                first += a_rings[piece].shape[-2]
+            _start_copy(b, [b_first + column // 4, step * SHAPE.data_lines, 0], full, ring.index(line))
+            corner = [scales_first + column // 128 * 4, step * SHAPE.pairs, column % 128 // 2]
+            _start_copy(scales, corner, full, ring.index(SHAPE.scales_start + place * SHAPE.scales_size))
+        line = place * SHAPE.chunks * SHAPE.block_m
+        if SHAPE.whole_chunks:
+            _start_copy(a, [step * SHAPE.chunks, row, 0], full, ring.index(line))
+        else:
+            for chunk in gl.static_range(SHAPE.chunks):
+                corner = [0, row, (step * SHAPE.chunks + chunk) * _LINE]
+                _start_copy(a, corner, full, ring.index(line + chunk * SHAPE.block_m))
 
 
 @gluon.jit
@@ -143,11 +148,10 @@ def _share(units: gl.tensor, steps: gl.tensor, least_gain: gl.tensor) -> gl.tupl
 
 
 @gluon.jit
-def produce(descriptors: gl.tuple, ring: gl.tuple, problem: gl.tuple, SHAPE: gl.constexpr) -> None:
+def produce(descriptors: gl.tuple, ring: gl.shared_memory_descriptor, problem: gl.tuple, SHAPE: gl.constexpr) -> None:
     """Posts each job beside the slot of its first step, and last a job of no steps."""
     groups, N, per_group, division = problem
     most_tiles, steps, splits, least_gain, helpers, last_steps = division
-    full, empty, jobs = ring[3], ring[4], ring[5]
     tiles = most_tiles
     if groups[0] is not None:
         down = 0
@@ -180,14 +184,12 @@ def produce(descriptors: gl.tuple, ring: gl.tuple, problem: gl.tuple, SHAPE: gl.
         place = gl.where(last < steps, parking, tile * (splits - 1) + gl.maximum(split - 1, 0))
         last = gl.where(split > 0, gl.minimum(last, last_steps), last)
         source = gl.where(first > 0, parking - 1, -1)
-        mbarrier.wait(empty.index(slot), phase)
-        _post_job(jobs.index(slot), (last - first, row, rows_end, column, group, source, fate, place))
-        start = split * steps * (SHAPE.warpgroups if SHAPE.deep else 1)
+        _post_job(ring, slot, phase, (last - first, row, rows_end, column, group, source, fate, place), SHAPE)
+        start = split * steps * SHAPE.parts
         for step in range(start + first, start + last):
-            mbarrier.wait(empty.index(slot), phase)
             at = (row, column, step, steps, group * per_group[0], group * per_group[1])
-            _fill(descriptors, ring, slot, at, SHAPE)
-            slot, phase = advance(slot, phase, SHAPE.stages)
-    mbarrier.wait(empty.index(slot), phase)
-    _post_job(jobs.index(slot), ())
-    mbarrier.arrive(full.index(slot))
+            _fill(descriptors, ring, slot, phase, at, SHAPE)
+            wraps = slot == SHAPE.stages - 1
+            slot, phase = gl.where(wraps, 0, slot + 1), phase ^ wraps.to(gl.int32)
+    _post_job(ring, slot, phase, (), SHAPE)
+    mbarrier.arrive(controls(ring, slot, SHAPE)[0])

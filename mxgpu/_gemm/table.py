@@ -91,7 +91,7 @@ def _hopper_variant(problem: Problem) -> str | None:
 @functools.lru_cache(maxsize=4096)
 def choose(problem: Problem) -> GemmConfig:
     kernel = _hopper_variant(problem)
-    if kernel is None or obstacle(next(iter(hopper_table.tiles_of(kernel))), problem):
+    if kernel is None or obstacle(hopper_table.tiles_of(kernel)[0], problem):
         return _choose_portable(problem)
     return hopper_table.fastest(kernel, problem)
 

@@ -15,6 +15,7 @@ from mxgpu._gemm.config import programs_per_processor, slices_per_program
 from mxgpu._launch import target_of
 from tests.gpu.bridge import assert_same_bits, to_kernels, to_reference
 from tests.gpu.products import assert_product, check_gemm, check_grouped, needs_hopper, operand
+from tests.gpu.test_hopper_tiles import CRAMPED
 
 pytestmark = needs_hopper
 FORMATS = ["mxfp4", "nvfp4", "mxfp8_e4m3"]
@@ -42,6 +43,31 @@ def test_every_code_with_every_scale_in_every_place(format, device):
     assert_same_bits(mxgpu.gemm(a, b, torch.float32), values.sum(axis=1)[None] + np.float32(0))
 
 
+@pytest.mark.parametrize(
+    "tile", [(8, 64, 64, 8), (8, 64, 256, 16), (104, 128, 128, 8), (24, 256, 256, 8), (8, 512, 128, 16)]
+)
+def test_one_large_scale_in_any_place_of_a_step_is_seen(tile, device):
+    """It rules out mxfp4's shortcut for that step. Each step here has one, in another place."""
+    config = mxgpu.GemmConfig("hopper_mxfp4", *tile, stages=2, split=tile[3] // 4 if tile[1] == 64 else 1)
+    places = config.block_n * config.block_k // 32
+    steps = (127 + 3 * torch.eye(places, dtype=torch.uint8, device=device)).view(places, config.block_n, -1)
+    scales = steps.transpose(0, 1).flatten(1).repeat(1, config.split)
+    ones = torch.full((config.block_n, 16 * scales.shape[1]), 0x22, dtype=torch.uint8, device=device)
+    a, b = (
+        torch.ones(1, 32 * scales.shape[1], dtype=torch.bfloat16, device=device),
+        mxgpu.MXTensor(ones, scales, "mxfp4"),
+    )
+    expected = a.shape[1] + 7 * config.block_k * config.split
+    assert (mxgpu.gemm(a, mxgpu.prepare(b), torch.float32, config=config) == expected).all()
+
+
+@pytest.mark.parametrize("config", [*CRAMPED, mxgpu.GemmConfig("hopper_bf16", 48, 512, 64, 16, 3)], ids=str)
+def test_configurations_that_are_never_selected(config, device):
+    weights = {"hopper_nvfp4": "nvfp4", "hopper_mxfp8": "mxfp8_e4m3"}.get(config.kernel, "mxfp4")
+    a, b = operand("bf16", (70, 4288), device), mxgpu.prepare(operand(weights, (600, 4288), device))
+    check_gemm(a, b, torch.float32, config=config)
+
+
 @pytest.mark.parametrize("share", range(4))
 @pytest.mark.parametrize("format", FORMATS[1:])
 def test_every_configuration_of_the_other_decoders(format, share, device):
@@ -56,7 +82,8 @@ def test_every_configuration_of_the_other_decoders(format, share, device):
 TILES = [
     mxgpu.GemmConfig("hopper_mxfp4", 16, 64, 128, 16, 6, split=4),
     mxgpu.GemmConfig("hopper_mxfp4", 48, 128, 128, 8, 4),
-    mxgpu.GemmConfig("hopper_mxfp4", 128, 256, 128, 8, 4),
+    mxgpu.GemmConfig("hopper_mxfp4", 152, 256, 128, 8, 3),
+    mxgpu.GemmConfig("hopper_mxfp4", 40, 64, 128, 8, 6, split=2),
     mxgpu.GemmConfig("hopper_bf16", 160, 128, 64, 8, 4),
 ]
 
