@@ -1,4 +1,4 @@
-"""Every GPU table of docs/performance.md: `python -m benchmarks [PART ...] [--plot FILE]`."""
+"""Every GPU table of docs/performance.md: `python -m benchmarks [PART ...] [--held-out] [--plot FILE]`."""
 
 from collections.abc import Callable
 from functools import partial
@@ -28,7 +28,7 @@ def _layouts() -> list[Table]:
     return [table.close()]
 
 
-PARTS: dict[str, Callable[[], list[Table]]] = {
+PARTS: dict[str, Callable[..., list[Table]]] = {
     "casts": casts.report,
     "fused": fused.report,
     "layouts": _layouts,
@@ -41,6 +41,7 @@ PARTS: dict[str, Callable[[], list[Table]]] = {
 
 def main(
     parts: Annotated[list[str] | None, typer.Argument(help=f"Any of {', '.join(PARTS)}. The default is all.")] = None,
+    held_out: Annotated[bool, typer.Option("--held-out", help="Only the layers that no fitting saw.")] = False,
     plot: Annotated[Path | None, typer.Option(help="Draw the GEMM tables into this image; needs matplotlib.")] = None,
 ) -> None:
     """Check and time mxgpu beside its peers. Exit 1 if a target is missed."""
@@ -54,9 +55,10 @@ def main(
     torch.manual_seed(0)
     card = torch.cuda.get_device_name()
     print(f"{card}, torch {torch.__version__}, Triton {triton.__version__}; copy {copy_bandwidth():,.0f} GB/s")
-    tables = [table for part in parts or PARTS for table in PARTS[part]()]
-    if plot and (forms := [part.title() for part in parts or PARTS if part in ("dense", "grouped")]):
-        draw(forms, card, plot)
+    grids = {part: partial(PARTS[part], only_held_out=held_out) for part in ("dense", "grouped")}
+    tables = [table for part in parts or PARTS for table in (PARTS | grids)[part]()]
+    if plot and (forms := [part.title() for part in parts or PARTS if part in grids]):
+        draw(forms, held_out, card, plot)
     missed = sum(table.missed for table in tables)
     print(f"\nTargets missed: {missed}")
     raise typer.Exit(missed > 0)

@@ -113,9 +113,10 @@ def _points(work: Work, layer: Layer, table: Table) -> Iterator[Point]:
 
 
 @functools.cache
-def measure(form: str) -> tuple[Point, ...]:
+def measure(form: str, only_held_out: bool) -> tuple[Point, ...]:
     """`form` is "Dense" or "Grouped". Prints every point as it goes."""
     layers = [layer for layer in LAYERS if (layer.groups is None) == (form == "Dense")]
+    layers = [layer for layer in layers if layer.held_out or not only_held_out]
     rows = DENSE_ROWS if form == "Dense" else GROUPED_ROWS
     table = Table(f"{form}: µs, and Humming's time over that", ["Work", "Layer", *(f"M = {m}" for m in rows)])
     points: list[Point] = []
@@ -137,12 +138,12 @@ def mean_and_worst(points: Sequence[Point], peer: str) -> tuple[float, float]:
     return statistics.geometric_mean(ratios), min(ratios)
 
 
-def report(form: str) -> list[Table]:
-    points = measure(form)
+def report(form: str, only_held_out: bool = False) -> list[Table]:
+    points = measure(form, only_held_out)
     title = f"{form}: each peer's time over ours, as geometric mean and worst point"
     table = Table(title, ["Work", "Layers", *PEERS, "Target for the mean", "For the worst"])
     for work in WORKS:
-        for held_out in (False, True):
+        for held_out in sorted({point.layer.held_out for point in points}):
             chosen = [point for point in points if point.work == work and point.layer.held_out == held_out]
             figures = [mean_and_worst(chosen, peer) for peer in PEERS]
             cells = ["n/a" if math.isnan(mean) else f"{times(mean)}, {times(worst)}" for mean, worst in figures]

@@ -8,12 +8,12 @@ from benchmarks.grid import WORKS, mean_and_worst, measure
 _COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7")
 
 
-def draw(forms: Sequence[str], card: str, path: Path) -> None:
+def draw(forms: Sequence[str], only_held_out: bool, card: str, path: Path) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(11, 4), layout="constrained")
     for axes, form in zip(figure.subplots(1, len(forms), sharey=True, squeeze=False)[0], forms, strict=True):
-        points = measure(form)
+        points = measure(form, only_held_out)
         rows = sorted({point.rows for point in points})
         for work, colour in zip(WORKS, _COLOURS, strict=True):
             own = [point for point in points if point.work == work]
