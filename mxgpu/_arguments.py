@@ -60,11 +60,12 @@ def check_like(
 
 def as_axis(axis: int, shape: Sequence[int], argument: str) -> int:
     """`axis` counted from the front."""
-    if len(shape) == 0:
+    rank = len(shape)
+    if rank == 0:
         raise ValueError(f"{argument}: expected at least one axis; got a scalar")
-    if not isinstance(axis, int) or not -len(shape) <= axis < len(shape):
-        raise ValueError(f"axis: expected {-len(shape)} to {len(shape) - 1} for shape {tuple(shape)}; got {axis!r}")
-    return axis % len(shape)
+    if not isinstance(axis, int) or not -rank <= axis < rank:
+        raise ValueError(f"axis: expected {-rank} to {rank - 1} for shape {tuple(shape)}; got {axis!r}")
+    return axis % rank
 
 
 def as_bytes(argument: str, tensor: torch.Tensor) -> torch.Tensor:
@@ -100,7 +101,9 @@ def as_scales(scales: torch.Tensor, format: Format) -> torch.Tensor:
 
 
 def as_scale_layout(layout: str | None, format: Format) -> str | None:
-    if layout is not None and format.name not in FORMATS:
+    if layout is None:
+        return None
+    if format.name not in FORMATS:
         raise ValueError(f"scale_layout: expected None, because mxgpu has no layouts for the scales of {format.name}")
     return as_layout("scale_layout", layout, "scales")
 

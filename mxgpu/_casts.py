@@ -1,5 +1,6 @@
 """`quantize` and `dequantize`: check the arguments and make the results."""
 
+from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
 import torch
@@ -75,7 +76,8 @@ def quantize_after(
     tensor_divisor: Factor = None, out: Out = None,
 ) -> MXTensor:  # fmt: skip
     description, order = as_format(format), as_order(nvfp4_order)
-    format, axis = description.name, as_axis(axis, x.shape, "x")
+    format, shape = description.name, x.shape
+    axis = as_axis(axis, shape, "x")
     carry = 0 if scale_rule == "floor" else carry_of.fn(format, scale_rule)
     if carry and description.scale.has_zero:
         raise ValueError(f"scale_rule: expected 'floor', as {format} scales are not powers of two; got {scale_rule!r}")
@@ -85,9 +87,9 @@ def quantize_after(
     x = as_plain(x)
     goal = None if out is None else _as_out(out, x, format, axis, scale_layout)
     direct = goal if goal is not None and _is_written_directly(goal) else None
-    data, scales = _empty(x, description, axis, scale_layout) if direct is None else (direct.data, direct.scales)
+    data, scales = (direct.data, direct.scales) if direct else _empty(x, shape, description, axis, scale_layout)
 
-    if x.numel():
+    if 0 not in shape:
         quantize_into(x, *prologue, data, scales, given, found, format, axis, carry, order, scale_layout)
     else:
         # A row or a tensor without elements still has a scale.
@@ -99,7 +101,7 @@ def quantize_after(
     divisor = factor if order == "compressed_tensors" else None
     multiplier = factor if divisor is None else _inverse(divisor)
     if goal is None:
-        goal = MXTensor._unchecked(data, scales, format, axis, x.shape, multiplier, scale_layout)
+        goal = MXTensor._unchecked(data, scales, format, axis, shape, multiplier, scale_layout)
     elif direct is None:
         goal.data.copy_(data)
         goal.scales.copy_(scales)
@@ -127,15 +129,17 @@ def _given_factor(
     return scale if divisor is None else _inverse(divisor)
 
 
-def _empty(x: torch.Tensor, format: Format, axis: int, scale_layout: str | None) -> tuple[torch.Tensor, torch.Tensor]:
-    data_shape, shape = plain_shapes(format, x.shape, axis)
+def _empty(
+    x: torch.Tensor, elements: Sequence[int], format: Format, axis: int, scale_layout: str | None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    data_shape, shape = plain_shapes(format, elements, axis)
     # torch parses sizes a third faster one by one than as a tuple.
     data = x.new_empty(*data_shape, dtype=torch.uint8)
     if scale_layout is not None:
         shape = swizzled_shape(scale_layout, shape, axis=axis)
         if _is_transposed(scale_layout, axis, x.ndim):
             return data, x.new_empty((*shape[:-2], shape[-1], shape[-2]), dtype=torch.uint8).mT
-    return data, x.new_empty(*shape, dtype=torch.uint8 if format.scale.bits == 8 else torch.float32)
+    return data, data.new_empty(*shape) if format.scale.bits == 8 else data.new_empty(*shape, dtype=torch.float32)
 
 
 def _is_transposed(scale_layout: str, axis: int, rank: int) -> bool:

@@ -25,9 +25,9 @@ def encode_pairs(
     FORMAT: tl.constexpr, ORDER: tl.constexpr, NATIVE: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """The even and odd elements as packed e2m1 bytes."""
-    if NATIVE and FORMAT == "mxfp4" and even.dtype != tl.float32:
+    if NATIVE and FORMAT == "mxfp4":
         return _native_mxfp4.quantize(even, odd, scales)
-    elif NATIVE and FORMAT != "mxfp4" and ORDER != "torchao":
+    elif NATIVE and ORDER != "torchao":
         return _native.quantize_nvfp4(even, odd, scales, codecs._divisor(scales, FORMAT, factor, ORDER))
     else:
         low = codecs._encode_scaled(even, scales, FORMAT, factor, ORDER)

@@ -1,4 +1,4 @@
-"""mxfp4 from 16-bit floats in PTX, for sm90 and later, with the bits of `codecs`.
+"""mxfp4 in PTX, for sm90 and later, with the bits of `codecs`.
 
 The code of y is min(2y, y + 2, y/2 + 4, 7), rounded to even. A sum beside a large power of two does that rounding, and
 leaves the code in its low byte. So all of it is arithmetic on pairs.
@@ -8,6 +8,12 @@ import triton
 import triton.language as tl
 
 from mxgpu._native_eights import pairs
+
+_PAIR_TO_ODD = tl.constexpr("""{
+    .reg .b32 kept, lost, ones;
+    prmt.b32 kept, $1, $2, 0x7632; prmt.b32 lost, $1, $2, 0x5410;
+    mov.b32 ones, 0x00010001; min.u16x2 lost, lost, ones; or.b32 $0, kept, lost;
+}""")
 
 
 @triton.constexpr_function
@@ -59,8 +65,17 @@ def _reciprocal(scales: tl.tensor, dtype: tl.constexpr) -> tuple[tl.tensor, tl.t
 
 
 @triton.jit
+def _to_16_bits(x: tl.tensor) -> tl.tensor:
+    """float32 becomes bfloat16, rounded to odd. That has bits to spare under every scale, so no code changes."""
+    if x.dtype == tl.float32:
+        x = tl.inline_asm_elementwise(_PAIR_TO_ODD, "=r,r,r", [x], tl.bfloat16, True, 2)
+    return x
+
+
+@triton.jit
 def quantize(even: tl.tensor, odd: tl.tensor, scales: tl.tensor) -> tl.tensor:
     """Packed bytes, from the elements and their int32 scale bytes."""
+    even, odd = _to_16_bits(even), _to_16_bits(odd)
     first, second = _reciprocal(scales, even.dtype)
     operands = [even, odd, first.to(tl.int16), second.to(tl.int16), tl.where(scales == 255, 0, 255).to(tl.uint8)]
     program: tl.constexpr = _program(even.dtype == tl.bfloat16, False)

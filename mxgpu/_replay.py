@@ -87,7 +87,7 @@ class _Plan:
         self._steps = [_Step(launch, compiled, known) for launch, compiled in trace.launches]
         self._current_stream = triton.runtime.driver.active.get_current_stream
 
-    def __call__(self, tensors: list[Any], addresses: list[int], index: int) -> None:
+    def run(self, tensors: list[Any], addresses: list[int], index: int) -> None:
         for size, dtype, device in self._scratch:
             tensors.append(torch.empty(size, dtype=dtype, device=device) if size else None)
             addresses.append(tensors[-1].data_ptr() if size else 0)
@@ -133,7 +133,7 @@ def replayed(function: Callable[_P, None]) -> Callable[_P, None]:
             parts[place] = tuple(args[place])
         key = tuple(parts)
         if plan := plans.get(key):
-            return plan(tensors, addresses, index)
+            return plan.run(tensors, addresses, index)
         # One tensor that is passed twice would not show which of the two a kernel was given.
         if key in plans or len(set(addresses)) < len(addresses):
             return direct(*args)

@@ -111,6 +111,9 @@ def microseconds(config: GemmConfig, problem: Problem) -> float:
     else:
         shares = room < units and most_tiles(config, problem.m, problem.n, problem.groups) * splits < 2 * room
     waves = math.ceil(units / processors)
+    if config.kernel == "hopper_fp8" and units + problem.m > processors:
+        # It starts while the quantizer holds a multiprocessor for each row, so its programs pair up on the others.
+        waves = max(waves, programs)
     # The last of a pair of programs has nothing to hide its waits behind.
     turns = units / processors if shares else waves + 0.11 * (programs == 2 and waves % 2)
     finishing = (0.77 + 6.4e-5 * _sums(config)) / programs
