@@ -17,6 +17,7 @@ UNSPECIALIZED = [
     *(f"{tensor}_{axis}" for tensor in ("values", "other", "data", "scales") for axis in ("batch", "line", "step")),
 ]  # fmt: skip
 _SHORT_LINE = 32
+_NATIVE_MX = ("mxfp4", "mxfp8_e4m3", "mxfp8_e5m2")
 # The longest line that a program holds in registers.
 _LONGEST_LINE = 32768
 # The interpreter pays for each program, and little for its size.
@@ -121,6 +122,9 @@ def choose_tile(
         return _whole_lines(values, format, target, inputs, norm)
     elif quantizing and rows == 128:
         height, width, warps = 128, 128, 8
+    elif across and quantizing and format.name in _NATIVE_MX and values.element_size() == 2 and target.sm >= 90:
+        # A thread then has 16 elements of each of its blocks, and so shuffles less and works out fewer scales.
+        height, width, warps = 256, 32, 2
     elif across:
         width = 32 if size == 1 else size
         # Within one warp, a short block's amax needs no shared memory.
@@ -135,6 +139,9 @@ def choose_tile(
         short = max(_SHORT_LINE, size)
         width = short if length <= short else elements // 16 if quantizing and rows == 16 else 256
         height, warps = elements // width, 4
+        if quantizing and not is_heavy and format.name == "mxfp4" and values.element_size() == 4 and target.sm >= 90:
+            # The codes change threads on their way out, which within one warp needs no barrier.
+            height, warps = 1024 // width, 1
     # AMD's warps are twice as wide, and each thread needs 16 packed bytes.
     warps = warps if target.sm else max(warps // 2, 1)
     size = width if size == 1 else size
