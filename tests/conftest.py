@@ -3,6 +3,7 @@ from collections import Counter
 
 import pytest
 import torch
+from threadpoolctl import threadpool_limits
 
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
@@ -38,6 +39,14 @@ def pytest_collection_modifyitems(config, items):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs a CUDA GPU, and this machine has none")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def one_thread():
+    """Each core has a process of tests, and idle threads would spin on the others."""
+    torch.set_num_threads(1)
+    with threadpool_limits(1):
+        yield
 
 
 @pytest.fixture(scope="session")
