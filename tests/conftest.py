@@ -1,3 +1,5 @@
+import functools
+import inspect
 import os
 from collections import Counter
 
@@ -46,6 +48,27 @@ def one_thread():
     """Each core has a process of tests, and idle threads would spin on the others."""
     torch.set_num_threads(1)
     with threadpool_limits(1):
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def builtins_listed_once():
+    """On each call of a device function, Triton's interpreter lists the whole language to find its builtins."""
+    from triton.language.core import is_builtin
+    from triton.runtime import interpreter
+
+    patch_builtins = interpreter._patch_builtin
+
+    @functools.cache
+    def builtins_of(owner):
+        return [name for name, _ in inspect.getmembers(owner, is_builtin)]
+
+    def patch_if_any_is_left(owner, *arguments):
+        if any(is_builtin(getattr(owner, name)) for name in builtins_of(owner)):
+            patch_builtins(owner, *arguments)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(interpreter, "_patch_builtin", patch_if_any_is_left)
         yield
 
 
