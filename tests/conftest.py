@@ -1,11 +1,19 @@
+import contextlib
 import functools
 import inspect
 import os
+import subprocess
+import sys
 from collections import Counter
 
 import pytest
 import torch
 from threadpoolctl import threadpool_limits
+
+from conformance import cli
+from conformance._worker import client
+from conformance._worker.forks import ForkServer
+from tests.engine.driving import SUBJECTS
 
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
@@ -75,3 +83,29 @@ def builtins_listed_once():
 @pytest.fixture(scope="session")
 def device():
     return "cuda" if HAS_GPU else "cpu"
+
+
+@pytest.fixture(scope="session")
+def fork_server():
+    """Importing torch is most of a short run, so the tests' workers come from clones of one server."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(SUBJECTS)
+        server = ForkServer()
+    with contextlib.closing(server):
+        yield server
+
+
+@pytest.fixture
+def warm_mxcheck(fork_server, capsys):
+    """The command in this process, with real workers. They keep the folder and the environment of `fork_server`."""
+
+    def run(*arguments, cwd):
+        argv = ["mxcheck", *map(str, arguments)]
+        with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit) as stop:
+            patch.setattr(client, "new_server", fork_server.clone)
+            patch.setattr(sys, "argv", argv)
+            patch.chdir(cwd)
+            cli.main()
+        return subprocess.CompletedProcess(argv, stop.value.code, *capsys.readouterr())
+
+    return run

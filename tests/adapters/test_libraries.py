@@ -1,15 +1,13 @@
 """Real libraries through `mxcheck run`. A fault is demanded only of the versions that are known to have it."""
 
 import importlib.util
-import json
-import subprocess
-import sys
 from dataclasses import dataclass, field
 
 import pytest
 import torch
 
 from conformance.adapters import get_adapter
+from tests.engine.driving import by_name, results_in
 from tools.compatibility.exact import witness
 
 ON_GPU = torch.cuda.is_available()
@@ -72,11 +70,14 @@ KNOWN = [
 ]
 
 
-def run(targets, out):
-    command = [sys.executable, "-m", "conformance", "run", *targets, "--level", "quick", "--jobs", "1", "--out", out]
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert (out / "results.json").exists(), done.stderr
-    return done.returncode, {each["name"]: each for each in json.loads((out / "results.json").read_text())["subjects"]}
+@pytest.fixture
+def run(warm_mxcheck, tmp_path):
+    def exit_code_and_subjects(*targets):
+        done = warm_mxcheck("run", *targets, "--level", "quick", "--jobs", 1, "--out", tmp_path, cwd=tmp_path)
+        assert (tmp_path / "results.json").exists(), done.stderr
+        return done.returncode, by_name(results_in(tmp_path))
+
+    return exit_code_and_subjects
 
 
 def of_adapter(name):
@@ -91,10 +92,10 @@ def of_adapter(name):
         for name in dict.fromkeys(known.target.partition(":")[0] for known in KNOWN)
     ],
 )
-def test_a_library_shows_its_known_faults_and_no_false_one(name, tmp_path):
+def test_a_library_shows_its_known_faults_and_no_false_one(name, run, tmp_path):
     if missing := get_adapter(name).missing():
         pytest.skip(f"{', '.join(missing)} is not installed")
-    _, subjects = run([known.target for known in of_adapter(name)], tmp_path)
+    _, subjects = run(*(known.target for known in of_adapter(name)))
     for known in of_adapter(name):
         subject = subjects[known.target.partition(":")[2]]
         findings = {finding["cause"]: finding for finding in subject["findings"]}
@@ -113,14 +114,14 @@ def test_a_library_shows_its_known_faults_and_no_false_one(name, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.skipif(ON_GPU and torch.cuda.get_device_capability() >= (10, 0), reason="this GPU has block scaling")
-def test_a_device_that_refuses_scaled_mm_is_unsupported_and_no_pass(tmp_path):
-    code, subjects = run(["torch:scaled_mm_mxfp4"], tmp_path)
+def test_a_device_that_refuses_scaled_mm_is_unsupported_and_no_pass(run):
+    code, subjects = run("torch:scaled_mm_mxfp4")
     assert code == 2
     assert subjects["scaled_mm_mxfp4"]["verdict"] == "unsupported"
     assert ("sm100" if ON_GPU else "only on GPUs") in subjects["scaled_mm_mxfp4"]["reason"]
 
 
 @pytest.mark.skipif(importlib.util.find_spec("tilelang") is None, reason="tilelang is not installed")
-def test_the_tilelang_example_passes(tmp_path, request):
-    code, subjects = run([request.config.rootpath / "examples" / "tilelang_unpack.py"], tmp_path)
+def test_the_tilelang_example_passes(run, request):
+    code, subjects = run(request.config.rootpath / "examples" / "tilelang_unpack.py")
     assert (code, subjects["unpack"]["verdict"]) == (0, "pass")

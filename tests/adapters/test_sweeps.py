@@ -1,8 +1,6 @@
 """The exhaustive level: the sweeps leave out no bit pattern, and one wrong pattern among them is found."""
 
 import json
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -150,7 +148,7 @@ def test_a_subject_that_cannot_be_swept_says_why():
 
 
 @pytest.mark.slow
-def test_the_command_finds_and_shrinks_a_single_wrong_pattern(tmp_path):
+def test_the_command_finds_and_shrinks_a_single_wrong_pattern(tmp_path, warm_mxcheck):
     needle = 0x03456789
     (tmp_path / "needle.py").write_text(
         "import torch, conformance\n"
@@ -160,7 +158,7 @@ def test_the_command_finds_and_shrinks_a_single_wrong_pattern(tmp_path):
         f"    return codes.masked_fill_(x.view(torch.int32) == {needle}, 5)\n"
     )
     arguments = ["run", tmp_path / "needle.py", "--level", "exhaustive", "--shard", "1/400", "--out", tmp_path]
-    assert subprocess.run([sys.executable, "-m", "conformance", *arguments], capture_output=True).returncode == 1
+    assert warm_mxcheck(*arguments, cwd=tmp_path).returncode == 1
     (subject,) = json.loads((tmp_path / "results.json").read_text())["subjects"]
     (finding,) = subject["findings"]
     assert np.load(tmp_path / finding["case"])["x"].view(np.uint32).tolist() == [[needle]]

@@ -9,16 +9,12 @@ from conformance._engine.settings import Settings
 from conformance._files.runs import load_run
 from conformance._worker.client import ForkedWorker
 from conformance._worker.targets import parse_target
-from tests.engine.driving import SUBJECTS, results_in
+from tests.engine.driving import results_in
 
 
 @pytest.fixture(scope="session")
-def worker():
-    """Importing torch is most of a short run, so the tests share a fork server."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.syspath_prepend(SUBJECTS)
-        shared = ForkedWorker()
-    with contextlib.closing(shared):
+def worker(fork_server):
+    with contextlib.closing(ForkedWorker(fork_server.clone())) as shared:
         yield shared
 
 

@@ -65,7 +65,7 @@ def _points_to(link, folder):
 
 
 @pytest.mark.slow
-def test_the_examples_and_a_replay_before_and_after_the_fix(tmp_path, device):
+def test_the_examples_and_a_replay_before_and_after_the_fix(tmp_path, device, warm_mxcheck):
     broken = Path(shutil.copy(ROOT / "examples/broken_quantizer.py", tmp_path))
     done = mxcheck("run", broken.name, ROOT / "examples/my_kernel.py", "--level", "quick", "--out", "o", cwd=tmp_path)
     assert done.returncode == 1, done.stderr
@@ -78,7 +78,7 @@ def test_the_examples_and_a_replay_before_and_after_the_fix(tmp_path, device):
     assert mxcheck("replay", finding["case"], "--in-process", cwd=tmp_path / "o").returncode == 1
     fix = "(scaled >= midpoint if midpoint in (0.75, 1.75, 3.5) else scaled > midpoint)"
     broken.write_text(broken.read_text().replace("(scaled >= midpoint)", fix))
-    assert mxcheck(*finding["replay"].split()[1:], cwd=tmp_path).returncode == 0
+    assert warm_mxcheck(*finding["replay"].split()[1:], cwd=tmp_path).returncode == 0
 
 
 @pytest.mark.slow

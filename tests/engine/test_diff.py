@@ -12,7 +12,6 @@ from conformance._core.errors import InputError
 from conformance._diff.search import Comparison
 from conformance._diff.text import described
 from conformance._engine.settings import Settings
-from tests.engine.driving import mxcheck
 from tests.harness import caller_for, referee_for
 from tests.ops.kernels import BF16, dequantizer, nvfp4_quantizer, quantizer, rounding, via
 
@@ -154,7 +153,7 @@ def test_subjects_that_have_nothing_in_common():
         compare(FP4, (SOUND, {"k_multiple": 128}), (SOUND, {"max_k": 64}))
 
 
-def test_the_command(tmp_path):
+def test_the_command(tmp_path, warm_mxcheck):
     (tmp_path / "two.py").write_text("""
 import conformance, mxref, torch
 
@@ -166,7 +165,7 @@ def declare(name, **keywords):
 declare("training")
 declare("serving", rounding="nearest_away")
 """)
-    done = mxcheck("diff", "two.py:training", "two.py:serving", "--level", "quick", cwd=tmp_path)
+    done = warm_mxcheck("diff", "two.py:training", "two.py:serving", "--level", "quick", cwd=tmp_path)
     assert done.returncode == 1, done.stderr
     assert "serving is wrong: ties-away" in done.stdout
     (case,) = (tmp_path / "mxcheck-out" / "diff" / "cases").iterdir()

@@ -135,14 +135,14 @@ def test_scripts_fail_on_the_fault_alone_and_need_only_torch(subjects):
     assert json.loads(done.stdout) == expected, done.stderr.decode(errors="replace")[-2000:]
 
 
-def test_the_script_of_a_gemm_whose_accumulator_depends_on_the_shape_calls_it_bare(tmp_path):
+def test_the_script_of_a_gemm_whose_accumulator_depends_on_the_shape_calls_it_bare(tmp_path, warm_mxcheck):
     (tmp_path / "negated.py").write_text(
         "import conformance\n"
         "@conformance.subject('gemm', 'fp16', 'fp16', accumulator=lambda m, n, k: 'float32', strided=False)\n"
         "def negated(a, a_scales, b, b_scales):\n"
         "    return -a.float() @ b.float().T\n"
     )
-    assert mxcheck("run", "negated.py", "--level", "quick", "--out", tmp_path, cwd=tmp_path).returncode == 1
+    assert warm_mxcheck("run", "negated.py", "--level", "quick", "--out", tmp_path, cwd=tmp_path).returncode == 1
     script = by_name(results_in(tmp_path))["negated"]["findings"][0]["script"]
     done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=environment(), capture_output=True)
     assert b"AssertionError" in done.stderr

@@ -124,13 +124,13 @@ def spoils_x(x, total, table, at):
 
 
 @pytest.mark.slow
-def test_it_goes_through_the_command_with_saved_cases_and_scripts(tmp_path, monkeypatch):
+def test_it_goes_through_the_command_with_saved_cases_and_scripts(tmp_path, monkeypatch, warm_mxcheck):
     def python(*arguments):
         return subprocess.run([sys.executable, *arguments], cwd=tmp_path, capture_output=True, text=True)
 
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
     (kernel := tmp_path / "kernel.py").write_text(KERNEL)
-    done = python("-m", "conformance", "run", "kernel.py", "--level", "quick", "--out", "out")
+    done = warm_mxcheck("run", "kernel.py", "--level", "quick", "--jobs", 1, "--out", "out", cwd=tmp_path)
     sound, broken, spoils = json.loads((tmp_path / "out/results.json").read_text(encoding="utf-8"))["subjects"]
     assert (sound["verdict"], sound["dialect"]) == ("pass", {"rounds": "line 13"}), done.stdout
     assert any(note.startswith("The reference forced") for note in sound["notes"])
@@ -145,7 +145,7 @@ def test_it_goes_through_the_command_with_saved_cases_and_scripts(tmp_path, monk
     assert load_case(tmp_path / "out" / finding["case"]).subject.definition.name == "accumulate"
     kernel.write_text(KERNEL.replace("at * 0", "at"))
     assert python("script.py").stdout == "ok\n"
-    assert python("-m", "conformance", "replay", f"out/{finding['case']}").returncode == 0
+    assert warm_mxcheck("replay", f"out/{finding['case']}", cwd=tmp_path).returncode == 0
 
 
 def is_ever_wrong(operation, kernel, level):

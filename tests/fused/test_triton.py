@@ -1,8 +1,6 @@
 """The intervals and the fused judges against Triton's own arithmetic: a GPU's, or else the interpreter's."""
 
 import json
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -78,10 +76,10 @@ def test_tensor_cores_stay_inside_the_intervals(dtype, make):
 
 
 @pytest.mark.slow
-def test_triton_kernels_and_the_examples_get_their_verdicts(tmp_path, device):
+def test_triton_kernels_and_the_examples_get_their_verdicts(tmp_path, device, warm_mxcheck):
     examples = [f"examples/{name}.py" for name in ("rows_and_columns", "hadamard_nvfp4", "gated_moe")]
-    command = [sys.executable, "-m", "conformance", "run", "tests/fused/in_triton.py", *examples, "--level", "quick"]
-    done = subprocess.run([*command, "--out", tmp_path], cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    options = "--level", "quick", "--jobs", 1, "--out", tmp_path
+    done = warm_mxcheck("run", "tests/fused/in_triton.py", *examples, *options, cwd=Path(__file__).parents[2])
     records = json.loads((tmp_path / "results.json").read_text(encoding="utf-8"))["subjects"]
     found = {
         each["name"]: [finding["cause"] for finding in each["findings"]] or (each["verdict"], each["dialect"]["rounds"])

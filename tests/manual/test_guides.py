@@ -23,14 +23,15 @@ def python(folder, *arguments):
     return subprocess.run([sys.executable, *arguments], cwd=folder, env=environment, capture_output=True, text=True)
 
 
-def mxcheck(folder, command):
-    return python(folder, "-m", "conformance", *shlex.split(command)[1:])
+@pytest.fixture
+def mxcheck(warm_mxcheck):
+    return lambda folder, command: warm_mxcheck(*shlex.split(command)[1:], cwd=folder)
 
 
-def test_the_tutorial_finds_its_bug_and_fixes_it(tmp_path):
+def test_the_tutorial_finds_its_bug_and_fixes_it(tmp_path, mxcheck):
     (kernel, fix), (command, _), (shown,) = (blocks("tutorial.md", language) for language in ("python", "sh", "text"))
     (tmp_path / "mine.py").write_text(kernel, encoding="utf-8")
-    done = mxcheck(tmp_path, command)
+    done = python(tmp_path, "-m", "conformance", *shlex.split(command)[1:])
     assert done.returncode == 1, done.stdout + done.stderr
     assert [line for line in shown.splitlines() if line.strip() not in done.stdout] == []
 
@@ -40,7 +41,7 @@ def test_the_tutorial_finds_its_bug_and_fixes_it(tmp_path):
     assert "scale_rule=floor" in done.stdout
 
 
-def test_the_recipes_are_sound_and_their_commands_work(tmp_path):
+def test_the_recipes_are_sound_and_their_commands_work(tmp_path, mxcheck):
     (tmp_path / "mine.py").write_text("\n\n".join(blocks("recipes.md", "python")), encoding="utf-8")
     done = mxcheck(tmp_path, "mxcheck run mine.py --level quick")
     assert done.returncode == 0, done.stdout + done.stderr
