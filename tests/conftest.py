@@ -31,6 +31,10 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "slow: left out of `make test-fast`")
 
 
+def is_thorough(config):
+    return config.getoption("thorough") or HAS_GPU
+
+
 def pytest_collection_modifyitems(config, items):
     seen = Counter()
 
@@ -40,7 +44,7 @@ def pytest_collection_modifyitems(config, items):
         seen[item.function] += 1
         return "sample" in marker.kwargs and seen[item.function] % marker.kwargs["sample"] == 1
 
-    if not (config.getoption("thorough") or HAS_GPU):
+    if not is_thorough(config):
         kept = {item: is_kept(item) for item in items}
         config.hook.pytest_deselected(items=[item for item in items if not kept[item]])
         items[:] = [item for item in items if kept[item]]
@@ -78,6 +82,11 @@ def builtins_listed_once():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(interpreter, "_patch_builtin", patch_if_any_is_left)
         yield
+
+
+@pytest.fixture(scope="session")
+def thorough(pytestconfig):
+    return is_thorough(pytestconfig)
 
 
 @pytest.fixture(scope="session")

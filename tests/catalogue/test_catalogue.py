@@ -1,7 +1,8 @@
 """The engine against the catalogue, in the time that CI has. `score.py` is the full measurement.
 
 Every subject runs at the quick level. The default level, which takes several times as long, then runs on the broken
-subjects that the quick one let through and on three sound ones.
+subjects that the quick one let through and on three sound ones. Without --thorough, only one of those three does, and
+the broken subjects in `thorough.txt` do not run at all.
 """
 
 import re
@@ -18,24 +19,48 @@ pytestmark = pytest.mark.slow
 SOUND_AT_STANDARD = ("quantize_even", "dequantize_saturates", "gemm_dequantizes_to_bfloat16")
 
 
+def lines_of(name):
+    lines = Path(__file__).with_name(name).read_text(encoding="utf-8").splitlines()
+    return [line for line in lines if line and not line.startswith("#")]
+
+
+ONLY_THOROUGH = lines_of("thorough.txt")
+
+
 @pytest.fixture(scope="module")
-def records(tmp_path_factory):
-    found = score.run(tmp_path_factory.mktemp("quick"), "--level", "quick")
-    again = [name for name in ANSWERS if found[name]["verdict"] != "fail"] + list(SOUND_AT_STANDARD)
+def broken(thorough):
+    return [name for name in ANSWERS if thorough or name not in ONLY_THOROUGH]
+
+
+@pytest.fixture(scope="module")
+def records(tmp_path_factory, broken, thorough):
+    selection = [] if thorough else ["-k", " and ".join(f"not {name}" for name in ONLY_THOROUGH)]
+    found = score.run(tmp_path_factory.mktemp("quick"), "--level", "quick", *selection)
+    again = [name for name in broken if found[name]["verdict"] != "fail"]
+    again += SOUND_AT_STANDARD if thorough else SOUND_AT_STANDARD[:1]
     standard = score.run(tmp_path_factory.mktemp("standard"), *(f"-k{name}" for name in again))
     # A sound subject has to pass both levels.
     return found | {name: record for name, record in standard.items() if found[name]["verdict"] == "pass"}
 
 
-def test_every_broken_subject_fails_and_every_sound_one_passes(records):
+def test_the_sample_has_every_cause_and_every_class():
+    def causes(names):
+        return {fault for name in names for fault in ANSWERS[name].split(" + ")}
+
+    sample = ANSWERS.keys() - ONLY_THOROUGH
+    assert causes(ONLY_THOROUGH) <= causes(sample)
+    assert [title for title, members in CLASSES.items() if not sample & members.keys()] == []
+
+
+def test_every_broken_subject_fails_and_every_sound_one_passes(records, broken):
     verdicts = {name: record["verdict"] for name, record in records.items()}
-    assert verdicts == dict.fromkeys(records, "pass") | dict.fromkeys(ANSWERS, "fail")
-    assert len(ANSWERS) >= 55
-    assert len(records) - len(ANSWERS) >= 14
+    assert verdicts == dict.fromkeys(records, "pass") | dict.fromkeys(broken, "fail")
+    assert len(broken) >= 55
+    assert len(records) - len(broken) >= 14
 
 
-def test_each_gets_the_right_cause_and_no_other(records):
-    wrong = {name: score.causes(records[name]) for name in ANSWERS if not is_right(name, score.causes(records[name]))}
+def test_each_gets_the_right_cause_and_no_other(records, broken):
+    wrong = {name: score.causes(records[name]) for name in broken if not is_right(name, score.causes(records[name]))}
     assert wrong == {}
 
 
@@ -48,10 +73,10 @@ def diagnosis(record):
     return " + ".join(sorted(map(describe, record["findings"])))
 
 
-def test_causes_and_shrunk_shapes_are_the_pinned_ones(records):
-    lines = Path(__file__).with_name("diagnoses.txt").read_text(encoding="utf-8").splitlines()
-    pinned = dict(line.split(maxsplit=1) for line in lines if line and not line.startswith("#"))
-    assert {name: diagnosis(records[name]) for name in ANSWERS} == pinned
+def test_causes_and_shrunk_shapes_are_the_pinned_ones(records, broken):
+    pinned = dict(line.split(maxsplit=1) for line in lines_of("diagnoses.txt"))
+    assert pinned.keys() == ANSWERS.keys()
+    assert {name: diagnosis(records[name]) for name in broken} == {name: pinned[name] for name in broken}
 
 
 @pytest.mark.parametrize(
