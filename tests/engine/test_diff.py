@@ -128,7 +128,7 @@ def norm(round=lambda value: value, eps_outside=False):
         mean = (x * x).mean(-1, keepdims=True)
         return SOUND(round(x / (np.sqrt(mean) + eps if eps_outside else np.sqrt(mean + eps)) * weight))
 
-    return quantize, {"finite": True}
+    return quantize, {"finite": True, "max_rows": 16, "max_k": 128}
 
 
 def test_fused_kernels():
