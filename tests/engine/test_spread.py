@@ -50,6 +50,7 @@ def has_spread(results):
     [(LANES, "3::16", ":"), (RAISES, 256, 64), (RAISES, 256, 0), (K_TAIL, 200, 64)],
     ids=["lanes", "exception", "every-call", "k-tail"],
 )
+@pytest.mark.thorough(sample=3)
 def test_a_fault_that_spreads_is_new_under_any_seed(check, tmp_path, source, then, now):
     known = accepted(check(source.format(then)), tmp_path)
     assert exit_code(check(source.format(then), known=known, seed=1)) == 0

@@ -36,6 +36,7 @@ def run(op, formats, kernel, **keywords):
         ("add_rms_norm", "mxfp4", add_rms_norm(to_format("mxfp4", scale_rule="even")), "none", "bfloat16"),
     ],
 )
+@pytest.mark.thorough(sample=2)
 def test_a_shipped_kernel_passes_with_its_roundings_named(op, format, kernel, rounds, dtypes):
     found, dialect = run(f"{op}_quantize", [format], kernel, dtypes=dtypes, finite=True)
     assert (found, dialect["rounds"]) == (set(), rounds)
@@ -70,6 +71,7 @@ def test_a_kernel_with_a_given_scale_passes_as_an_operation_of_the_users(op, ker
 
 
 @pytest.mark.parametrize("format", ["mxfp4", "mxfp8"])
+@pytest.mark.thorough(sample=2)
 def test_an_approximate_tanh_is_caught_and_can_be_allowed(format):
     kernel = silu_mul("tanh.approx", to_format(format), "silu", "result")
     assert run("silu_mul_quantize", [format], kernel)[0] == {"approximate-activation"}
@@ -115,6 +117,7 @@ def test_a_fake_quantizer_has_its_scale_rule_named():
 
 
 @pytest.mark.parametrize("format", ["mxfp8", GROUPS])
+@pytest.mark.thorough(sample=2)
 def test_a_fake_quantizer_that_changes_nothing_fails(format):
     x = np.random.default_rng(0).standard_normal((1, 128)).astype(ml_dtypes.bfloat16)
     with pytest.raises(AssertionError, match="values are wrong"):

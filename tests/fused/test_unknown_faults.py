@@ -44,6 +44,7 @@ def own_norm(x, weight, eps):
     return x / np.sqrt((x * x).mean(-1, keepdims=True) + eps) * weight
 
 
+@pytest.mark.thorough
 def test_a_factor_on_exact_inputs_is_not_blamed_on_the_cast():
     engine = run(own_norm, lambda x, weight, eps: rms_norm(cast)(x, weight, 1e-6))
     assert list(engine.findings) == ["unexplained"]
@@ -87,6 +88,7 @@ def test_a_norm_may_take_the_root_of_the_sum_first():
     assert examine("rms_norm_quantize", "mxfp4", kernel, **ONLY_FLOAT32).found == {}
 
 
+@pytest.mark.thorough
 def test_a_bug_that_overflows_explains_nothing():
     groups = "e4m3:1x128:float32"
     both = conformance.operation(inputs=dict.fromkeys("ab", f"{groups}[rows, k]"), outputs={"y": "mxfp8[rows, k]"})

@@ -122,13 +122,13 @@ FP4, SWIZZLED = "quantize mxfp4", {"scale_layout": "blackwell_scale"}
 KNOWN = "ties-toward-zero scale-clamped:extreme"
 add("a code for Inf", FP4, with_three_faults, f"{KNOWN} inf-lost:non-finite")
 add("a non-finite corner", FP4, with_a_corner(np.isinf), f"{KNOWN} inf-lost:non-finite")
+add("an ordinary corner", FP4, with_bad_codes("nearest_away", 1000, 4000), "ties-away unexplained")
 add(
     "a corner of the scales",
     "quantize nvfp4",
     nvfp4_quantizer(scale=top_binade_to_448, element=with_toward_zero_ties),
     "ties-toward-zero unexplained",
 )
-add("an ordinary corner", FP4, with_bad_codes("nearest_away", 1000, 4000), "ties-away unexplained")
 add("codes that are right by chance", FP4, with_bad_codes("toward_zero", 0, 1e-20), "truncation unexplained:extreme")
 add("a story that fits by chance", FP4, strikes_one_block, "unexplained")
 add("log2 in bfloat16", FP4, quantizer("mxfp4", exponent=log2_in_bfloat16), "scale-float-log2", dtypes=["bfloat16"])

@@ -52,6 +52,7 @@ FAULTS = [
 
 
 @pytest.mark.parametrize("seed", range(24))
+@pytest.mark.thorough(sample=3)
 def test_a_random_order_passes_and_can_be_declared_as_printed(seed):
     function, keywords = in_random_order(seed)
     printed = dialect_of("quantize", "nvfp4", function, **keywords)
@@ -60,6 +61,7 @@ def test_a_random_order_passes_and_can_be_declared_as_printed(seed):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(10))
+@pytest.mark.thorough(sample=2)
 def test_a_random_order_hides_no_fault(seed):
     slug, fault = FAULTS[seed % len(FAULTS)]
     function, keywords = in_random_order(seed, **fault)
