@@ -95,11 +95,11 @@ def _runs_of_rows(matrix: torch.Tensor, groups: int, run: int, box: list[int]) -
     return _described(matrix, shape, [matrix.stride(-2), run], box, swizzled=False)
 
 
-def describe_activations(a: torch.Tensor, config: GemmConfig) -> BoxedDescriptor:
+def describe_activations(a: torch.Tensor, config: GemmConfig, whole_chunks: bool) -> BoxedDescriptor:
     """Where K is whole chunks, an axis for them lets one copy fetch a whole step."""
-    (m, k), chunk = a.shape, chunk_length(config)
-    if k % chunk:
+    if not whole_chunks:
         return _a_line_of_rows(a, 1, config.block_m)
+    (m, k), chunk = a.shape, chunk_length(config)
     box = [ring_of(config).chunks, config.block_m, LINE]
     return _described(a, [k // chunk, m, LINE], [LINE, a.stride(0) * a.element_size()], box, swizzled=True)
 

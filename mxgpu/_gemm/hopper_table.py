@@ -52,7 +52,7 @@ _BYTES_FROM_L2 = 102e3  # that one multiprocessor can take in a µs
 _BYTES_OUT_OF_STEP = 56e3  # and when no other reads the same ones at the same time
 
 
-def _configured(kernel: str, family: _Family, height: int) -> GemmConfig | None:
+def _configured(kernel: str, family: _Family, height: int) -> GemmConfig:
     """With the longest steps of which three fit, and as many stages as do."""
     split = family.warps // 4 if family.block_n == 64 else 1
     for block_k in (512, 256, 128) if kernel == "hopper_fp8" else (256, 128, 64):
@@ -61,13 +61,13 @@ def _configured(kernel: str, family: _Family, height: int) -> GemmConfig | None:
                 config = GemmConfig(kernel, height, family.block_n, block_k, family.warps, stages, split)
                 if usable_stages(config, family.programs) == stages:
                     return config
-    return None
+    raise AssertionError(f"{kernel} has no room for {height} rows in {family}")
 
 
 @functools.cache
 def tiles_of(kernel: str) -> list[GemmConfig]:
     families = _BF16_FAMILIES if kernel == "hopper_bf16" else _FAMILIES
-    return [tile for family in families for rows in family.heights if (tile := _configured(kernel, family, rows))]
+    return [_configured(kernel, family, rows) for family in families for rows in family.heights]
 
 
 def _sums(config: GemmConfig) -> int:
