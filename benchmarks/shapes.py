@@ -1,4 +1,4 @@
-"""Layers of real models. Those that are held out took no part in fitting or choosing anything in `mxgpu`."""
+"""Layers of real models. No constant in `mxgpu` was fitted to those that are held out."""
 
 import itertools
 from typing import NamedTuple
