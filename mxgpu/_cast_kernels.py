@@ -57,12 +57,14 @@ def quantize_kernel(
 
     in_eights: tl.constexpr = NATIVE and VALUES_ALIGN == 8 and (not ACROSS or SIZE == 16)
     packs_eights: tl.constexpr = in_eights and per_byte == 2
+    in_fours: tl.constexpr = NATIVE and VALUES_ALIGN == 4 and values.dtype.element_ty == tl.float32 and not ACROSS
+    packs_fours: tl.constexpr = in_fours and per_byte == 2
     half = tl.arange(0, BLOCKS * SIZE // 2)
-    if in_eights:
-        # Two loads put 16 neighbours in one thread, which then stores them whole and works out fewer scales. With
+    if in_eights or packs_fours:
+        # Two loads put 32 bytes in one thread, which then stores their codes whole and works out fewer scales. With
         # narrower loads the threads' bytes would interleave, and Triton 3.6 then shuffles them into the wrong places.
-        index = block * SIZE + half // 8 * 16 + half % 8
-        indices: tl.tuple = (index, index + 8)
+        index = block * SIZE + half // VALUES_ALIGN * (2 * VALUES_ALIGN) + half % VALUES_ALIGN
+        indices: tl.tuple = (index, index + VALUES_ALIGN)
     elif ACROSS and per_byte == 2:
         # Two loads put both elements of a byte in one thread.
         indices = (block * SIZE + 2 * half, block * SIZE + 2 * half + 1)
@@ -79,7 +81,9 @@ def quantize_kernel(
     # The axes are: a row of blocks, a line in it, a run, and an element in that.
     parts = _prologues.load(source, at, indices, VALUES_ALIGN, NATIVE, True)
     parts = [tl.reshape(part, (LINES // height, height, BLOCKS, SIZE // len(indices))) for part in parts]
-    if per_byte == 2 and len(indices) == 1:
+    if packs_fours:
+        parts = (_native.side_by_side(parts[0], parts[1], 4),)
+    if per_byte == 2 and len(parts) == 1:
         # Before the amax, which Triton then arranges as these are.
         parts = _native.halves(parts[0])
 
@@ -90,17 +94,16 @@ def quantize_kernel(
         amax = tl.full((1, 1, 1, 1), 0, tl.int32) + tl.load(known_amax + batch)
     else:
         amax = tl.load(known_amax + batch * lines + line[:, None, None, None], line[:, None, None, None] < lines)
+    scale = _encoding.scales_for(amax, carry, factor, FORMAT, ORDER, NATIVE)
     if in_eights:
-        codes, scale = _encoding.quantize_eights(parts, amax, carry, factor, FORMAT, ORDER)
+        codes = _encoding.encode_eights(parts, scale, factor, FORMAT, ORDER)
+    elif per_byte == 2:
+        codes = _encoding.encode_pairs(parts[0], parts[1], scale, factor, FORMAT, ORDER, NATIVE)
     else:
-        scale = codecs._scales_for(amax, FORMAT, carry, factor, ORDER)
-        if per_byte == 2:
-            codes = _encoding.encode_pairs(parts[0], parts[1], scale, factor, FORMAT, ORDER, NATIVE)
-        else:
-            codes = _encoding.encode_singles(parts[0], scale, FORMAT, ORDER, NATIVE)
+        codes = _encoding.encode_singles(parts[0], scale, FORMAT, ORDER, NATIVE)
 
-    # Stores of 16 packed bytes would put 32 neighbours in a thread, and loads that far apart crowd the cache's banks.
-    align: tl.constexpr = min(DATA_ALIGN, 8) if packs_eights else DATA_ALIGN
+    # Wider stores would put more neighbours in a thread, and loads that far apart crowd the cache's banks.
+    align: tl.constexpr = min(DATA_ALIGN, VALUES_ALIGN) if packs_eights or packs_fours else DATA_ALIGN
     index = block * (SIZE // per_byte) + tl.arange(0, BLOCKS * SIZE // per_byte)
     strides = (data_batch, data_line, data_step)
     where, inside = locate(data, strides, batch, line, index, lines, tl.cdiv(length, per_byte), align)

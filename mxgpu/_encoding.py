@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from mxgpu import _native, _native_mxfp4, _native_nvfp4, codecs
+from mxgpu import _native, _native_bytes, _native_mxfp4, _native_nvfp4, codecs
 from mxgpu._describe import element_fact, element_of, format_fact, scale_fact
 
 
@@ -20,6 +20,25 @@ def amax_bits(parts: tl.tuple, NATIVE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def scales_for(
+    amax: tl.tensor, carry: tl.tensor, factor: tl.tensor,
+    FORMAT: tl.constexpr, ORDER: tl.constexpr, NATIVE: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    if NATIVE and format_fact(FORMAT, "has_tensor_scale") and ORDER == "modelopt":
+        return _native_nvfp4.scales_for(amax, factor)
+    else:
+        return codecs._scales_for(amax, FORMAT, carry, factor, ORDER)
+
+
+@triton.jit
+def _nvfp4_divisor(scales: tl.tensor, factor: tl.tensor, FORMAT: tl.constexpr, ORDER: tl.constexpr) -> tl.tensor:
+    if ORDER == "modelopt":
+        return _native_nvfp4.scale_values(scales) * factor
+    else:
+        return codecs._divisor(scales, FORMAT, factor, ORDER)
+
+
+@triton.jit
 def encode_pairs(
     even: tl.tensor, odd: tl.tensor, scales: tl.tensor, factor: tl.tensor,
     FORMAT: tl.constexpr, ORDER: tl.constexpr, NATIVE: tl.constexpr,
@@ -27,8 +46,12 @@ def encode_pairs(
     """The even and odd elements as packed e2m1 bytes."""
     if NATIVE and FORMAT == "mxfp4":
         return _native_mxfp4.quantize(even, odd, scales)
-    elif NATIVE and ORDER != "torchao":
-        return _native.quantize_nvfp4(even, odd, scales, codecs._divisor(scales, FORMAT, factor, ORDER))
+    elif NATIVE and ORDER == "torchao":
+        # Its products are coded as mxfp4's elements are under a scale of 1.
+        even, odd = [codecs._divide(_native.widen(half), scales, FORMAT, factor, ORDER) for half in (even, odd)]
+        return _native_mxfp4.quantize(even, odd, tl.where(scales == 0x7F, 255, 127))
+    elif NATIVE:
+        return _native.quantize_nvfp4(even, odd, scales, _nvfp4_divisor(scales, factor, FORMAT, ORDER))
     else:
         low = codecs._encode_scaled(even, scales, FORMAT, factor, ORDER)
         return low | (codecs._encode_scaled(odd, scales, FORMAT, factor, ORDER) << 4)
@@ -38,13 +61,12 @@ def encode_pairs(
 def encode_singles(
     x: tl.tensor, scales: tl.tensor, FORMAT: tl.constexpr, ORDER: tl.constexpr, NATIVE: tl.constexpr
 ) -> tl.tensor:
-    element: tl.constexpr = element_of(FORMAT)
-    if NATIVE and element_fact(element, "nonfinite") != "none":
+    if NATIVE:
         if format_fact(FORMAT, "scaling") == "float" and ORDER != "torchao":
             quotient = _native.divide_for_e4m3(x, scales.to(tl.float32, bitcast=True))
         else:
             quotient = codecs._divide(_native.widen(x), scales, FORMAT, 1.0, ORDER)
-        return _native.encode_fp8(quotient, scales == scale_fact(FORMAT, "nan_code"), element)
+        return _native_bytes.encode(quotient, scales == scale_fact(FORMAT, "nan_code"), element_of(FORMAT))
     else:
         return codecs._encode_scaled(x, scales, FORMAT, 1.0, ORDER)
 
@@ -60,24 +82,16 @@ def _encode(x: tl.tensor, scales: tl.tensor, factor: tl.tensor, FORMAT: tl.const
 
 
 @triton.jit
-def quantize_eights(
-    parts: tl.tuple, amax: tl.tensor, carry: tl.tensor, factor: tl.tensor, FORMAT: tl.constexpr, ORDER: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """The first and the second eight of every 16 elements as bytes, and their scales."""
-    two_level: tl.constexpr = format_fact(FORMAT, "has_tensor_scale")
-    if two_level and ORDER == "modelopt":
-        scales = _native_nvfp4.scales_for(amax, factor)
-        divisor = _native_nvfp4.scale_values(scales) * factor
-    else:
-        scales = codecs._scales_for(amax, FORMAT, carry, factor, ORDER)
-        divisor = codecs._divisor(scales, FORMAT, factor, ORDER)
-    if two_level and ORDER != "torchao":
-        codes = _native.from_words(_native.from_words(_native_nvfp4.quantize(parts[0], parts[1], scales, divisor)))
+def encode_eights(
+    parts: tl.tuple, scales: tl.tensor, factor: tl.tensor, FORMAT: tl.constexpr, ORDER: tl.constexpr
+) -> tl.tensor:
+    """The first and the second eight of every 16 elements as bytes."""
+    if format_fact(FORMAT, "has_tensor_scale") and ORDER != "torchao":
+        words = _native_nvfp4.quantize(parts[0], parts[1], scales, _nvfp4_divisor(scales, factor, FORMAT, ORDER))
+        return _native.from_words(_native.from_words(words))
     elif FORMAT == "mxfp4":
         words = _native.interleaved(*[_native_mxfp4.quantize_eights(part, scales) for part in parts])
-        codes = _native.from_words(_native.from_words(words))
+        return _native.from_words(_native.from_words(words))
     else:
-        both = tl.join(*[_encode(part, scales, factor, FORMAT, ORDER) for part in parts])
-        eight: tl.constexpr = 4 if element_fact(element_of(FORMAT), "bits") == 4 else 8
-        codes = tl.permute(tl.reshape(both, (both.numel // (2 * eight), eight, 2)), (0, 2, 1))
-    return codes, scales
+        first, second = [_encode(part, scales, factor, FORMAT, ORDER) for part in parts]
+        return _native.side_by_side(first, second, 4 if element_fact(element_of(FORMAT), "bits") == 4 else 8)

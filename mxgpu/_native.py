@@ -34,17 +34,11 @@ def from_words(words: tl.tensor) -> tl.tensor:
     return interleaved(words.to(narrow), (words >> narrow.primitive_bitwidth).to(narrow))
 
 
-@triton.constexpr_function
-def _fp8_program(element: str) -> str:
-    convert = f"cvt.rn.satfinite.{element}x2.f32"
-    pack = "mov.b32 codes, {low, high}; and.b32 $0, codes, $5;"
-    return f"{{ .reg .b16 low, high; .reg .b32 codes; {convert} low, $2, $1; {convert} high, $4, $3; {pack} }}"
-
-
 @triton.jit
-def encode_fp8(x: tl.tensor, is_nan_scale: tl.tensor, element: tl.constexpr) -> tl.tensor:
-    keep = tl.where(is_nan_scale, 0, 255).to(tl.uint8)
-    return tl.inline_asm_elementwise(_fp8_program(element), "=r,r,r,r,r,r", [x, keep], tl.uint8, True, 4)
+def side_by_side(first: tl.tensor, second: tl.tensor, RUN: tl.constexpr) -> tl.tensor:
+    """Runs from each in turn, along the last axis."""
+    runs = tl.reshape(tl.join(first, second), (first.numel // RUN, RUN, 2))
+    return tl.reshape(tl.permute(runs, (0, 2, 1)), first.shape[:-1] + [2 * first.shape[-1]])  # noqa: RUF005
 
 
 @triton.constexpr_function

@@ -17,7 +17,6 @@ UNSPECIALIZED = [
     *(f"{tensor}_{axis}" for tensor in ("values", "other", "data", "scales") for axis in ("batch", "line", "step")),
 ]  # fmt: skip
 _SHORT_LINE = 32
-_NATIVE_MX = ("mxfp4", "mxfp8_e4m3", "mxfp8_e5m2")
 # The longest line that a program holds in registers.
 _LONGEST_LINE = 32768
 # The interpreter pays for each program, and little for its size.
@@ -101,6 +100,16 @@ def _whole_lines(values: torch.Tensor, format: Format, target: Target, inputs: i
     return Tile(max(4096 // width, 1), width // size, size, warps if target.sm else warps // 2, False, ahead, registers)
 
 
+def _across_lines(values: torch.Tensor, size: int, width: int) -> tuple[int, int]:
+    """The lines and warps that quantize runs of `width` where the lines are contiguous.
+
+    The fewer threads share a run, the less they exchange and the fewer copies of its scale they work out.
+    """
+    if width == 32 and (values.element_size() == 2 or size == 1):
+        return 256, 2
+    return {16: (256, 1), 32: (64, 1), 128: (64, 2)}[width]
+
+
 def choose_tile(
     values: torch.Tensor, format: Format, target: Target, quantizing: bool, inputs: int = 1, norm: bool = False,
     padding: Sequence[int] = (1, 1),
@@ -121,17 +130,13 @@ def choose_tile(
     elif needs_lines and length <= _LONGEST_LINE and not across:
         return _whole_lines(values, format, target, inputs, norm)
     elif quantizing and rows == 128:
-        height, width, warps = 128, 128, 8
-    elif across and quantizing and format.name in _NATIVE_MX and values.element_size() == 2 and target.sm >= 90:
-        # A thread then has 16 elements of each of its blocks, and so shuffles less and works out fewer scales.
-        height, width, warps = 256, 32, 2
+        height, width, warps = 128, 128, 4 if across else 8
     elif across:
         width = 32 if size == 1 else size
-        # Within one warp, a short block's amax needs no shared memory.
-        height, warps = (256 if width == 16 else 64, max(width // 32, 1)) if quantizing else (8192 // max(width, 32), 4)
+        height, warps = _across_lines(values, size, width) if quantizing else (max(8192 // width, 128), 4)
     else:
-        is_heavy = inputs == 2 or (format.has_tensor_scale and values.element_size() == 4)
-        elements = 8192 if quantizing and not is_heavy else 4096
+        is_wide_to_fp4 = values.element_size() == 4 and format.element.bits == 4
+        elements = 8192 if quantizing and inputs == 1 and not is_wide_to_fp4 else 4096
         divides = format.scaling == "float" or format.has_tensor_scale
         if inputs == 2 and divides and values.element_size() == 2 and target.sm >= 90:
             # Unless it is told that it may use this many, ptxas saves registers by putting off half of the loads.
@@ -139,9 +144,6 @@ def choose_tile(
         short = max(_SHORT_LINE, size)
         width = short if length <= short else elements // 16 if quantizing and rows == 16 else 256
         height, warps = elements // width, 4
-        if quantizing and not is_heavy and format.name == "mxfp4" and values.element_size() == 4 and target.sm >= 90:
-            # The codes change threads on their way out, which within one warp needs no barrier.
-            height, warps = 1024 // width, 1
     # AMD's warps are twice as wide, and each thread needs 16 packed bytes.
     warps = warps if target.sm else max(warps // 2, 1)
     size = width if size == 1 else size

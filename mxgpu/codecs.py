@@ -175,13 +175,14 @@ def _divide(x: tl.tensor, scales: tl.tensor, format: tl.constexpr, factor: tl.te
     if format_fact(format, "scaling") == "power_of_two":
         quotient = wide * tl.maximum((254 - scales) << 23, 1 << 22).to(tl.float32, bitcast=True)
         if format_fact(format, "element_exponent") != 0:
-            largest: tl.constexpr = element_fact(element_of(format), "max")
-            quotient = tl.maximum(quotient * 2.0 ** -format_fact(format, "element_exponent"), -largest)
+            quotient *= 2.0 ** -format_fact(format, "element_exponent")
     else:
         divisor = _divisor(scales, format, factor, order)
         if order == "torchao":
-            # Zeros stay zeros under a multiplier that overflowed.
-            quotient = tl.where(wide == 0, wide, wide * tl.div_rn(tl.div_rn(1.0, factor), divisor))
+            # Zeros stay zeros under a multiplier that overflowed, and all else saturates.
+            multiplier = tl.div_rn(tl.div_rn(1.0, factor), divisor)
+            overflowed = multiplier == float("inf")
+            quotient = wide * tl.where(overflowed, 2.0**127, multiplier) * tl.where(overflowed, 2.0**127, 1.0)
         else:
             # A divisor that underflowed leaves zeros with their signs.
             quotient = tl.div_rn(wide, tl.where(divisor == 0, float("inf"), divisor))
@@ -193,6 +194,8 @@ def _encode_scaled(
     x: tl.tensor, scales: tl.tensor, format: tl.constexpr, factor: tl.tensor, order: tl.constexpr
 ) -> tl.tensor:
     quotient = _divide(x, scales, format, factor, order)
+    if format_fact(format, "element_exponent") != 0:
+        quotient = tl.maximum(quotient, -element_fact(element_of(format), "max"))
     return _encode_number(tl.where(scales == scale_fact(format, "nan_code"), 0.0, quotient), element_of(format))
 
 
