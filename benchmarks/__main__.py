@@ -9,7 +9,7 @@ import torch
 import triton
 import typer
 
-from benchmarks import casts, fused, gemm, grid, layouts
+from benchmarks import casts, choice, fused, gemm, grid, layouts
 from benchmarks.plot import draw
 from benchmarks.tables import Table
 from benchmarks.timing import copy_bandwidth
@@ -34,6 +34,7 @@ PARTS: dict[str, Callable[..., list[Table]]] = {
     "layouts": _layouts,
     "dense": partial(grid.report, "Dense"),
     "grouped": partial(grid.report, "Grouped"),
+    "choice": choice.report,
     "both_mx": gemm.both_mx,
     "host": gemm.host,
 }
@@ -56,7 +57,8 @@ def main(
     card = torch.cuda.get_device_name()
     print(f"{card}, torch {torch.__version__}, Triton {triton.__version__}; copy {copy_bandwidth():,.0f} GB/s")
     grids = {part: partial(PARTS[part], only_held_out=held_out) for part in ("dense", "grouped")}
-    tables = [table for part in parts or PARTS for table in (PARTS | grids)[part]()]
+    reports = PARTS | grids | {"choice": partial(choice.report, held_out)}
+    tables = [table for part in parts or PARTS for table in reports[part]()]
     if plot and (forms := [part.title() for part in parts or PARTS if part in grids]):
         draw(forms, held_out, card, plot)
     missed = sum(table.missed for table in tables)

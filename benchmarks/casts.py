@@ -12,7 +12,7 @@ import mxgpu
 import mxref
 from benchmarks import peers
 from benchmarks.tables import Table, checked_time, lines_on_host, on_host, require, sample, times
-from benchmarks.timing import copy_bandwidth
+from benchmarks.timing import copy_bandwidth, release_memory
 from mxgpu._arguments import SPELLED
 
 SIZE = 16384
@@ -39,15 +39,8 @@ TARGETS = {
     },
 }
 TARGET = 0.85
-OTHERS = [
-    Row(operation, format, -1, dtype)
-    for operation in ("quantize", "dequantize")
-    for format, dtype in [
-        *((format, dtype) for format in ("mxfp4", "mxfp8_e4m3") for dtype in (torch.float16, torch.float32)),
-        *((format, torch.bfloat16) for format in ("mxfp8_e5m2", "mxint8", "mxfp6_e2m3", "mxfp6_e3m2", "nvfp4")),
-        *((format, torch.bfloat16) for format in SPELLED),
-    ]
-]
+FORMATS = (*mxref.FORMATS, *SPELLED)
+COLUMNS = [(axis, dtype) for axis in (-1, 0) for dtype in (torch.bfloat16, torch.float16, torch.float32)]
 
 
 def of_copy(size: int, microseconds: float) -> float:
@@ -60,12 +53,14 @@ class _Cast:
     def __init__(self, row: Row, x: torch.Tensor) -> None:
         self.row, self.x = row, x.to(row.dtype)
         self.mx = mxgpu.quantize(self.x, row.format, row.axis)
-        height = mxref.get_format(row.format).block_rows
-        # A scale for the whole tensor is known only once all of it has been read, and it does not fit the cache.
-        reads = 2 if height == mxref.WHOLE and row.operation == "quantize" else 1
+        description = mxref.get_format(row.format)
+        height = description.block_rows
+        # A scale for the tensor or a column is known only once all of it has been read, and no cache holds that much.
+        spans_rows = height == mxref.WHOLE or (description.block_size == mxref.WHOLE and row.axis == 0)
+        reads = 2 if spans_rows and row.operation == "quantize" else 1
         self.bytes = reads * self.x.nbytes + self.mx.data.nbytes + self.mx.scales.nbytes
         if height == mxref.WHOLE:
-            self.lines = torch.cat([sample(SIZE, 64), self.x.abs().amax(1).argmax()[None]])
+            self.lines = torch.cat([sample(SIZE, 64), self._along_rows(self.x).abs().amax(1).argmax()[None]])
         else:
             firsts = height * sample(SIZE // height, max(64 // height, 1))
             self.lines = (firsts[:, None] + torch.arange(height, device=x.device)).flatten()
@@ -108,29 +103,47 @@ class _Cast:
         return of_copy(self.bytes, time)
 
 
-def report() -> list[Table]:
-    x = torch.randn(SIZE, SIZE, dtype=torch.bfloat16, device="cuda")
+def _beside_peers(x: torch.Tensor) -> Table:
     columns = ["Operation", "mxgpu", "Of copy", "triton_kernels", "Speed-up", "torchao, compiled", "Target"]
-    main = Table(f"Casts, {SIZE} × {SIZE} bf16, µs", columns)
+    table = Table(f"Casts, {SIZE} × {SIZE} bf16, µs", columns)
     for row, (target, unit) in TARGETS.items():
         cast = _Cast(row, x)
-        ours, (triton_kernels, torchao) = cast.ours(), cast.theirs(main)
-        verdict = main.verdict(cast.of_copy(ours) if unit == OF_COPY else triton_kernels / ours, target, unit)
+        ours, (triton_kernels, torchao) = cast.ours(), cast.theirs(table)
+        verdict = table.verdict(cast.of_copy(ours) if unit == OF_COPY else triton_kernels / ours, target, unit)
         name = f"{row.operation} {row.format}, {'last' if row.axis else 'first'} axis"
-        main.add(
+        table.add(
             name, ours, f"{cast.of_copy(ours):.0%}", triton_kernels, times(triton_kernels / ours), torchao, verdict
         )
-    main.close()
+    return table.close()
 
-    others = Table("The other casts, last axis, µs", ["Operation", "Values", "mxgpu", "Of copy", "Target"])
-    for row in OTHERS:
-        cast = _Cast(row, x)
-        ours = cast.ours()
-        verdict = others.verdict(cast.of_copy(ours), TARGET, OF_COPY)
-        others.add(f"{row.operation} {row.format}", str(row.dtype)[6:], ours, f"{cast.of_copy(ours):.0%}", verdict)
-    cast = _Cast(Row("quantize", "nvfp4", -1), x)
-    ours = checked_time(partial(mxgpu.quantize, x, "nvfp4"), cast.check_quantized)
-    cast.bytes += x.nbytes
-    verdict = others.verdict(cast.of_copy(ours), TARGET, OF_COPY)
-    others.add("quantize nvfp4, finding its tensor scale", "bfloat16", ours, f"{cast.of_copy(ours):.0%}", verdict)
-    return [main, others.close()]
+
+def _share(row: Row, x: torch.Tensor) -> float:
+    release_memory()
+    cast = _Cast(row, x)
+    return cast.of_copy(cast.ours())
+
+
+def _finding_tensor_scale(row: Row, x: torch.Tensor) -> float:
+    cast = _Cast(row, x)
+    time = checked_time(partial(mxgpu.quantize, cast.x, row.format, row.axis), cast.check_quantized)
+    return of_copy(cast.bytes + cast.x.nbytes, time)
+
+
+def _every_cast(x: torch.Tensor) -> Table:
+    headings = [f"{str(dtype).removeprefix('torch.')}, {'last' if axis else 'first'} axis" for axis, dtype in COLUMNS]
+    table = Table(f"Every cast, {SIZE} × {SIZE}, as a share of copy", ["Operation", *headings, "Target"])
+
+    def add(name: str, measure: Callable[[Row, torch.Tensor], float], operation: str, format: str) -> None:
+        shares = [measure(Row(operation, format, *column), x) for column in COLUMNS]
+        table.add(name, *(f"{share:.0%}" for share in shares), table.verdict(min(shares), TARGET, OF_COPY))
+
+    for operation in ("quantize", "dequantize"):
+        for format in FORMATS:
+            add(f"{operation} {format}", _share, operation, format)
+    add("quantize nvfp4, finding its tensor scale", _finding_tensor_scale, "quantize", "nvfp4")
+    return table.close()
+
+
+def report() -> list[Table]:
+    x = torch.randn(SIZE, SIZE, device="cuda")
+    return [_beside_peers(x), _every_cast(x)]

@@ -5,7 +5,7 @@ import math
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,8 +13,12 @@ import torch
 import mxgpu
 from benchmarks import peers
 from benchmarks.products import Judge, Matrix, gaussian
-from benchmarks.shapes import DENSE_ROWS, GROUPED_ROWS, LAYERS, Layer
+from benchmarks.shapes import DENSE_ROWS, GROUPED_ROWS, Layer, layers_of
 from benchmarks.tables import Table, checked_time, times
+from benchmarks.timing import release_memory
+from mxgpu._gemm import hopper_table
+from mxgpu._gemm.api import _problem
+from mxgpu._gemm.table import choose
 
 PEERS = ("Humming", "cuBLAS", "triton_kernels")
 
@@ -58,20 +62,33 @@ def _judge(a: Matrix, b: Matrix, layer: Layer) -> Judge:
     return Judge(a, b, layer.edges(a.shape[0]) if layer.groups else None)
 
 
-def _ours(work: Work, layer: Layer, a: torch.Tensor, weight: mxgpu.MXTensor, prepared: mxgpu.MXTensor) -> float:
-    """FP8 activations are quantized inside the timed call, as Humming's are."""
-    offsets, accumulate = _offsets(layer, len(a)), "fp8" if work.fp8 else "float32"
+class Product:
+    """mxgpu on one layer. FP8 activations are quantized inside the timed call, as Humming's are."""
 
-    def left() -> Matrix:
-        return mxgpu.quantize(a, "e4m3:row:float32") if work.fp8 else a
+    def __init__(self, work: Work, layer: Layer) -> None:
+        self._layer, self._accumulate = layer, "fp8" if work.fp8 else "float32"
+        tensor_scale = 1.0 if work.weights == "nvfp4" else None
+        self.weight = mxgpu.quantize(gaussian(*layer.shape), work.weights, tensor_scale=tensor_scale)
+        self._prepared = mxgpu.prepare(self.weight, accumulate=self._accumulate)
 
-    def call() -> torch.Tensor:
-        if offsets is None:
-            return mxgpu.gemm(left(), prepared, accumulate=accumulate)
-        return mxgpu.grouped_gemm(left(), prepared, offsets, accumulate=accumulate)
+    def _left(self, a: torch.Tensor) -> Matrix:
+        return mxgpu.quantize(a, "e4m3:row:float32") if self._accumulate == "fp8" else a
 
-    accumulator = mxgpu.gemm_accumulator(left(), prepared, accumulate=accumulate)
-    return checked_time(call, partial(_judge(left(), weight, layer), accumulator=accumulator))
+    def ranked(self, a: torch.Tensor) -> list[mxgpu.GemmConfig]:
+        problem = _problem(self._left(a), self._prepared, self._accumulate)
+        return hopper_table.ranked(choose(problem).kernel, problem)
+
+    def time(self, a: torch.Tensor, config: mxgpu.GemmConfig | None = None) -> float:
+        offsets = _offsets(self._layer, len(a))
+        how: dict[str, Any] = {"accumulate": self._accumulate, "config": config}
+
+        def call() -> torch.Tensor:
+            if offsets is None:
+                return mxgpu.gemm(self._left(a), self._prepared, **how)
+            return mxgpu.grouped_gemm(self._left(a), self._prepared, offsets, **how)
+
+        accumulator = mxgpu.gemm_accumulator(self._left(a), self._prepared, **how)
+        return checked_time(call, partial(_judge(self._left(a), self.weight, self._layer), accumulator=accumulator))
 
 
 @functools.cache
@@ -86,9 +103,8 @@ def _cublas(layer: Layer) -> dict[int, float]:
 
 
 def _points(work: Work, layer: Layer, table: Table) -> Iterator[Point]:
-    weight = mxgpu.quantize(gaussian(*layer.shape), work.weights, tensor_scale=1.0 if work.weights == "nvfp4" else None)
-    prepared = mxgpu.prepare(weight, accumulate="fp8" if work.fp8 else "float32")
-    parts = weight.data, weight.scales
+    product = Product(work, layer)
+    parts = product.weight.data, product.weight.scales
     humming_layer = functools.cache(partial(peers.humming_layer, *parts, work.weights, layer.rows, work.fp8))
     triton_layer = functools.cache(partial(peers.triton_kernels_layer, *parts))
 
@@ -100,28 +116,25 @@ def _points(work: Work, layer: Layer, table: Table) -> Iterator[Point]:
 
     for rows in layer.rows:
         a = gaussian(rows, layer.k)
-        judge = _judge(a, weight, layer)
+        judge = _judge(a, product.weight, layer)
         theirs = {"cuBLAS": _cublas(layer)[rows], "triton_kernels": math.nan}
-        ours = _ours(work, layer, a, weight, prepared)
+        release_memory()
+        ours = product.time(a)
         theirs["Humming"] = table.peer("Humming", partial(humming, a), judge)
         if work == WORKS[0]:
             both = [table.peer("triton_kernels", partial(triton_kernels, a, warps), judge) for warps in (4, 8)]
             theirs["triton_kernels"] = float(np.fmin(*both))
-        # Each graph leaves memory of its own behind.
-        torch.cuda.empty_cache()
         yield Point(work, layer, rows, ours, theirs)
 
 
 @functools.cache
 def measure(form: str, only_held_out: bool) -> tuple[Point, ...]:
     """`form` is "Dense" or "Grouped". Prints every point as it goes."""
-    layers = [layer for layer in LAYERS if (layer.groups is None) == (form == "Dense")]
-    layers = [layer for layer in layers if layer.held_out or not only_held_out]
     rows = DENSE_ROWS if form == "Dense" else GROUPED_ROWS
     table = Table(f"{form}: µs, and Humming's time over that", ["Work", "Layer", *(f"M = {m}" for m in rows)])
     points: list[Point] = []
     for work in WORKS:
-        for layer in layers:
+        for layer in layers_of(form, only_held_out):
             line = list(_points(work, layer, table))
             name = f"{layer.name}, {' × '.join(map(str, layer.shape))}{', held out' if layer.held_out else ''}"
             table.add(work.name, name, *(f"{each.ours:.1f}, {times(each.speed_up('Humming'))}" for each in line))

@@ -1,4 +1,4 @@
-"""Layers of real models. No constant in `mxgpu` was fitted to those that are held out."""
+"""Layers of real models. No constant or rule in `mxgpu` comes from those that are held out."""
 
 import itertools
 from typing import NamedTuple
@@ -34,11 +34,17 @@ LAYERS = [
     Layer("Llama 3 8B, QKV", None, 6144, 4096),
     Layer("Llama 3 70B, QKV", None, 10240, 8192),
     Layer("DeepSeek V3, shared gate", None, 2048, 7168),
-    Layer("Qwen3 32B, down", None, 5120, 25600, held_out=True),
-    Layer("Phi-4, gate and up", None, 35840, 5120, held_out=True),
-    Layer("Gemma 2 9B, output", None, 3584, 4096, held_out=True),
+    Layer("Mistral Small 24B, down", None, 5120, 32768, held_out=True),
+    Layer("GLM-4 9B, gate and up", None, 27392, 4096, held_out=True),
+    Layer("Gemma 3 27B, output", None, 5376, 4096, held_out=True),
     Layer("gpt-oss-20b, gate and up, padded", 32, 5888, 3072),
     Layer("Qwen3 30B-A3B, gate and up", 128, 1536, 2048),
-    Layer("Mixtral 8x7B, down", 8, 4096, 14336, held_out=True),
-    Layer("DeepSeek V2 Lite, gate and up", 64, 2816, 2048, held_out=True),
+    Layer("Phi-3.5 MoE, down", 16, 4096, 6400, held_out=True),
+    Layer("Qwen3 235B-A22B, down", 128, 4096, 1536, held_out=True),
 ]
+
+
+def layers_of(form: str, only_held_out: bool) -> list[Layer]:
+    """`form` is "Dense" or "Grouped"."""
+    layers = [layer for layer in LAYERS if (layer.groups is None) == (form == "Dense")]
+    return [layer for layer in layers if layer.held_out or not only_held_out]

@@ -15,6 +15,12 @@ def _cache_filler() -> torch.Tensor:
     return torch.zeros(64 << 20, dtype=torch.float32, device="cuda")
 
 
+def release_memory() -> None:
+    """Each graph leaves memory of its own behind. For some ms after gigabytes are freed, kernels run a tenth slower."""
+    torch.cuda.empty_cache()
+    time.sleep(0.04)
+
+
 def microseconds(call: Callable[[], object], replays: int = REPLAYS) -> float:
     """The median time of a CUDA graph of `call`, each replay after 256 MiB were read to empty L2."""
     call()

@@ -146,11 +146,12 @@ def _splits(tile: GemmConfig, problem: Problem) -> list[GemmConfig]:
     return configs
 
 
-def fastest(kernel: str, problem: Problem) -> GemmConfig:
+def ranked(kernel: str, problem: Problem) -> list[GemmConfig]:
+    """The configurations that are worth a thought, the fastest first."""
     # Of the heights that give a family the same number of tiles, only the lowest is worth an estimate.
     lowest = {
         (tile.block_n, tile.warps, programs_per_processor(tile), round(expected_tiles(tile, problem))): tile
         for tile in reversed(tiles_of(kernel))
     }
     configs = [config for tile in lowest.values() for config in _splits(tile, problem)]
-    return min(configs, key=lambda config: microseconds(config, problem))
+    return sorted(configs, key=lambda config: microseconds(config, problem))

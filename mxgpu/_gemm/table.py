@@ -93,7 +93,7 @@ def choose(problem: Problem) -> GemmConfig:
     kernel = _hopper_variant(problem)
     if kernel is None or obstacle(hopper_table.tiles_of(kernel)[0], problem):
         return _choose_portable(problem)
-    return hopper_table.fastest(kernel, problem)
+    return hopper_table.ranked(kernel, problem)[0]
 
 
 def candidates(problem: Problem) -> list[GemmConfig]:

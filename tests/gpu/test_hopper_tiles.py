@@ -16,7 +16,7 @@ from mxgpu._gemm.config import (
     slices_per_program,
 )
 from mxgpu._gemm.hopper_ring import ring_of
-from mxgpu._gemm.hopper_table import fastest, tiles_of
+from mxgpu._gemm.hopper_table import ranked, tiles_of
 from mxgpu._gemm.problem import Problem, most_tiles
 from mxgpu._launch import Target
 from mxgpu._layouts import FOLDED
@@ -55,7 +55,7 @@ def test_a_tile_that_cannot_run_is_refused(fields, message):
 @pytest.mark.parametrize(("m", "n", "k"), [(48, 5120, 25600), (48, 3584, 4096), (32, 7168, 16384), (64, 4096, 14336)])
 def test_fp8_programs_that_start_beside_the_quantizer_do_not_leave_multiprocessors_idle(m, n, k):
     """Programs that can share a multiprocessor would pair up on those that the quantizer leaves free."""
-    config = fastest("hopper_fp8", Problem(ROW_FP8, FOLDED, True, "fp8", "dense", 1, m, n, k, Target("cuda", 90)))
+    config = ranked("hopper_fp8", Problem(ROW_FP8, FOLDED, True, "fp8", "dense", 1, m, n, k, Target("cuda", 90)))[0]
     programs = most_tiles(config, m, n, 1) * config.split // slices_per_program(config)
     assert programs_per_processor(config) == 1 or not 132 - m < programs <= 132
 
