@@ -105,9 +105,9 @@ def _across_lines(values: torch.Tensor, size: int, width: int) -> tuple[int, int
 
     The fewer threads share a run, the less they exchange and the fewer copies of its scale they work out.
     """
-    if width == 32 and (values.element_size() == 2 or size == 1):
-        return 256, 2
-    return {16: (256, 1), 32: (64, 1), 128: (64, 2)}[width]
+    if values.element_size() == 2 or size == 1:
+        return {16: (256, 1), 32: (256, 2), 128: (64, 2)}[width]
+    return {16: (128, 1), 32: (64, 1), 128: (64, 2)}[width]
 
 
 def choose_tile(
