@@ -1,6 +1,7 @@
 """The launches of a cast: the passes that must come first, and then the one that writes."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -72,15 +73,17 @@ def quantize_into(
     padding = (1, 1) if scale_layout is None else get_layout(scale_layout).tile
     tile = choose_tile(values, description, target, True, 1 if other is None else 2, weight is not None, padding)
     source, values_align = _source(values, None if other is None else other_lines, weight, eps, tile)
-    constants = {"FORMAT": format, "NATIVE": target.sm >= 90, "VALUES_ALIGN": values_align, **tile.constants}
+    constants = {"FORMAT": format, "NATIVE": target.sm >= 90, "VALUES_ALIGN": values_align}
     covered = [lines, ceil_div(length, tile.size)]
 
     amax = None
     outgrows_tile = description.block_rows == WHOLE or (description.block_size == WHOLE and length > tile.width)
     if outgrows_tile or found_factor is not None:
         amax = _cleared(x, plain_scales.numel() if outgrows_tile else 1)
-        grid, *tiles = grid_of(tile, batches, *covered)
-        launch(amax_kernel, grid, *source, *tiles, amax, **constants)
+        # Atomics on one word queue up, so there should not be one for every warp.
+        larger = replace(tile, lines=4 * tile.lines, warps=4) if tile.warps == 1 else tile
+        grid, *tiles = grid_of(larger, batches, *covered)
+        launch(amax_kernel, grid, *source, *tiles, amax, **constants, **larger.constants)
     if found_factor is not None:
         launch(tensor_scale_kernel, (1,), found_factor, amax, DIVISOR=order == "compressed_tensors", num_warps=1)
 
@@ -106,6 +109,7 @@ def quantize_into(
         FILLED=weight is not None and (tile.lines, tile.width) == (1, length) and placement is None,
         PLACEMENT=placement,
         **constants,
+        **tile.constants,
     )
 
 
