@@ -34,13 +34,14 @@ LAYERS = [
     Layer("Llama 3 8B, QKV", None, 6144, 4096),
     Layer("Llama 3 70B, QKV", None, 10240, 8192),
     Layer("DeepSeek V3, shared gate", None, 2048, 7168),
-    Layer("Mistral Small 24B, down", None, 5120, 32768, held_out=True),
-    Layer("GLM-4 9B, gate and up", None, 27392, 4096, held_out=True),
-    Layer("Gemma 3 27B, output", None, 5376, 4096, held_out=True),
+    Layer("Mistral NeMo, down", None, 5120, 14336, held_out=True),
+    Layer("Qwen2.5 14B, gate and up", None, 27648, 5120, held_out=True),
+    Layer("Gemma 3 12B, output", None, 3840, 4096, held_out=True),
     Layer("gpt-oss-20b, gate and up, padded", 32, 5888, 3072),
     Layer("Qwen3 30B-A3B, gate and up", 128, 1536, 2048),
-    Layer("Phi-3.5 MoE, down", 16, 4096, 6400, held_out=True),
-    Layer("Qwen3 235B-A22B, down", 128, 4096, 1536, held_out=True),
+    Layer("DBRX, down", 16, 6144, 10752, held_out=True),
+    Layer("Hunyuan A13B, down", 64, 4096, 3072, held_out=True),
+    Layer("OLMoE, gate and up", 64, 2048, 2048, held_out=True),
 ]
 
 

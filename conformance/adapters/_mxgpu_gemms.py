@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -38,10 +39,15 @@ def _slice(matrix: _Matrix, index: int | slice) -> _Matrix:
 
 
 def _in_shared_rounds(a: _Matrix, b: _Matrix, config: mxgpu.GemmConfig) -> torch.Tensor:
-    """The suite's products are too small to share a round, so this pretends to a chip that they just overfill."""
+    """The suite's products are too small to share a round, so this pretends to a chip that they just overfill.
+
+    They are also too short for it to pay that programs share rather than pair up, so it pretends that it does.
+    """
     (m, _), (n, _) = a.shape, b.shape
-    out, chip = torch.empty(m, n, device=a.device), Target("cuda", 90, most_tiles(config, m, n, 1) * config.split - 1)
-    hopper.run(out, as_operand("a", a, "MK"), as_operand("b", b, "NK"), None, None, config, chip)
+    units = most_tiles(config, m, n, 1) * config.split
+    out, chip = torch.empty(m, n, device=a.device), Target("cuda", 90, units - 1)
+    with mock.patch.object(hopper, "most_units_unpaired", lambda *_: units * (programs_per_processor(config) == 2)):
+        hopper.run(out, as_operand("a", a, "MK"), as_operand("b", b, "NK"), None, None, config, chip)
     return out
 
 
@@ -152,7 +158,8 @@ if _ON_HOPPER:
     _on_hopper = [config for config in _configs if config.kernel != "portable"]
     _PRODUCTS += _Product("bf16", "mxfp4", form="offsets", prepared=True).in_each(_on_hopper[::5])
     _in_slices = mxgpu.GemmConfig("hopper_mxfp4", 16, 128, 128, 8, 12, split=2)  # one program a multiprocessor
-    _PRODUCTS.append(_Product("bf16", "mxfp4", form="shared", prepared=True, config=_in_slices))
+    _unpaired = mxgpu.GemmConfig("hopper_mxfp4", 8, 128, 128, 8, 4, split=2)  # two would fit
+    _PRODUCTS += _Product("bf16", "mxfp4", form="shared", prepared=True).in_each([_in_slices, _unpaired])
     # The decoders share every tile with mxfp4, so a few of them will do.
     for _dense, _kernel in (
         (_Product("bf16", "nvfp4", prepared=True), "hopper_nvfp4"),

@@ -25,7 +25,7 @@ from mxgpu._gemm.hopper_kernel import hopper_gemm_kernel
 from mxgpu._gemm.hopper_loop import loop_of
 from mxgpu._gemm.hopper_ring import describe_activations, describe_weights, ring_of
 from mxgpu._gemm.hopper_sums import FLAG_WORDS
-from mxgpu._gemm.hopper_table import steps_worth_sharing
+from mxgpu._gemm.hopper_table import most_units_unpaired, room_for, steps_worth_sharing
 from mxgpu._gemm.operands import Operand
 from mxgpu._gemm.problem import most_tiles
 from mxgpu._launch import Target, ceil_div, launch, scratch
@@ -136,7 +136,7 @@ def _launch(
     (m, n), groups = out.shape, 1 if offsets is None else b.shape[0]
     steps, splits = slice_length(config, a.shape[1]) // config.block_k, config.split // slices_per_program(config)
     tiles = most_tiles(config, m, n, groups)
-    units, room = tiles * splits, target.processors * programs_per_processor(config)
+    units, room = tiles * splits, room_for(config, target.processors, groups)
     helpers, last_steps = 0, steps
     if splits == 1:
         programs, least_gain = min(units, room), math.ceil(room * steps_worth_sharing(config, steps))
@@ -148,7 +148,9 @@ def _launch(
         programs, least_gain = room if room < units < 2 * room and tiles > 2 else units, 1
     idle = programs * steps if offsets is not None else -units % programs * steps
     shares = units > programs and idle >= least_gain
-    places = tiles * (splits - 1) + (programs if shares else 0)
+    unpaired = most_units_unpaired(config, steps, target.processors) if tiles > 2 and programs <= room else 0
+    may_be_unpaired = target.processors < (units if offsets is None else min(units, unpaired)) <= unpaired
+    places = tiles * (splits - 1) + (programs if shares else target.processors if may_be_unpaired else 0)
     words = places * config.warps * (FLAG_WORDS.value + 128 * _strips(config))
     aligned = memory.aligned_strides(out, column_major=False)
     whole_chunks, by_row = a.shape[1] % chunk_length(config) == 0, a.outer_scale is not None and a.outer_scale.ndim > 0
@@ -159,6 +161,7 @@ def _launch(
         describe_activations(a.data, config, whole_chunks),
         *(*describe_weights(b, config), *memory.outer_scales(a, b), bias),
         *(offsets, groups, m, n, tiles, steps, splits, least_gain if shares else _NEVER, helpers, last_steps),
+        *(target.processors, unpaired),
         SHAPE=_shape(config, whole_chunks, 16 // out.element_size() if aligned else 1, by_row),
         LOOP=tuple(map(gl.constexpr, loop_of(config))),
         num_warps=config.warps,

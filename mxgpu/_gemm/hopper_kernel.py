@@ -74,7 +74,7 @@ def _consume(ring: gl.shared_memory_descriptor, outlets: gl.tuple, SHAPE: gl.con
 
 
 _SIZES = ["out_row", "out_column", "b_scale_group", "groups", "M", "N", "most_tiles", "steps", "splits", "least_gain"]
-_SIZES += ["helpers", "last_steps", "b_group", "scales_group"]
+_SIZES += ["helpers", "last_steps", "processors", "unpaired", "b_group", "scales_group"]
 
 
 @gluon.jit(do_not_specialize=[*_SIZES, "offsets", "a_scale", "b_scale", "bias"])
@@ -84,13 +84,14 @@ def hopper_gemm_kernel(
     a_scale: gl.tensor, b_scale: gl.tensor, b_scale_group: gl.tensor, bias: gl.tensor,
     offsets: gl.tensor, groups: gl.tensor, M: gl.tensor, N: gl.tensor,
     most_tiles: gl.tensor, steps: gl.tensor, splits: gl.tensor, least_gain: gl.tensor,
-    helpers: gl.tensor, last_steps: gl.tensor,
+    helpers: gl.tensor, last_steps: gl.tensor, processors: gl.tensor, unpaired: gl.tensor,
     SHAPE: gl.constexpr, LOOP: gl.constexpr,
 ) -> None:  # fmt: skip
     """`a` to `scales` are descriptors, whose rows `b_group` and `scales_group` apart start each group.
 
     A tile is summed by `splits` programs, `steps` each. The last round is shared if `least_gain` steps would be idle.
     If there are `helpers`, those first programs take all of the last slices, which have `last_steps`.
+    Up to `unpaired` units are shared among as many programs as there are `processors`.
     `LOOP` is from `hopper_loop`. It is kept out of `SHAPE`, which Triton spells out in every function's name.
     """
     ring = gl.allocate_shared_memory(gl.uint8, [SHAPE.end, 1, 1, _LINE], _LINE_LAYOUT)
@@ -102,7 +103,7 @@ def hopper_gemm_kernel(
     # All of the above may overlap the kernel before this one.
     gl.inline_asm_elementwise("griddepcontrol.wait; // $0", "=r,~{memory}", [], gl.int32, False, 1)
 
-    division = (most_tiles, steps, splits, least_gain, helpers, last_steps)
+    division = (most_tiles, steps, splits, least_gain, helpers, last_steps, processors, unpaired)
     problem = ((offsets, groups, M), N, (b_group, scales_group), division)
     outlets = ((out, out_row, out_column, a_scale, b_scale, b_scale_group, bias), N, workspace, splits)
     gl.warp_specialize(

@@ -3,6 +3,7 @@
 A unit is one tile over one slice of K. Units are dealt out in turn, but a last round that would leave programs idle is
 shared out by steps, together with the round before it. A unit that is cut in two is begun by one program, first thing,
 and ended by the next, last thing, from the running sums that the first one parked. So cutting changes no bit.
+Where two programs fit a multiprocessor but the units would pair up on only a few, one for each shares them out.
 Where second slices are short, the first programs are helpers that sum several of those each.
 
 A program waits only for programs before it, which the GPU has started already.
@@ -133,11 +134,17 @@ def _fill(
 
 
 @gluon.jit
-def _share(units: gl.tensor, steps: gl.tensor, least_gain: gl.tensor) -> gl.tuple:
+def _share(
+    units: gl.tensor, steps: gl.tensor, least_gain: gl.tensor, processors: gl.tensor, unpaired: gl.tensor
+) -> gl.tuple:
     """How many units are dealt out whole, and this program's range of the steps of the others."""
     programs, program = gl.num_programs(0), gl.program_id(0)
     dealt, begin, end = units, 0, 0
-    if units > programs:
+    if units > processors and units <= unpaired:
+        programs, least_gain = processors, 0
+    if program >= programs:
+        dealt = 0
+    elif units > programs:
         left_over = units % programs
         if left_over > 0 and (programs - left_over) * steps >= least_gain:
             dealt = units - left_over - programs
@@ -151,7 +158,7 @@ def _share(units: gl.tensor, steps: gl.tensor, least_gain: gl.tensor) -> gl.tupl
 def produce(descriptors: gl.tuple, ring: gl.shared_memory_descriptor, problem: gl.tuple, SHAPE: gl.constexpr) -> None:
     """Posts each job beside the slot of its first step, and last a job of no steps."""
     groups, N, per_group, division = problem
-    most_tiles, steps, splits, least_gain, helpers, last_steps = division
+    most_tiles, steps, splits, least_gain, helpers, last_steps, processors, unpaired = division
     tiles = most_tiles
     if groups[0] is not None:
         down = 0
@@ -159,7 +166,7 @@ def produce(descriptors: gl.tuple, ring: gl.shared_memory_descriptor, problem: g
             down += gl.sum(_tiles_down(groups, first_group, SHAPE), 0)
         # Offsets that fall could ask for more tiles than the workspace has room for.
         tiles = gl.minimum(down * gl.cdiv(N, SHAPE.block_n), most_tiles)
-    dealt, begin, end = _share(tiles * splits, steps, least_gain)
+    dealt, begin, end = _share(tiles * splits, steps, least_gain, processors, unpaired)
     parking = most_tiles * (splits - 1) + gl.program_id(0)
 
     turn, stride = gl.program_id(0), gl.num_programs(0)

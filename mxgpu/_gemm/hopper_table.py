@@ -46,7 +46,9 @@ _BF16_FAMILIES = [_Family(128, 8, 1, range(64, 257, 32)), _Family(256, 8, 1, ran
 _DECODING_NS = {"hopper_mxfp4": 13.2, "hopper_nvfp4": 16.1, "hopper_mxfp8": 16.6, "hopper_fp8": 16.6, "hopper_bf16": 0}
 # And on each row that the fragment meets: the tensor core's time, and the part of it in which nothing is decoded.
 _ROW_NS, _ROW_STALL_NS = 0.276, 0.184
+_DEEP_NS = 0.8  # more for each fragment, where each warpgroup has copies of its own to wait for
 _STEP_NS = 26
+_ALONE = 0.11  # how much longer one of a pair of programs takes without the other to hide its waits behind
 _BYTES_PER_MICROSECOND = 4.3e6  # between an H100's and an H200's, at their peaks
 _BYTES_FROM_L2 = 102e3  # that one multiprocessor can take in a µs
 _BYTES_OUT_OF_STEP = 56e3  # and when no other reads the same ones at the same time
@@ -70,6 +72,15 @@ def tiles_of(kernel: str) -> list[GemmConfig]:
     return [_configured(kernel, family, rows) for family in families for rows in family.heights]
 
 
+def room_for(config: GemmConfig, processors: int, groups: int) -> int:
+    """How many programs to run at once. Groups may leave the last ones without work.
+
+    A grid that fills the chip starts some of its first programs in pairs. One program fewer, and each starts alone.
+    """
+    programs = programs_per_processor(config)
+    return processors * programs - (programs == 2 and groups > 1)
+
+
 def _sums(config: GemmConfig) -> int:
     """That one program holds."""
     return config.block_m * config.block_n * slices_per_program(config)
@@ -79,7 +90,8 @@ def _sums(config: GemmConfig) -> int:
 def _step_microseconds(config: GemmConfig) -> float:
     """Of a multiprocessor's time, if the operands come fast enough."""
     fragments = config.block_n // 64 * slices_per_program(config) * config.block_k * 4 // chunk_length(config)
-    fragment_ns = max(_ROW_NS * config.block_m, _DECODING_NS[config.kernel] + _ROW_STALL_NS * config.block_m)
+    decoding_ns = _DECODING_NS[config.kernel] + _DEEP_NS * is_deep(config)
+    fragment_ns = max(_ROW_NS * config.block_m, decoding_ns + _ROW_STALL_NS * config.block_m)
     return (fragments * fragment_ns + _STEP_NS / programs_per_processor(config)) / 1000
 
 
@@ -99,35 +111,70 @@ def steps_worth_sharing(config: GemmConfig, steps: int) -> float:
     return cost / shared_step
 
 
-def microseconds(config: GemmConfig, problem: Problem) -> float:
-    """The time of a product, less what every configuration pays."""
+def _unit_microseconds(config: GemmConfig, steps: int) -> float:
+    finishing = (0.77 + 6.4e-5 * _sums(config)) / programs_per_processor(config)
+    return steps * max(_step_microseconds(config), stage_bytes(config) / _BYTES_FROM_L2) + finishing
+
+
+def _adding_microseconds(config: GemmConfig) -> float:
+    splits = config.split // slices_per_program(config)
+    return 0.78 + (9.3e-5 + 3.4e-5 * splits) * config.block_m * config.block_n if splits > 1 else 0
+
+
+def _overlapped(multiplying: float, reading: float) -> float:
+    both: float = (multiplying**4.25 + reading**4.25) ** (1 / 4.25)
+    return both
+
+
+@functools.lru_cache(maxsize=4096)
+def most_units_unpaired(config: GemmConfig, steps: int, processors: int) -> int:
+    """Up to this many units, one program a multiprocessor that shares them out beats pairs on some multiprocessors."""
+    # FP8 programs start beside the quantizer, so the first ones need not get a multiprocessor each.
+    if programs_per_processor(config) == 1 or config.tails > 1 or config.kernel == "hopper_fp8":
+        return 0
+    unit, sharing = _unit_microseconds(config, steps), _sharing_microseconds(config) + _adding_microseconds(config)
+    weights = steps * config.block_k * slices_per_program(config) * config.block_n * weight_bits(config) / 8
+    for rounds in (1.7, 1.6, 1.5, 1.4, 1.3, 1.2, 1.1):
+        reading = rounds * processors * weights / _BYTES_PER_MICROSECOND
+        if _overlapped(rounds * (1 + _ALONE) * unit, reading) + sharing < _overlapped(2 * unit, reading):
+            return int(rounds * processors)
+    return 0
+
+
+def _microseconds(config: GemmConfig, problem: Problem, tiles: float) -> float:
     programs, splits = programs_per_processor(config), config.split // slices_per_program(config)
     steps, processors = slice_length(config, problem.k) // config.block_k, problem.target.processors
-    units, room = expected_tiles(config, problem) * splits, processors * programs
+    units, room = tiles * splits, room_for(config, processors, problem.groups)
+    fits = splits == 1 or most_tiles(config, problem.m, problem.n, problem.groups) * splits < 2 * room
+    unpaired = fits and processors < units < room and units <= most_units_unpaired(config, steps, processors)
     if config.tails > 1:
         units, shares = units / 2 + math.ceil(units / 2 / config.tails), False
+    elif unpaired:
+        shares = True
     elif splits == 1:
         shares = units > room and -units % room / room * steps >= steps_worth_sharing(config, steps)
     else:
-        shares = room < units and most_tiles(config, problem.m, problem.n, problem.groups) * splits < 2 * room
+        shares = fits and room < units
     waves = math.ceil(units / processors)
     if config.kernel == "hopper_fp8" and units + problem.m > processors:
         # It starts while the quantizer holds a multiprocessor for each row, so its programs pair up on the others.
         waves = max(waves, programs)
-    # The last of a pair of programs has nothing to hide its waits behind.
-    turns = units / processors if shares else waves + 0.11 * (programs == 2 and waves % 2)
-    finishing = (0.77 + 6.4e-5 * _sums(config)) / programs
-    unit = steps * max(_step_microseconds(config), stage_bytes(config) / _BYTES_FROM_L2) + finishing
+    turns = units / processors if shares else waves + _ALONE * (programs == 2 and waves % 2)
+    unit = _unit_microseconds(config, steps) * (1 + _ALONE * unpaired)
     multiplying = turns * unit
     if shares:
         multiplying += turns % 1 * max(steps * stage_bytes(config) / _BYTES_OUT_OF_STEP - unit, 0)
     weights = groups_in_use(problem) * problem.n * problem.k * weight_bits(config) / 8
     reading = (weights + 2 * problem.m * (problem.k + problem.n)) / _BYTES_PER_MICROSECOND
-    adding = 0.78 + (9.3e-5 + 3.4e-5 * splits) * config.block_m * config.block_n if splits > 1 else 0
-    overlapped: float = (multiplying**4.25 + reading**4.25) ** (1 / 4.25)
     # Shared slices end at different times, and the first must wait for the others.
-    sharing = _sharing_microseconds(config) + adding if shares else 0
-    return overlapped + adding + sharing
+    sharing = _sharing_microseconds(config) + _adding_microseconds(config) if shares else 0
+    return _overlapped(multiplying, reading) + _adding_microseconds(config) + sharing
+
+
+def microseconds(config: GemmConfig, problem: Problem) -> float:
+    """The time of a product, less what every configuration pays. A few tiles more than expected can cost a round."""
+    counts = {expected_tiles(config, problem, deviations) for deviations in (0, 1)}
+    return sum(_microseconds(config, problem, tiles) for tiles in counts) / len(counts)
 
 
 @functools.cache
@@ -138,7 +185,7 @@ def _in_slices(tile: GemmConfig, splits: int, tails: int = 1) -> GemmConfig:
 def _splits(tile: GemmConfig, problem: Problem) -> list[GemmConfig]:
     """K is split only to fill the chip, and into slices of at least two steps."""
     tiles, processors = max(expected_tiles(tile, problem), 1), problem.target.processors
-    room, most = processors * programs_per_processor(tile), min(problem.k // (2 * tile.split * tile.block_k), 8)
+    room, most = room_for(tile, processors, problem.groups), min(problem.k // (2 * tile.split * tile.block_k), 8)
     filling = (1, int(processors / tiles), int(room / tiles), math.ceil(room / tiles))
     configs = [_in_slices(tile, splits) for splits in sorted({max(min(each, most), 1) for each in filling})]
     if problem.groups == 1 and not is_deep(tile) and room / 2 < tiles <= room * 4 // 5 and most > 2:

@@ -1,5 +1,6 @@
 """A product as the choice of a configuration sees it."""
 
+import functools
 import math
 import statistics
 from typing import NamedTuple
@@ -28,16 +29,29 @@ def most_tiles(config: GemmConfig, m: int, n: int, groups: int) -> int:
     return min(ceil_div(m, config.block_m) + groups - 1, m) * ceil_div(n, config.block_n)
 
 
-def expected_tiles(config: GemmConfig, problem: Problem) -> float:
-    """The host cannot see the sizes of groups, so it expects those that rows sent at random would give."""
-    mean, across = problem.m / problem.groups, ceil_div(problem.n, config.block_n)
-    if problem.groups == 1 or mean == 0:
-        return math.ceil(mean / config.block_m) * across
-    rows = statistics.NormalDist(mean, math.sqrt(mean))
-    certain = max(int((mean - 4 * rows.stdev) / config.block_m), 0)
-    edges = range(certain * config.block_m, int(mean + 4 * rows.stdev) + 1, config.block_m)
-    return problem.groups * (certain + sum(1 - rows.cdf(edge + 0.5) for edge in edges)) * across
-
-
 def groups_in_use(problem: Problem) -> float:
     return problem.groups * (1 - (1 - 1 / problem.groups) ** problem.m)
+
+
+@functools.lru_cache(maxsize=256)
+def _tiles_down(height: int, m: int, groups: int) -> tuple[float, float]:
+    """The mean and the standard deviation of the rows of tiles, when each row goes to a random group."""
+    if groups == 1 or m == 0:
+        return ceil_div(m, height), 0
+    empty = groups * (1 - 1 / groups) ** m
+    variance = max(groups * (groups - 1) * (1 - 2 / groups) ** m + empty - empty**2, 0)
+    # A normal distribution is near enough for a group's further tiles, but not for whether it has rows at all.
+    rows = statistics.NormalDist(m / groups, math.sqrt(m / groups))
+    certain = max(int((rows.mean - 4 * rows.stdev) / height), 1)
+    chances = [
+        1 - rows.cdf(edge + 0.5) for edge in range(certain * height, int(rows.mean + 4 * rows.stdev) + 1, height)
+    ]
+    variance += groups * sum(chance * (1 - chance) for chance in chances)
+    return groups * (certain + sum(chances)) - empty, math.sqrt(variance)
+
+
+def expected_tiles(config: GemmConfig, problem: Problem, deviations: float = 0) -> float:
+    """The host cannot see the sizes of groups, so it expects those that rows sent at random would give."""
+    mean, deviation = _tiles_down(config.block_m, problem.m, problem.groups)
+    tiles = (mean + deviations * deviation) * ceil_div(problem.n, config.block_n)
+    return min(tiles, most_tiles(config, problem.m, problem.n, problem.groups))

@@ -117,6 +117,23 @@ def test_groups_whose_sums_pass_between_programs(tile, splits, device, monkeypat
     check_grouped(a, b, sizes, config=replace(tile, split=splits * slices_per_program(tile)))
 
 
+@pytest.mark.parametrize("splits", [1, 3])
+@pytest.mark.parametrize("tile", [mxgpu.GemmConfig("hopper_mxfp4", 8, 64, 256, 8, 4, 2), TILES[1]], ids=str)
+def test_sums_pass_between_programs_that_would_otherwise_pair_up(tile, splits, device, monkeypatch):
+    """The device decides, from the tiles that the groups have. These are on both sides of each limit."""
+    monkeypatch.setattr(hopper, "most_units_unpaired", lambda config, steps, processors: 3 * processors // 2)
+    config, processors = replace(tile, split=splits * tile.split), target_of(torch.empty(0, device=device)).processors
+    a, b = operand("bf16", (2 * processors, 3072), device), operand("mxfp4", (1, 8, 3072), device)
+    data, scales = (torch.cat([part.roll(group, 2) for group in range(len(a))]) for part in (b.data, b.scales))
+    stack = mxgpu.prepare(mxgpu.MXTensor(data, scales, "mxfp4"))
+    unpaired = [limit // splits + extra for limit in (processors, 3 * processors // 2) for extra in (0, 1)]
+    for tiles in unpaired:
+        rows = np.bincount(np.arange(len(a)) % tiles, minlength=len(a))
+        check_grouped(a, stack, rows, config=config)
+    dense = mxgpu.prepare(operand("mxfp4", (unpaired[1] * tile.block_n, 1024), device))
+    check_gemm(a[:1, :1024], dense, torch.float32, config=config)
+
+
 @pytest.mark.parametrize(("tails", "k"), [(2, 2048), (3, 1472), (4, 64)])
 def test_short_last_slices_that_pass_between_programs(tails, k, device):
     a, b = operand("bf16", (100, k), device), mxgpu.prepare(operand("mxfp4", (3, 600, k), device))

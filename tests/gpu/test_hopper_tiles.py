@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 from mxgpu import GemmConfig
@@ -17,7 +18,7 @@ from mxgpu._gemm.config import (
 )
 from mxgpu._gemm.hopper_ring import ring_of
 from mxgpu._gemm.hopper_table import ranked, tiles_of
-from mxgpu._gemm.problem import Problem, most_tiles
+from mxgpu._gemm.problem import Problem, expected_tiles, most_tiles
 from mxgpu._launch import Target
 from mxgpu._layouts import FOLDED
 
@@ -58,6 +59,15 @@ def test_fp8_programs_that_start_beside_the_quantizer_do_not_leave_multiprocesso
     config = ranked("hopper_fp8", Problem(ROW_FP8, FOLDED, True, "fp8", "dense", 1, m, n, k, Target("cuda", 90)))[0]
     programs = most_tiles(config, m, n, 1) * config.split // slices_per_program(config)
     assert programs_per_processor(config) == 1 or not 132 - m < programs <= 132
+
+
+@pytest.mark.parametrize("groups", [8, 16, 128])
+@pytest.mark.parametrize("m", [1, 8, 64, 256, 1024, 16384])
+def test_the_expected_tiles_are_those_of_random_routings(m, groups):
+    config = GemmConfig("hopper_mxfp4", 16, 128, 128, 8)
+    problem = Problem("bf16", "mxfp4", True, "bf16", "offsets", groups, m, 128, 4096, Target("cuda", 90))
+    tiles = np.ceil(np.random.default_rng(0).multinomial(m, [1 / groups] * groups, 4000) / 16).sum(axis=1)
+    assert expected_tiles(config, problem) == pytest.approx(tiles.mean(), rel=0.03)
 
 
 ASSEMBLE = """
