@@ -102,15 +102,9 @@ def quantize_kernel(
     else:
         codes = _encoding.encode_singles(parts[0], scale, FORMAT, ORDER, NATIVE)
 
-    # Wider stores would give a thread more lines, each with a scale to work out, or else more neighbours, and loads
-    # that far apart crowd the cache's banks.
-    in_blocks_across: tl.constexpr = NATIVE and ACROSS and VALUES_ALIGN >= 4 and known_amax is None
-    align: tl.constexpr = (
-        min(DATA_ALIGN, VALUES_ALIGN) if packs_eights or packs_fours or in_blocks_across else DATA_ALIGN
-    )
     index = block * (SIZE // per_byte) + tl.arange(0, BLOCKS * SIZE // per_byte)
     strides = (data_batch, data_line, data_step)
-    where, inside = locate(data, strides, batch, line, index, lines, tl.cdiv(length, per_byte), align)
+    where, inside = locate(data, strides, batch, line, index, lines, tl.cdiv(length, per_byte), DATA_ALIGN)
     tl.store(where, tl.reshape(codes, (LINES, BLOCKS * SIZE // per_byte)), inside)
 
     # In a long line each thread offers its own copy of a scale, which saves gathering them through shared memory.

@@ -96,6 +96,11 @@ def quantize_into(
         placement = placement_of(get_layout(scale_layout))
     grid, *tiles = grid_of(tile, batches, *covered)
     data_strides, data_align = addressing(data)
+    has_widest_loads = target.sm >= 90 and values_align * values.element_size() == 16
+    if has_widest_loads and (not outgrows_tile if tile.across else description.element.bits == 4):
+        # Wider stores would give a thread more lines, each with a scale to work out. Or they would give it more
+        # neighbours, and loads that far apart crowd the cache's banks.
+        data_align = min(data_align, values_align)
     launch(
         quantize_kernel,
         grid,

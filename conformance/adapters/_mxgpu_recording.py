@@ -67,17 +67,17 @@ def _demands(call: calls.Call, launch: Launch) -> Demands:
         return replace(call.demands, matrix=True)
     if launch.kernel is norm_factors_kernel:
         return replace(call.demands, store_bits=32)
-    if launch.kernel is quantize_kernel and _packs_eights(launch.constants):
-        # A thread takes 16 elements at a time, which is faster than the 32 that would fill a store.
-        return replace(call.demands, store_bits=min(call.demands.store_bits, 64))
+    if launch.kernel is quantize_kernel and _stores_narrowly(launch.constants):
+        return replace(call.demands, store_bits=min(call.demands.store_bits, 8 * launch.constants["VALUES_ALIGN"]))
     tensors = [argument for argument in launch.args if isinstance(argument, torch.Tensor)]
     is_minor = launch.kernel is clear_kernel or all(tensor.numel() == 1 for tensor in tensors)
     return Demands(8, 8) if is_minor else call.demands
 
 
-def _packs_eights(constants: Mapping[str, Any]) -> bool:
+def _stores_narrowly(constants: Mapping[str, Any]) -> bool:
+    """These quantizers are faster if a store has only as many bytes as a load has elements."""
     is_packed = mxref.get_format(constants["FORMAT"]).element.bits == 4
-    return is_packed and constants["NATIVE"] and constants["VALUES_ALIGN"] == 8
+    return bool(constants["NATIVE"] and constants["VALUES_ALIGN"] >= 4 and (is_packed or constants["ACROSS"]))
 
 
 def _unused(jobs: Sequence[Job], chips: Sequence[Chip]) -> Iterator[Compilation]:
