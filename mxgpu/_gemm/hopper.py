@@ -25,7 +25,7 @@ from mxgpu._gemm.hopper_kernel import hopper_gemm_kernel
 from mxgpu._gemm.hopper_loop import loop_of
 from mxgpu._gemm.hopper_ring import describe_activations, describe_weights, ring_of
 from mxgpu._gemm.hopper_sums import FLAG_WORDS
-from mxgpu._gemm.hopper_table import most_units_unpaired, room_for, steps_worth_sharing
+from mxgpu._gemm.hopper_time import most_units_unpaired, room_for, steps_worth_sharing
 from mxgpu._gemm.operands import Operand
 from mxgpu._gemm.problem import most_tiles
 from mxgpu._launch import Target, ceil_div, launch, scratch
@@ -129,28 +129,51 @@ def run(
         del weights
 
 
-def _launch(
-    out: torch.Tensor, a: Operand, b: Operand, offsets: torch.Tensor | None, bias: torch.Tensor | None,
-    config: GemmConfig, target: Target,
-) -> None:  # fmt: skip
-    (m, n), groups = out.shape, 1 if offsets is None else b.shape[0]
-    steps, splits = slice_length(config, a.shape[1]) // config.block_k, config.split // slices_per_program(config)
-    tiles = most_tiles(config, m, n, groups)
-    units, room = tiles * splits, room_for(config, target.processors, groups)
+class _Division(NamedTuple):
+    """The kernel's arguments that say which program sums what."""
+
+    most_tiles: int
+    steps: int
+    splits: int
+    least_gain: int
+    helpers: int
+    last_steps: int
+    processors: int
+    unpaired: int
+
+
+def _divide(config: GemmConfig, tiles: int, k: int, groups: int | None, processors: int) -> tuple[int, int, _Division]:
+    """How many programs to launch, how many places they need for sums, and how they divide the work."""
+    steps, splits = slice_length(config, k) // config.block_k, config.split // slices_per_program(config)
+    units, room = tiles * splits, room_for(config, processors, groups or 1)
     helpers, last_steps = 0, steps
     if splits == 1:
         programs, least_gain = min(units, room), math.ceil(room * steps_worth_sharing(config, steps))
     elif config.tails > 1:
-        helpers, last_steps = ceil_div(tiles, config.tails), max(ceil_div(a.shape[1], config.block_k) - steps, 1)
+        helpers, last_steps = ceil_div(tiles, config.tails), max(ceil_div(k, config.block_k) - steps, 1)
         programs, least_gain = helpers + tiles, _NEVER
     else:
         # Slices in several rounds would wait for later programs. So they are all shared, or get a program each.
         programs, least_gain = room if room < units < 2 * room and tiles > 2 else units, 1
-    idle = programs * steps if offsets is not None else -units % programs * steps
-    shares = units > programs and idle >= least_gain
-    unpaired = most_units_unpaired(config, steps, target.processors) if tiles > 2 and programs <= room else 0
-    may_be_unpaired = target.processors < (units if offsets is None else min(units, unpaired)) <= unpaired
-    places = tiles * (splits - 1) + (programs if shares else target.processors if may_be_unpaired else 0)
+    unpaired = most_units_unpaired(config, steps, processors) if tiles > 2 and programs <= room else 0
+    # Groups may have any number of units up to the most.
+    idle = programs * steps if groups else -units % programs * steps
+    if units > programs and idle >= least_gain:
+        parking = programs
+    else:
+        may_be_unpaired = processors < (min(units, unpaired) if groups else units) <= unpaired
+        parking, least_gain = processors if may_be_unpaired else 0, _NEVER
+    division = _Division(tiles, steps, splits, least_gain, helpers, last_steps, processors, unpaired)
+    return programs, tiles * (splits - 1) + parking, division
+
+
+def _launch(
+    out: torch.Tensor, a: Operand, b: Operand, offsets: torch.Tensor | None, bias: torch.Tensor | None,
+    config: GemmConfig, target: Target,
+) -> None:  # fmt: skip
+    (m, n), groups = out.shape, None if offsets is None else b.shape[0]
+    tiles = most_tiles(config, m, n, groups or 1)
+    programs, places, division = _divide(config, tiles, a.shape[1], groups, target.processors)
     words = places * config.warps * (FLAG_WORDS.value + 128 * _strips(config))
     aligned = memory.aligned_strides(out, column_major=False)
     whole_chunks, by_row = a.shape[1] % chunk_length(config) == 0, a.outer_scale is not None and a.outer_scale.ndim > 0
@@ -160,8 +183,7 @@ def _launch(
         *(out, *(aligned or memory.strides_of(out))[1:], scratch(out, words, torch.float32)),
         describe_activations(a.data, config, whole_chunks),
         *(*describe_weights(b, config), *memory.outer_scales(a, b), bias),
-        *(offsets, groups, m, n, tiles, steps, splits, least_gain if shares else _NEVER, helpers, last_steps),
-        *(target.processors, unpaired),
+        *(offsets, groups or 1, m, n, *division),
         SHAPE=_shape(config, whole_chunks, 16 // out.element_size() if aligned else 1, by_row),
         LOOP=tuple(map(gl.constexpr, loop_of(config))),
         num_warps=config.warps,
