@@ -1,9 +1,8 @@
 """Finds mxgpu's kernels by recording what its calls would launch on each chip, so that no list of them goes stale."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
-from typing import Any
 
 import torch
 
@@ -67,17 +66,19 @@ def _demands(call: calls.Call, launch: Launch) -> Demands:
         return replace(call.demands, matrix=True)
     if launch.kernel is norm_factors_kernel:
         return replace(call.demands, store_bits=32)
-    if launch.kernel is quantize_kernel and _stores_narrowly(launch.constants):
+    if launch.kernel is quantize_kernel and _stores_narrowly(launch):
         return replace(call.demands, store_bits=min(call.demands.store_bits, 8 * launch.constants["VALUES_ALIGN"]))
     tensors = [argument for argument in launch.args if isinstance(argument, torch.Tensor)]
     is_minor = launch.kernel is clear_kernel or all(tensor.numel() == 1 for tensor in tensors)
     return Demands(8, 8) if is_minor else call.demands
 
 
-def _stores_narrowly(constants: Mapping[str, Any]) -> bool:
+def _stores_narrowly(launch: Launch) -> bool:
     """These quantizers are faster if a store has only as many bytes as a load has elements."""
-    is_packed = mxref.get_format(constants["FORMAT"]).element.bits == 4
-    return bool(constants["NATIVE"] and constants["VALUES_ALIGN"] >= 4 and (is_packed or constants["ACROSS"]))
+    given = dict(zip(launch.kernel.arg_names, launch.args, strict=False)) | launch.constants
+    if not given["NATIVE"] or given["VALUES_ALIGN"] * given["values"].element_size() != 16:
+        return False
+    return given["known_amax"] is None if given["ACROSS"] else mxref.get_format(given["FORMAT"]).element.bits == 4
 
 
 def _unused(jobs: Sequence[Job], chips: Sequence[Chip]) -> Iterator[Compilation]:
