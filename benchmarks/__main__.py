@@ -56,10 +56,9 @@ def main(
     torch.manual_seed(0)
     card = torch.cuda.get_device_name()
     print(f"{card}, torch {torch.__version__}, Triton {triton.__version__}; copy {copy_bandwidth():,.0f} GB/s")
-    grids = {part: partial(PARTS[part], only_held_out=held_out) for part in ("dense", "grouped")}
-    reports = PARTS | grids | {"choice": partial(choice.report, held_out)}
-    tables = [table for part in parts or PARTS for table in reports[part]()]
-    if plot and (forms := [part.title() for part in parts or PARTS if part in grids]):
+    by_layer = {part: partial(PARTS[part], only_held_out=held_out) for part in ("dense", "grouped", "choice")}
+    tables = [table for part in parts or PARTS for table in (PARTS | by_layer)[part]()]
+    if plot and (forms := [part.title() for part in parts or PARTS if part in ("dense", "grouped")]):
         draw(forms, held_out, card, plot)
     missed = sum(table.missed for table in tables)
     print(f"\nTargets missed: {missed}")
