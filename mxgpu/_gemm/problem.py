@@ -29,8 +29,12 @@ def most_tiles(config: GemmConfig, m: int, n: int, groups: int) -> int:
     return min(ceil_div(m, config.block_m) + groups - 1, m) * ceil_div(n, config.block_n)
 
 
+def _empty_groups(m: int, groups: int) -> float:
+    return groups * (1 - 1 / groups) ** m
+
+
 def groups_in_use(problem: Problem) -> float:
-    return problem.groups * (1 - (1 - 1 / problem.groups) ** problem.m)
+    return problem.groups - _empty_groups(problem.m, problem.groups)
 
 
 @functools.lru_cache(maxsize=256)
@@ -38,7 +42,7 @@ def _tiles_down(height: int, m: int, groups: int) -> tuple[float, float]:
     """The mean and the standard deviation of the rows of tiles, when each row goes to a random group."""
     if groups == 1 or m == 0:
         return ceil_div(m, height), 0
-    empty = groups * (1 - 1 / groups) ** m
+    empty = _empty_groups(m, groups)
     variance = max(groups * (groups - 1) * (1 - 2 / groups) ** m + empty - empty**2, 0)
     # A normal distribution is near enough for a group's further tiles, but not for whether it has rows at all.
     rows = statistics.NormalDist(m / groups, math.sqrt(m / groups))
