@@ -64,14 +64,21 @@ def amax_bits(x: tl.tensor) -> tl.tensor:
     return codecs._magnitude_bits(tl.reduce(x, -1, _larger_of_two, keep_dims=True))
 
 
+@triton.constexpr_function
+def widening(pair: str, low: str, high: str, is_bf16: bool) -> str:
+    """PTX that turns a pair of 16-bit floats into two float32."""
+    if is_bf16:
+        return f"shl.b32 {low}, {pair}, 16; and.b32 {high}, {pair}, 0xFFFF0000;"
+    return f"{{ .reg .b16 a, b; mov.b32 {{a, b}}, {pair}; cvt.f32.f16 {low}, a; cvt.f32.f16 {high}, b; }}"
+
+
 @triton.jit
 def widen(x: tl.tensor) -> tl.tensor:
-    """bfloat16 takes one instruction each this way. Left to itself the compiler may first take the pairs apart."""
-    if x.dtype == tl.bfloat16:
-        program: tl.constexpr = "shl.b32 $0, $2, 16; and.b32 $1, $2, 0xFFFF0000;"
-        return tl.inline_asm_elementwise(program, "=&r,=&r,r", [x], tl.float32, True, 2)
-    else:
-        return x.to(tl.float32)
+    """One instruction each. Left to itself the compiler may first take the pairs apart."""
+    if x.dtype != tl.float32:
+        program: tl.constexpr = widening("$2", "$0", "$1", x.dtype == tl.bfloat16)
+        x = tl.inline_asm_elementwise(program, "=&r,=&r,r", [x], tl.float32, True, 2)
+    return x
 
 
 @triton.constexpr_function

@@ -6,7 +6,7 @@ They stay in pairs, as they were loaded. Left to itself the compiler takes them 
 import triton
 import triton.language as tl
 
-from mxgpu._native import halves, to_words
+from mxgpu._native import halves, to_words, widening
 
 _EIGHT_WORDS = tl.constexpr("=r" + ",r" * 8)
 
@@ -21,19 +21,12 @@ def pairs(x: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
 
 
 @triton.constexpr_function
-def _widened(word: str, is_bf16: bool) -> str:
-    """A pair as the float32 in t and u."""
-    if is_bf16:
-        return f"shl.b32 t, {word}, 16; and.b32 u, {word}, 0xFFFF0000;"
-    return f"mov.b32 {{low, high}}, {word}; cvt.f32.f16 t, low; cvt.f32.f16 u, high;"
-
-
-@triton.constexpr_function
 def _amax_program(is_bf16: bool) -> str:
     larger = f"max.NaN.xorsign.abs.{'bf16x2' if is_bf16 else 'f16x2'}"
     lines = [".reg .b32 t, u, top; .reg .b16 low, high; mov.b32 top, $1;"]
     lines += [f"{larger} top, top, ${word};" for word in range(2, 9)]
-    lines += [f"mov.b32 {{low, high}}, top; mov.b32 u, {{high, low}}; {larger} top, top, u;", _widened("top", is_bf16)]
+    lines += [f"mov.b32 {{low, high}}, top; mov.b32 u, {{high, low}}; {larger} top, top, u;"]
+    lines.append(widening("top", "t", "u", is_bf16))
     return "{" + "\n".join(lines) + "and.b32 $0, u, 0x7FFFFFFF; }"
 
 
@@ -47,9 +40,10 @@ def amax_bits(first: tl.tensor, second: tl.tensor) -> tl.tensor:
 
 @triton.constexpr_function
 def _squares_program(is_bf16: bool) -> str:
-    lines = [".reg .b32 t, u, total; .reg .b16 low, high; mov.b32 total, 0;"]
+    lines = [".reg .b32 t, u, total; mov.b32 total, 0;"]
     for word in range(1, 9):
-        lines += [_widened(f"${word}", is_bf16), "fma.rn.f32 total, t, t, total; fma.rn.f32 total, u, u, total;"]
+        lines.append(widening(f"${word}", "t", "u", is_bf16))
+        lines.append("fma.rn.f32 total, t, t, total; fma.rn.f32 total, u, u, total;")
     return "{" + "\n".join(lines) + "mov.b32 $0, total; }"
 
 
