@@ -73,7 +73,7 @@ def quantize_into(
     padding = (1, 1) if scale_layout is None else get_layout(scale_layout).tile
     tile = choose_tile(values, description, target, True, 1 if other is None else 2, weight is not None, padding)
     source, values_align = _source(values, None if other is None else other_lines, weight, eps, tile)
-    constants = {"FORMAT": format, "NATIVE": target.sm >= 90, "VALUES_ALIGN": values_align}
+    constants = {"FORMAT": format, "NATIVE": target.sm >= 90, "VALUES_ALIGN": values_align, "PIECES": tile.pieces}
     covered = [lines, ceil_div(length, tile.size)]
 
     amax = None
@@ -97,9 +97,10 @@ def quantize_into(
     grid, *tiles = grid_of(tile, batches, *covered)
     data_strides, data_align = addressing(data)
     has_widest_loads = target.sm >= 90 and values_align * values.element_size() == 16
-    if has_widest_loads and (not outgrows_tile if tile.across else description.element.bits == 4):
+    is_float32_norm = weight is not None and values.element_size() == 4
+    if has_widest_loads and (not outgrows_tile if tile.across else description.element.bits == 4 or is_float32_norm):
         # Wider stores would give a thread more lines, each with a scale to work out. Or they would give it more
-        # neighbours, and loads that far apart crowd the cache's banks.
+        # neighbours, and loads that far apart crowd the cache's banks. A norm would pass its codes between threads.
         data_align = min(data_align, values_align)
     launch(
         quantize_kernel,

@@ -9,14 +9,17 @@ from mxgpu._describe import element_fact, element_of, format_fact, scale_fact
 
 @triton.jit
 def amax_bits(parts: tl.tuple, NATIVE: tl.constexpr) -> tl.tensor:
-    """Along the last axis of one or two tensors."""
+    """Along the last axis of all the tensors."""
     if NATIVE and parts[0].dtype != tl.float32:
-        return _native.amax_bits(parts[0] if len(parts) == 1 else _native.larger_magnitude(parts[0], parts[1]))
-    elif len(parts) == 1:
-        return codecs._amax_bits(parts[0])
+        largest = parts[0]
+        for part in tl.static_range(1, len(parts)):
+            largest = _native.larger_magnitude(largest, parts[part])
+        return _native.amax_bits(largest)
     else:
-        magnitudes = tl.maximum(codecs._magnitude_bits(parts[0]), codecs._magnitude_bits(parts[1]))
-        return tl.max(magnitudes, axis=-1, keep_dims=True)
+        largest = codecs._magnitude_bits(parts[0])
+        for part in tl.static_range(1, len(parts)):
+            largest = tl.maximum(largest, codecs._magnitude_bits(parts[part]))
+        return tl.max(largest, axis=-1, keep_dims=True)
 
 
 @triton.jit

@@ -48,13 +48,16 @@ def _squares(x: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _partial_squares(tiles: tl.tuple, ALIGN: tl.constexpr, NATIVE: tl.constexpr) -> tl.tensor:
-    """Of one or two tiles. They have yet to be added along each line."""
-    if len(tiles) == 1:
-        return _squares(tiles[0], NATIVE)
-    elif NATIVE and ALIGN == 8:
-        return _native_eights.sums_of_squares(tiles[0], tiles[1])
-    else:
-        return _squares(tiles[0], NATIVE) + _squares(tiles[1], NATIVE)
+    """They have yet to be added along each line."""
+    step: tl.constexpr = 2 if NATIVE and ALIGN == 8 and len(tiles) % 2 == 0 else 1
+    total = None
+    for first in tl.static_range(0, len(tiles), step):
+        if step == 2:
+            squares = _native_eights.sums_of_squares(tiles[first], tiles[first + 1])
+        else:
+            squares = _squares(tiles[first], NATIVE)
+        total = squares if total is None else total + squares
+    return total
 
 
 @triton.jit

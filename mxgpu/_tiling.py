@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import triton
@@ -19,6 +19,8 @@ UNSPECIALIZED = [
 _SHORT_LINE = 32
 # The longest line that a program holds in registers.
 _LONGEST_LINE = 32768
+# A warp's least share of a line. A norm of shorter lines takes several at once.
+_ONE_PIECE = 512
 # The interpreter pays for each program, and little for its size.
 _INTERPRETED_ELEMENTS = 1 << 17
 
@@ -59,6 +61,7 @@ class Tile:
     """What one program takes: `blocks` runs of `size` elements from each of `lines` lines.
 
     A run is as long as the format's block. If that is a whole line, the tile has one run, which may be shorter.
+    Triton's sizes are powers of two, so a tile that is to fit other lengths repeats all this in `pieces`.
     It prefetches the line that is `ahead` lines on, and `registers` caps those of a thread.
     """
 
@@ -69,10 +72,11 @@ class Tile:
     across: bool = False
     ahead: int = 0
     registers: int | None = None
+    pieces: int = 1
 
     @property
     def width(self) -> int:
-        return self.blocks * self.size
+        return self.pieces * self.blocks * self.size
 
     @property
     def constants(self) -> dict[str, int]:
@@ -84,20 +88,33 @@ def _power_of_two(n: int) -> int:
     return 1 << (n - 1).bit_length()
 
 
-def _whole_lines(values: torch.Tensor, format: Format, target: Target, inputs: int, norm: bool) -> Tile:
+def _whole_lines(values: torch.Tensor, format: Format, target: Target, inputs: int) -> Tile:
     """Long lines take so many registers that the warps are chosen to let two or more programs share a processor."""
     width, is_narrow = max(_power_of_two(values.shape[2]), 256), values.element_size() == 2
-    per_thread, ahead, registers = 32, 0, None
+    per_thread, registers = 32, None
     if is_narrow and inputs == 2 and width == 16384 and target.sm >= 90:
         per_thread, registers = 16, 32
-    elif is_narrow and inputs == 1 and not norm:
+    elif is_narrow and inputs == 1:
         per_thread = 64
-    elif is_narrow and inputs == 1 and width >= 8192 and target.sm >= 90:
-        per_thread, registers = 64, 64 if format.has_tensor_scale else 80
-    if norm and inputs == 1 and width >= 4096 and target.sm >= 90:
-        ahead = target.processors * _LONGEST_LINE // width
     warps, size = max(width // per_thread // 32, 4), min(format.block_size, width)
-    return Tile(max(4096 // width, 1), width // size, size, warps if target.sm else warps // 2, False, ahead, registers)
+    return Tile(max(4096 // width, 1), width // size, size, warps if target.sm else warps // 2, registers=registers)
+
+
+def _line_in_pieces(values: torch.Tensor, format: Format, target: Target, inputs: int) -> Tile:
+    """For a norm from sm90 on. A thread takes 32 bytes of each piece, so it stores a residual's sectors at once.
+
+    More pieces leave fewer lanes idle, which counts where instructions bound the time. But one line alone takes longer.
+    """
+    length, element_size = values.shape[2], values.element_size()
+    most_pieces = 3 if inputs == 2 else 7 if format.element.bits == 4 else 5
+    per_warp = 32 * 32 // element_size
+    warps = min(_power_of_two(ceil_div(length, most_pieces * per_warp)), 32)
+    piece = warps * per_warp
+    pieces, size = ceil_div(length, piece), min(format.block_size, piece)
+    ahead = target.processors * _LONGEST_LINE // length if inputs == 1 and length * element_size >= 32 << 10 else 0
+    # Enough to have all loads under way at once, and few enough for programs to share a processor.
+    registers = 64 if warps * element_size >= 32 and inputs * pieces <= 4 else None
+    return Tile(1, piece // size, size, warps, False, ahead, registers, pieces)
 
 
 def _across_lines(values: torch.Tensor, size: int, width: int) -> tuple[int, int]:
@@ -121,14 +138,19 @@ def choose_tile(
     _, lines, length = values.shape
     across = values.stride(1) == 1 and values.stride(2) != 1
     needs_lines = quantizing and format.block_rows == 1 and (norm or format.block_size == WHOLE)
+    holds_lines = needs_lines and length <= _LONGEST_LINE and not across
     rows, size = (1 if extent == WHOLE else extent for extent in (format.block_rows, format.block_size))
     registers = None
-    if target.interpreted:
+    if holds_lines and norm and length > _ONE_PIECE and (target.sm >= 90 or target.interpreted):
+        tile = _line_in_pieces(values, format, target, inputs)
+        height = _power_of_two(min(max(lines, padding[0]), _INTERPRETED_ELEMENTS // tile.width))
+        return replace(tile, lines=height, ahead=0, registers=None) if target.interpreted else tile
+    elif target.interpreted:
         lines, length = _power_of_two(max(lines, padding[0])), _power_of_two(max(length, padding[1] * size, 2))
         width = min(length, _LONGEST_LINE, _INTERPRETED_ELEMENTS // min(rows, lines))
         height, warps = min(lines, _INTERPRETED_ELEMENTS // width), 4
-    elif needs_lines and length <= _LONGEST_LINE and not across:
-        return _whole_lines(values, format, target, inputs, norm)
+    elif holds_lines:
+        return _whole_lines(values, format, target, inputs)
     elif quantizing and rows == 128:
         height, width, warps = 128, 128, 4 if across else 8
     elif across:
@@ -137,8 +159,7 @@ def choose_tile(
     else:
         is_wide_to_fp4 = values.element_size() == 4 and format.element.bits == 4
         elements = 8192 if quantizing and inputs == 1 and not is_wide_to_fp4 else 4096
-        divides = format.scaling == "float" or format.has_tensor_scale
-        if inputs == 2 and divides and values.element_size() == 2 and target.sm >= 90:
+        if inputs == 2 and values.element_size() == 2 and target.sm >= 90:
             # Unless it is told that it may use this many, ptxas saves registers by putting off half of the loads.
             registers = 64
         short = max(_SHORT_LINE, size)
@@ -152,7 +173,7 @@ def choose_tile(
 
 def grid_of(tile: Tile, batches: int, lines: int, blocks: int) -> tuple[tuple[int], int | None, int | None]:
     """The grid, and the counts of tiles for `place`."""
-    line_tiles, length_tiles = ceil_div(lines, tile.lines), ceil_div(blocks, tile.blocks)
+    line_tiles, length_tiles = ceil_div(lines, tile.lines), ceil_div(blocks, tile.pieces * tile.blocks)
     grid = (batches * line_tiles * length_tiles,)
     if batches == 1 and length_tiles == 1 and (tile.blocks <= 2 or tile.lines == 1):
         return grid, None, None

@@ -75,7 +75,10 @@ _DEFAULT_CASTS = {
     ("mxfp8_e5m2", "bf16", -2, 0), ("mxfp6_e2m3", "bf16", -1, 2), ("mxint8", "fp16", -1, 1),
 }  # fmt: skip
 _DEFAULT_SPELLED = {f"quantize {ROW_FP8}, bf16, axis -1", "dequantize e4m3:1x128:float32, bf16, axis -1"}
-_DEFAULT_FUSED = {"add_rms_norm_quantize e4m3:128x128:float32, bf16, K 4096", "silu_mul_quantize mxfp4, fp16, K 4096"}
+_DEFAULT_FUSED = {
+    "add_rms_norm_quantize e4m3:128x128:float32, bf16, K 4096", "add_rms_norm_quantize nvfp4, bf16, K 2880",
+    "silu_mul_quantize mxfp4, fp16, K 4096",
+}  # fmt: skip
 
 
 def casts() -> Iterator[Call]:
@@ -109,7 +112,8 @@ def casts() -> Iterator[Call]:
 
 
 def fused() -> Iterator[Call]:
-    for format, (name, dtype), length in product((*mxref.FORMATS, *SPELLED), FLOATS.items(), (_SIZE, 16 * _SIZE)):
+    lengths = (2880, _SIZE, 16 * _SIZE)
+    for format, (name, dtype), length in product((*mxref.FORMATS, *SPELLED), FLOATS.items(), lengths):
         x, weight = empty(_SIZE, length, dtype=dtype), empty(length, dtype=dtype)
         runs = {
             "silu_mul_quantize": partial(mxgpu.silu_mul_quantize, x, x, format),

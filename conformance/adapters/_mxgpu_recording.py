@@ -78,7 +78,10 @@ def _stores_narrowly(launch: Launch) -> bool:
     given = dict(zip(launch.kernel.arg_names, launch.args, strict=False)) | launch.constants
     if not given["NATIVE"] or given["VALUES_ALIGN"] * given["values"].element_size() != 16:
         return False
-    return given["known_amax"] is None if given["ACROSS"] else mxref.get_format(given["FORMAT"]).element.bits == 4
+    if given["ACROSS"]:
+        return given["known_amax"] is None
+    is_float32_norm = given["weight"] is not None and given["values"].element_size() == 4
+    return is_float32_norm or mxref.get_format(given["FORMAT"]).element.bits == 4
 
 
 def _unused(jobs: Sequence[Job], chips: Sequence[Chip]) -> Iterator[Compilation]:

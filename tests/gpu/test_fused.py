@@ -17,6 +17,8 @@ CASES = [
     ("e4m3:tensor:float32", torch.float16, (2, 3, 400)), ("e2m1:16x16:e4m3:tensor_scale", torch.bfloat16, (17, 528)),
     ("mxfp4", torch.bfloat16, (2, 12288)), ("e4m3:1x128:float32", torch.bfloat16, (3, 8320)),
     ("nvfp4", torch.float16, (2, 2, 8192)), ("e4m3:row:float32", torch.bfloat16, (2, 16384)),
+    ("nvfp4", torch.bfloat16, (3, 7168)), ("mxfp4", torch.float32, (2, 5120)), ("mxfp4", torch.float16, (3, 2563)),
+    ("e4m3:row:e8m0", torch.float32, (2, 3001)), ("e4m3:1x128:float32", torch.float32, (2, 32768)),
 ]  # fmt: skip
 every_case = pytest.mark.parametrize(("format", "dtype", "shape"), CASES, ids=str)
 
@@ -38,9 +40,7 @@ def test_silu_of_gates_for_which_it_is_exact(format, dtype, shape, device):
     assert_quantized(mxgpu.silu_mul_quantize(gate, up, format), expected)
 
 
-@every_case
-@pytest.mark.parametrize("adds", [False, True])
-def test_norm_of_rows_for_which_it_is_exact(format, dtype, shape, adds, device):
+def check_norm(format, dtype, shape, adds, device, **options):
     """With an eps of 15, rows of ±1 and of ±7 have roots of 4 and 8."""
     rng = np.random.default_rng(0)
     sizes = np.resize([1, 7], (*shape[:-1], 1))
@@ -48,11 +48,36 @@ def test_norm_of_rows_for_which_it_is_exact(format, dtype, shape, adds, device):
     x, weight = torch.tensor(sums, dtype=dtype, device=device), noise(shape[-1:], device)
     if adds:
         residual = torch.tensor(rng.integers(-9, 9, shape), dtype=dtype, device=device)
-        actual = mxgpu.add_rms_norm_quantize(x - residual, residual, weight, 15, format)
+        actual = mxgpu.add_rms_norm_quantize(x - residual, residual, weight, 15, format, **options)
         assert torch.equal(residual, x)
     else:
-        actual = mxgpu.rms_norm_quantize(x, weight, 15, format)
-    assert_quantized(actual, mxref.quantize(rounded(sums / np.sqrt(sizes**2 + 15) * wide(weight), dtype), format))
+        actual = mxgpu.rms_norm_quantize(x, weight, 15, format, **options)
+    normed = rounded(sums / np.sqrt(sizes**2 + 15) * wide(weight), dtype)
+    expected = mxref.quantize(normed, format)
+    assert_quantized(actual.to_layout(), expected)
+    if "scale_layout" in options:
+        assert_same_bits(actual.scales, mxref.swizzle(expected.scales, options["scale_layout"]))
+
+
+@every_case
+@pytest.mark.parametrize("adds", [False, True])
+def test_norm_of_rows_for_which_it_is_exact(format, dtype, shape, adds, device):
+    check_norm(format, dtype, shape, adds, device)
+
+
+@pytest.mark.parametrize("length", [513, 1026, 1540, 2568, 3584, 6160])
+@pytest.mark.parametrize("adds", [False, True])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("format", ["mxfp4", "nvfp4", "e4m3:1x128:float32", "e4m3:row:float32"])
+@pytest.mark.thorough(sample=13)
+def test_norm_at_every_width_of_access(format, dtype, adds, length, device):
+    """The compiler arranges the threads anew for each alignment, and each length has its own number of pieces."""
+    check_norm(format, dtype, (5, length), adds, device)
+
+
+@pytest.mark.parametrize(("format", "layout"), [("nvfp4", "blackwell_scale"), ("mxfp4", "hopper_scale_w8")])
+def test_a_norm_in_pieces_pads_its_swizzled_scales(format, layout, device):
+    check_norm(format, torch.bfloat16, (5, 1312), True, device, scale_layout=layout)
 
 
 def test_a_norm_of_transposed_rows_with_swizzled_scales(device):
