@@ -112,8 +112,8 @@ def _line_in_pieces(values: torch.Tensor, format: Format, target: Target, inputs
     piece = warps * per_warp
     pieces, size = ceil_div(length, piece), min(format.block_size, piece)
     ahead = target.processors * _LONGEST_LINE // length if inputs == 1 and length * element_size >= 32 << 10 else 0
-    # Enough to have all loads under way at once, and few enough for programs to share a processor.
-    registers = 64 if warps * element_size >= 32 and inputs * pieces <= 4 else None
+    # With fewer, ptxas puts off loads and the stores that follow them. With more, large programs run one at a time.
+    registers = 64 if inputs * pieces <= 4 and (inputs == 2 or warps * element_size >= 32) else None
     return Tile(1, piece // size, size, warps, False, ahead, registers, pieces)
 
 
