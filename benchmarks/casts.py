@@ -40,7 +40,8 @@ TARGETS = {
 }
 TARGET = 0.85
 FORMATS = (*mxref.FORMATS, *SPELLED)
-COLUMNS = [(axis, dtype) for axis in (-1, 0) for dtype in (torch.bfloat16, torch.float16, torch.float32)]
+DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+COLUMNS = [(axis, dtype) for axis in (-1, 0) for dtype in DTYPES]
 
 
 def of_copy(size: int, microseconds: float) -> float:

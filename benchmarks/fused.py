@@ -7,7 +7,7 @@ import torch
 
 import mxgpu
 import mxref
-from benchmarks.casts import OF_COPY, SIZE, TARGET, of_copy
+from benchmarks.casts import DTYPES, OF_COPY, SIZE, TARGET, of_copy
 from benchmarks.tables import Table, sample
 from benchmarks.timing import microseconds, release_memory
 from conformance import assert_conforms
@@ -15,7 +15,6 @@ from conformance import assert_conforms
 FORMATS = ("mxfp4", "mxfp8_e4m3", "nvfp4", "e4m3:1x128:float32", "e4m3:row:float32")
 # How many tensors of values each one reads or writes. The weight stays in the cache, and is not counted.
 PASSES = {"silu_mul_quantize": 2, "rms_norm_quantize": 1, "add_rms_norm_quantize": 3}
-DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 # A norm's program holds a whole row, so its speed depends on the length. These are real models' hidden sizes.
 LENGTHS = (2048, 2880, 3584, 4096, 5120, 6144, 7168, 8192)
 _EPS = 1e-6
