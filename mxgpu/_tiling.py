@@ -101,7 +101,7 @@ def _whole_lines(values: torch.Tensor, format: Format, target: Target, inputs: i
 
 
 def _line_in_pieces(values: torch.Tensor, format: Format, target: Target, inputs: int) -> Tile:
-    """For a norm from sm90 on. A thread takes 32 bytes of each piece, so it stores a residual's sectors at once.
+    """For a norm from sm90 on. A thread takes 32 bytes of each piece, so its stores to a sector come together.
 
     More pieces leave fewer lanes idle, which counts where instructions bound the time. But one line alone takes longer.
     """
